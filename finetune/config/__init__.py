@@ -1,0 +1,1 @@
+"""Recipes and DeepSpeed files. Nothing here imports torch, so a mistake is reported at once."""

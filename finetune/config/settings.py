@@ -1,0 +1,135 @@
+"""Recipe files and command-line overrides, flattened to dotted keys that remember where they were written.
+
+Scalars stay text until the schema gives them a type. That keeps `1e-4` a number and a folder named `007` a name,
+both of which YAML's own typing gets wrong.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from finetune.config.schema import Recipe, recipe_keys
+from finetune.config.shipped import find_file
+from finetune.errors import UserError, brief, listing
+from finetune.storage.text import read_text
+
+COMMAND_LINE = "command line"
+_NULLS = ("", "~", "null", "Null", "NULL", "None")
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str
+    value: Any
+    place: str
+    file: Path | None = None
+
+
+def read_settings(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Setting]:
+    """The settings of a recipe file, laid over those of the file that it extends."""
+    root = _compose(read_text(path), str(path))
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{path}:1: a recipe is made of `key: value` lines, such as `extends: glm4_lora.yaml`.")
+    problems: list[str] = []
+    settings: dict[str, Setting] = {}
+    for setting in _flatten(root, "", path, problems) if root else ():
+        if earlier := settings.get(setting.key):
+            problems.append(f"{setting.place}: {setting.key} is repeated (first at {earlier.place}). Keep one.")
+        settings[setting.key] = setting
+    refuse(problems)
+    extends = settings.pop("extends", None)
+    if extends is None or extends.value is None:
+        return settings
+    parent = find_file(str(extends.value), "recipes", f"{extends.place}: extends", named_in=path)
+    if parent.resolve() in extended_by:
+        raise UserError(f"{extends.place}: {parent} in turn extends this file. Remove one `extends`.")
+    return read_settings(parent, (*extended_by, path.resolve())) | settings
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Setting]:
+    """`key.path=value` arguments. The last one for a key wins, so that a script's own can be overridden."""
+    problems = []
+    settings = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            problems.append(f"{COMMAND_LINE}: {brief(override)} has no value. Write key.path=value, without spaces.")
+        elif key not in recipe_keys():
+            problems.append(_unknown_key(key, COMMAND_LINE))
+        elif text.startswith(("[", '"', "'")) and (node := _compose(text, f"{COMMAND_LINE}: {key}")):
+            settings[key] = Setting(key, _plain(node, COMMAND_LINE), COMMAND_LINE)
+        else:
+            settings[key] = Setting(key, None if text in _NULLS else text, COMMAND_LINE)
+    refuse(problems)
+    return settings
+
+
+def refuse(problems: Sequence[str]) -> None:
+    if len(problems) == 1:
+        raise UserError(problems[0])
+    if problems:
+        raise UserError(f"The recipe has {len(problems)} mistakes:\n{listing(problems)}")
+
+
+def _compose(text: str, source: str) -> yaml.Node | None:
+    try:
+        return yaml.compose(text, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(
+            f"{source}:{line}: not valid YAML: {error.problem}. "
+            "Indent with spaces, and put a plain space after each colon."
+        ) from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise UserError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from error
+
+
+def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path, problems: list[str]) -> Iterator[Setting]:
+    for key_node, node in mapping.value:
+        key = prefix + (key_node.value if isinstance(key_node, yaml.ScalarNode) else "?")
+        place = f"{path}:{key_node.start_mark.line + 1}"
+        if key in recipe_keys() or key == "extends":
+            yield Setting(key, _plain(node, place), place, path)
+        elif key not in Recipe.model_fields:
+            problems.append(_unknown_key(key, place))
+        elif isinstance(node, yaml.MappingNode):
+            # The section's own entry makes a repeated section an error, as a repeated key is.
+            yield Setting(key, None, place, path)
+            yield from _flatten(node, f"{key}.", path, problems)
+        elif (value := _plain(node, place)) is not None:
+            problems.append(f"{place}: {key} is a section, but holds {brief(value)}. {_section_keys(key)}")
+
+
+def _plain(node: yaml.Node, place: str) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.style is None and node.value in _NULLS else node.value
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [_plain(item, place) for item in node.value]
+    raise UserError(f"{place}: expected one value or a plain list here. Check the indentation of the lines below.")
+
+
+def _section_keys(section: str) -> str:
+    names = [key.partition(".")[2] for key in recipe_keys() if key.startswith(f"{section}.")]
+    return f"The keys of {section} are {', '.join(names)}."
+
+
+def _unknown_key(key: str, place: str) -> str:
+    problem = f"{place}: unknown key {brief(key)}."
+    if key in Recipe.model_fields:
+        return f"{place}: {key} is a section. {_section_keys(key)}"
+    section, _, leaf = key.lower().replace("-", "_").replace("：", ":").partition(":")[0].rpartition(".")
+    leaf = {"lr": "learning_rate", "r": "rank", "target_modules": "targets", "max_steps": "steps"}.get(leaf, leaf)
+    # Among keys that end alike, the one in the section that was written wins.
+    known = sorted(
+        [*recipe_keys(), *Recipe.model_fields, "extends"], key=lambda name: name.rpartition(".")[0] == section
+    )
+    by_leaf = {name.rpartition(".")[2]: name for name in known}
+    if nearest := get_close_matches(leaf, by_leaf, n=1):
+        return f"{problem} Did you mean {by_leaf[nearest[0]]}?"
+    if section in Recipe.model_fields:
+        return f"{problem} {_section_keys(section)}"
+    return f"{problem} A recipe's top-level keys are extends, {', '.join(Recipe.model_fields)}."

@@ -1,0 +1,40 @@
+"""Failures that are reported as a message and an exit status, without a traceback."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+# EX_TEMPFAIL: tells a scheduler that the work is unfinished and can be queued again.
+EXIT_UNFINISHED = 75
+MOST_LISTED = 20
+
+
+class FinetuneError(Exception):
+    """The work cannot go on. The message says why, and what to do."""
+
+    exit_status = 1
+
+
+class UserError(FinetuneError):
+    """A setting or a file is wrong. The message names the place, the value found and the fix."""
+
+    exit_status = 2
+
+
+def listing(problems: Sequence[str], total: int | None = None) -> str:
+    """Indented lines for the first few problems, then a count of the rest."""
+    lines = [f"  {problem}" for problem in problems[:MOST_LISTED]]
+    if rest := (total or len(problems)) - len(lines):
+        lines.append(f"  ... and {rest:,} more")
+    return "\n".join(lines)
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence naming the nearest choice, or nothing when none is near."""
+    nearest = get_close_matches(word.lower(), list(choices), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """A user's value for a message: quoted, with control characters spelt out, and cut to a readable length."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -1,0 +1,21 @@
+# deepspeed finetune/train.py --recipe chatglm3_lora.yaml data.train=train.jsonl
+#
+# LoRA on ChatGLM3-6B. With model.path=zai-org/chatglm2-6b it serves ChatGLM2.
+model:
+  path: zai-org/chatglm3-6b
+tune:
+  language: lora
+lora:
+  rank: 8
+  alpha: 32
+  targets: all-linear
+data:
+  train: data/train.jsonl
+  max_length: 4096
+train:
+  epochs: 3
+  batch_size: 16
+  learning_rate: 1e-4
+deepspeed: zero3_offload.json
+output:
+  dir: runs/chatglm3_lora

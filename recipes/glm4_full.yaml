@@ -1,0 +1,17 @@
+# deepspeed finetune/train.py --recipe glm4_full.yaml data.train=train.jsonl
+#
+# Every weight of GLM-4-9B-Chat. With another model.path it serves any text model.
+model:
+  path: zai-org/glm-4-9b-chat
+tune:
+  language: full
+data:
+  train: data/train.jsonl
+  max_length: 4096
+train:
+  epochs: 3
+  batch_size: 16
+  learning_rate: 1e-5
+deepspeed: zero3_offload.json
+output:
+  dir: runs/glm4_full

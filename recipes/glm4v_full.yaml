@@ -1,0 +1,19 @@
+# deepspeed finetune/train.py --recipe glm4v_full.yaml data.train=train.jsonl
+#
+# Every weight of GLM-4V-9B. Add tune.vision=frozen to leave the tower as it is.
+model:
+  path: zai-org/glm-4v-9b
+tune:
+  language: full
+  projector: full
+  vision: full
+data:
+  train: data/train.jsonl
+  max_length: 4096
+train:
+  epochs: 3
+  batch_size: 16
+  learning_rate: 1e-5
+deepspeed: zero3_offload.json
+output:
+  dir: runs/glm4v_full
