@@ -1,0 +1,80 @@
+"""The process group, and the few things that ranks tell each other outside the engine."""
+
+import os
+import resource
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from finetune.errors import FinetuneError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int
+    size: int
+    device: torch.device
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def sum(self, scalar: torch.Tensor) -> float:
+        total = scalar.clone()
+        dist.all_reduce(total)
+        return total.item()
+
+    def maxima(self, numbers: Sequence[int]) -> list[int]:
+        """The largest of each number over the ranks, in one message."""
+        row = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        dist.all_reduce(row, dist.ReduceOp.MAX)
+        return row.tolist()
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Do `work` on every rank. If it fails on one, it fails on all alike."""
+        failure = None
+        try:
+            result = work()
+        except FinetuneError as error:
+            failure = error
+        for theirs in self.exchange(failure):
+            if theirs:
+                raise theirs from failure
+        return result
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """As `each`, and returns every rank's result."""
+        return self.exchange(self.each(work))
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0 while the others wait, and give all of them its result or its failure."""
+        results: list[Any] = self.together(lambda: work() if self.rank == 0 else None)
+        return results[0]
+
+    def local_peers(self) -> list[int]:
+        """Process ids of the other ranks that our launcher started."""
+        launcher = (socket.gethostname(), os.getppid(), psutil.Process(os.getppid()).create_time())
+        return [
+            pid for theirs, pid in self.exchange((launcher, os.getpid())) if theirs == launcher and pid != os.getpid()
+        ]
+
+    def peak_memory(self) -> int:
+        """The most bytes that this rank has held: tensors on a GPU, resident memory on the CPU."""
+        if self.device.type == "cpu":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return torch.accelerator.max_memory_allocated(self.device)
+
+    def total_memory(self) -> int:
+        """Bytes on this rank's GPU, or its share of the machine's."""
+        if self.device.type == "cpu":
+            return psutil.virtual_memory().total // int(os.environ.get("LOCAL_SIZE", self.size))
+        return torch.get_device_module(self.device).get_device_properties(self.device).total_memory

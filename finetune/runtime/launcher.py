@@ -1,0 +1,108 @@
+"""Starting the ranks of one machine, with the arguments and environment that the `deepspeed` command gives them.
+
+That command imports torch twice before a rank starts, drops SIGTERM, dies of SIGUSR1 and kills a rank that takes
+more than 30 seconds to save. This launcher passes signals on and waits.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+
+from finetune.errors import EXIT_UNFINISHED, FinetuneError, UserError
+from finetune.runtime.signals import STOP_SIGNALS
+
+_POLL_SECONDS = 0.05
+# After one rank has failed, the others get this long to print the reason.
+_GRACE_SECONDS = 3.0
+
+
+def choose_ranks(requested: int | None) -> int:
+    """One rank for each visible GPU, or one on the CPU."""
+    gpus = 0
+    if os.environ.get("DS_ACCELERATOR") != "cpu":
+        import torch
+
+        gpus = torch.cuda.device_count()
+    if requested and 0 < gpus < requested:
+        raise UserError(f"--ranks is {requested}, but only {gpus} GPUs are visible. Each rank needs its own.")
+    return requested or gpus or 1
+
+
+def launch(script: Path, arguments: Sequence[str], ranks: int, logs: Path) -> int:
+    """Run `script` on each rank, and return the job's exit status."""
+    processes: list[subprocess.Popen[bytes]] = []
+    received: list[int] = []
+
+    def forward(number: int, _frame: FrameType | None) -> None:
+        impatient = number == signal.SIGINT and number in received
+        received.append(number)
+        for process in processes:
+            process.send_signal(signal.SIGKILL if impatient else number)
+        if number == signal.SIGINT and not impatient:
+            with suppress(OSError):
+                os.write(2, b"\nStopping once the current step is saved. Ctrl-C again stops now, without saving.\n")
+
+    previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
+    try:
+        for rank, place in enumerate(rank_environments(ranks)):
+            command = [sys.executable, "-u", str(script), f"--local_rank={rank}", *arguments]
+            processes.append(subprocess.Popen(command, env=os.environ | place))
+        statuses = _wait(processes)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    return _job_status(statuses, bool(received), logs)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def rank_environments(ranks: int) -> list[dict[str, str]]:
+    """The variables that tell each rank of a one-machine job its place."""
+    job = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_SIZE": str(ranks),
+    }
+    return [job | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
+def _wait(processes: list[subprocess.Popen[bytes]]) -> list[int | None]:
+    """Each rank's status. None is a rank that was still running a while after another had failed."""
+    deadline = float("inf")
+    while None in (statuses := [process.poll() for process in processes]) and time.monotonic() < deadline:
+        if any(statuses):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        time.sleep(_POLL_SECONDS)
+    return statuses
+
+
+def _job_status(statuses: list[int | None], signalled: bool, logs: Path) -> int:
+    if UserError.exit_status in statuses:
+        return UserError.exit_status
+    if EXIT_UNFINISHED in statuses:
+        return EXIT_UNFINISHED
+    for rank, status in enumerate(statuses):
+        if status and status < 0:
+            if signalled or -status in STOP_SIGNALS:
+                return EXIT_UNFINISHED
+            hint = " The kernel does that when the host runs out of memory." if status == -signal.SIGKILL else ""
+            raise FinetuneError(
+                f"Rank {rank} was ended by {signal.Signals(-status).name}.{hint} Its log is in {logs}. "
+                "Repeat the command to continue from the last checkpoint."
+            )
+    return max(status or 0 for status in statuses)

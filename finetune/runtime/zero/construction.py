@@ -1,0 +1,73 @@
+"""Building a partitioned model whose parameters have no values yet."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime.zero.partition_parameters import is_zero_param
+from deepspeed.utils import set_z3_leaf_module
+from torch import nn
+
+from finetune.runtime.zero.slices import release
+
+
+class _HollowInit(deepspeed.zero.Init):
+    """`zero.Init` that registers each new parameter with ZeRO, and leaves its slice for `fill` to make.
+
+    The stock context allocates a parameter whole on the device and broadcasts it, only for loading to overwrite
+    it. Here constructors allocate on the host, where memory that is never written costs nothing.
+    """
+
+    def _post_init_method(self, module: nn.Module) -> None:
+        for parameter in module.parameters(recurse=False):
+            if not is_zero_param(parameter):
+                self._convert_to_deepspeed_param(parameter)
+                release(parameter, self.dtype, self.local_device)
+
+
+@contextmanager
+def partitioned_construction(config: dict[str, Any]) -> Iterator[None]:
+    """At stage 3, modules built in this block are partitioned. At stage 2 each rank holds them whole."""
+    if config["zero_optimization"]["stage"] < 3:
+        yield
+        return
+    # Without tensor overrides, buffers such as rotary frequencies keep the dtype that their constructor chose.
+    with _HollowInit(config_dict_or_path=config, tensor_overrides=[]):
+        yield
+
+
+@contextmanager
+def linear_restored() -> Iterator[None]:
+    """ZeRO-3 replaces `F.linear` for good. Its replacement is needed while the engine lives, and no longer."""
+    original = nn.functional.linear
+    try:
+        yield
+    finally:
+        nn.functional.linear = original
+
+
+def check_materialized(model: nn.Module, *, partitioned: bool) -> None:
+    """Either fault would show only later, as a crash or as a model that does not fit."""
+    if on_meta := [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]:
+        raise RuntimeError(f"left on the meta device: {', '.join(on_meta)}")
+    whole = [name for name, parameter in model.named_parameters() if getattr(parameter, "ds_tensor", None) is None]
+    if partitioned and whole:
+        raise RuntimeError(f"not partitioned: {', '.join(whole)}")
+
+
+def gather_by_block(blocks: Iterable[nn.Module]) -> None:
+    """Gather each block's weights in one message, instead of one for each linear, norm and adapter."""
+    for block in blocks:
+        set_z3_leaf_module(block, True)
+        if any(parameter.requires_grad for parameter in block.parameters()):
+            block.register_forward_pre_hook(_demand_input_gradient)
+
+
+def _demand_input_gradient(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """DeepSpeed reduces a block's gradients when its input's arrives. With none to wait for, it would go first."""
+    hidden, *others = inputs
+    if torch.is_grad_enabled() and not hidden.requires_grad:
+        hidden = hidden.detach().requires_grad_()
+    return (hidden, *others)
