@@ -1,0 +1,82 @@
+"""Where an adapter's first values come from: a PEFT folder, or the seed."""
+
+import hashlib
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from finetune.errors import UserError
+from finetune.storage.tensors import TensorSource, TensorSpec, open_tensor_file
+from finetune.storage.text import read_json
+
+PEFT_PREFIX = "base_model.model."
+NO_TARGETS = "dummy-target-modules"
+"""peft's `target_modules` for an adapter that has only `modules_to_save`."""
+LORA_TENSOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
+_SHAPE_KEYS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
+_VARIANT_KEYS = ("use_dora", "lora_bias", "layer_replication", "target_parameters", "trainable_token_indices")
+
+
+class SavedAdapter:
+    """An adapter's config and tensors, with the tensors under the model's names."""
+
+    def __init__(self, folder: Path, config: Mapping[str, Any], tensors: TensorSource) -> None:
+        self.folder, self._tensors = folder, tensors
+        self.shape: dict[str, Any] = {key: config[key] for key in _SHAPE_KEYS if config.get(key) is not None}
+        self.saved_modules: list[str] = config.get("modules_to_save") or []
+        self._names = {name.removeprefix(PEFT_PREFIX).replace(".base_layer.", "."): name for name in tensors.specs}
+        self.specs = {name: tensors.specs[stored] for name, stored in self._names.items()}
+        self.targets = sorted({match["module"] for name in self.specs if (match := LORA_TENSOR.fullmatch(name))})
+
+    @classmethod
+    def open(cls, folder: Path) -> "SavedAdapter":
+        """From a PEFT folder."""
+        config = read_json(folder / "adapter_config.json")
+        if variant := _variant(config):
+            raise UserError(
+                f"lora.init_from: {folder} is not plain LoRA ({variant}). Merge it into its base with peft, "
+                "and give the result as model.path."
+            )
+        safe, pickled = folder / "adapter_model.safetensors", folder / "adapter_model.bin"
+        file = open_tensor_file(pickled if pickled.exists() and not safe.exists() else safe)
+        if not file.specs or not all(spec.numel for spec in file.specs.values()):
+            raise UserError(
+                f"lora.init_from: the tensors in {file.path} are empty, as they are when an adapter is saved "
+                "under ZeRO-3 without being gathered. It holds nothing to continue from."
+            )
+        return cls(folder, config, file)
+
+    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        return self._tensors.read(self._names[name], start, stop)
+
+
+def _variant(config: Mapping[str, Any]) -> str | None:
+    if config.get("peft_type") != "LORA":
+        return f"peft_type is {config.get('peft_type')}"
+    if config.get("bias", "none") != "none":
+        return f"bias is {config['bias']}"
+    # These rewrite the base's weights when they are applied.
+    if str(config.get("init_lora_weights")).lower().startswith(("pissa", "olora", "loftq", "corda", "lora_ga")):
+        return f"init_lora_weights is {config['init_lora_weights']}"
+    return next((f"{key} is set" for key in (*_VARIANT_KEYS, "alora_invocation_tokens") if config.get(key)), None)
+
+
+class FreshAdapter:
+    """peft's default start, A uniform and B zero, drawn for each tensor by name so that no rank count changes it."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], seed: int) -> None:
+        self.specs = {name: TensorSpec(shape, torch.float32) for name, shape in shapes.items()}
+        self._seed = seed
+
+    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        spec = self.specs[name]
+        if name.endswith(".lora_B.weight"):
+            return torch.zeros(stop - start)
+        seed = int.from_bytes(hashlib.sha256(f"{self._seed}:{name}".encode()).digest()[:7])
+        bound = 1 / math.sqrt(spec.shape[1])
+        values = torch.empty(spec.numel).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed))
+        return values[start:stop]

@@ -1,0 +1,1 @@
+"""ChatGLM2, ChatGLM3, GLM-4-9B and GLM-4V-9B, under their published tensor names."""

@@ -1,0 +1,106 @@
+"""The decoder: pre-norm blocks with grouped-query attention, half-width rotary and a fused SwiGLU."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn import functional
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from finetune.models.attention import attend_within
+from finetune.models.legacy.config import ChatGLMConfig
+
+Rotation = tuple[torch.Tensor, torch.Tensor]
+_ROPE_BASE = 10000.0
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, config: ChatGLMConfig) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(config.hidden_size))
+        self.eps = config.layernorm_epsilon
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return functional.rms_norm(hidden, hidden.shape[-1:], self.weight, self.eps)
+
+
+class Rotary(nn.Module):
+    def __init__(self, config: ChatGLMConfig) -> None:
+        super().__init__()
+        self.width = config.kv_channels // 2
+        self.base = _ROPE_BASE * (1 if config.rope_interpolates else config.rope_ratio)
+        self.position_divisor = config.rope_ratio if config.rope_interpolates else 1
+        # Checkpoints carry this buffer. It has 16 bits and ignores `rope_ratio`, so no angle comes from it.
+        self.register_buffer("inv_freq", self._frequencies(_ROPE_BASE, None).to(torch.get_default_dtype()))
+
+    def _frequencies(self, base: float, device: torch.device | None) -> torch.Tensor:
+        return 1.0 / base ** (torch.arange(0, self.width, 2, dtype=torch.float32, device=device) / self.width)
+
+    def forward(self, positions: torch.Tensor, dtype: torch.dtype) -> Rotation:
+        """Cosines and sines, [batch, tokens, 1, pairs]."""
+        scaled = positions.float() / self.position_divisor
+        angles = scaled[..., None, None] * self._frequencies(self.base, positions.device)
+        return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def rotate(heads: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+    """Turn adjacent pairs in the first half of each head's channels, and pass the second half through."""
+    cos, sin = rotation
+    turned, kept = heads.chunk(2, dim=-1)
+    even, odd = turned.unflatten(-1, (-1, 2)).unbind(-1)
+    pairs = torch.stack((even * cos - odd * sin, odd * cos + even * sin), dim=-1)
+    return torch.cat((pairs.flatten(-2), kept), dim=-1)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: ChatGLMConfig) -> None:
+        super().__init__()
+        self.head_counts = (config.num_attention_heads, config.kv_groups, config.kv_groups)
+        self.dropout = config.attention_dropout
+        hidden, width, bias = config.hidden_size, config.kv_channels, config.add_bias_linear
+        self.query_key_value = nn.Linear(hidden, sum(self.head_counts) * width, bias=bias or config.add_qkv_bias)
+        self.dense = nn.Linear(config.num_attention_heads * width, hidden, bias=bias)
+
+    def forward(self, hidden: torch.Tensor, rotation: Rotation, lengths: Sequence[int]) -> torch.Tensor:
+        heads = self.query_key_value(hidden).unflatten(-1, (sum(self.head_counts), -1))
+        query, key, value = heads.split(self.head_counts, dim=2)
+        query, key, value = (part.transpose(1, 2) for part in (rotate(query, rotation), rotate(key, rotation), value))
+        mixed = attend_within(query, key, value, lengths, dropout=self.dropout if self.training else 0.0)
+        return self.dense(mixed.flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ChatGLMConfig) -> None:
+        super().__init__()
+        self.dense_h_to_4h = nn.Linear(config.hidden_size, 2 * config.ffn_hidden_size, bias=config.add_bias_linear)
+        self.dense_4h_to_h = nn.Linear(config.ffn_hidden_size, config.hidden_size, bias=config.add_bias_linear)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        gate, up = self.dense_h_to_4h(hidden).chunk(2, dim=-1)
+        return self.dense_4h_to_h(functional.silu(gate) * up)
+
+
+class GLMBlock(GradientCheckpointingLayer):
+    def __init__(self, config: ChatGLMConfig) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config)
+        self.self_attention = SelfAttention(config)
+        self.post_attention_layernorm = RMSNorm(config)
+        self.mlp = MLP(config)
+        self.dropout = nn.Dropout(config.hidden_dropout)
+
+    def forward(self, hidden: torch.Tensor, *, rotation: Rotation, lengths: Sequence[int]) -> torch.Tensor:
+        hidden = hidden + self.dropout(self.self_attention(self.input_layernorm(hidden), rotation, lengths))
+        return hidden + self.dropout(self.mlp(self.post_attention_layernorm(hidden)))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: ChatGLMConfig) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(GLMBlock(config) for _ in range(config.num_layers))
+        self.final_layernorm = RMSNorm(config)
+
+    def forward(self, hidden: torch.Tensor, *, rotation: Rotation, lengths: Sequence[int]) -> torch.Tensor:
+        for layer in self.layers:
+            hidden = layer(hidden, rotation=rotation, lengths=lengths)
+        return self.final_layernorm(hidden)

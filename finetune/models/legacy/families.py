@@ -1,0 +1,122 @@
+"""The families that share the `chatglm` architecture, and how to tell them apart."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from finetune.chat.builtin import RoleFormat, RoundsFormat
+from finetune.chat.codec import ChatCodec
+from finetune.chat.images import ImageInput
+from finetune.chat.messages import ChatFormat
+from finetune.chat.template import TemplateFormat, find_template
+from finetune.chat.tokenizers import ChatGlmTokenizer, Glm4Tokenizer, Tokenizer
+from finetune.errors import UserError
+from finetune.models.family import Family, stop_ids
+from finetune.models.legacy.config import ChatGLMConfig, load_config
+from finetune.models.legacy.model import ChatGLMForConditionalGeneration, hidden_states
+from finetune.storage.text import read_json
+
+# For glm-4-9b, the base model: the chat model's format, without its tools.
+_GLM4_TEMPLATE = (
+    "[gMASK]<sop>{% for turn in messages %}"
+    "{% if turn.tools %}{{ raise_exception('no format for tools; set model.chat_template') }}{% endif %}"
+    "<|{{ turn.role }}|>{{ turn.metadata }}\n{{ turn.content }}"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+def _role_stops(folder: Path, config: ChatGLMConfig, tokenizer: Tokenizer) -> list[int]:
+    """These models end a reply by opening the next speaker's turn."""
+    next_roles = [tokenizer.control("<|user|>"), tokenizer.control("<|observation|>")]
+    return list(dict.fromkeys([*stop_ids(folder, config, tokenizer.eos), *next_roles]))
+
+
+def _glm4_codec(folder: Path, config: ChatGLMConfig, template: str | None) -> ChatCodec:
+    tokenizer = Glm4Tokenizer(folder)
+    stops = _role_stops(folder, config, tokenizer)
+    template = template or find_template(folder) or _GLM4_TEMPLATE
+    return ChatCodec(tokenizer, TemplateFormat(tokenizer, template, stops, tools_on_message=True), stops)
+
+
+def _glm4v_codec(folder: Path, config: ChatGLMConfig, template: str | None) -> ChatCodec:
+    _refuse_template(template, "glm-4v")
+    if not (vision := config.vision_config):
+        raise UserError(f"{folder / 'config.json'} has no vision_config, so model.family cannot be glm-4v.")
+    tokenizer = Glm4Tokenizer(folder)
+    prefix = [tokenizer.control("[gMASK]"), tokenizer.control("<sop>")]
+    image_ids = [tokenizer.control(name) for name in ("<|begin_of_image|>", "<|endoftext|>", "<|end_of_image|>")]
+    images = ImageInput(vision["image_size"], (vision["image_size"] // vision["patch_size"] // 2) ** 2)
+    return ChatCodec(
+        tokenizer, RoleFormat(tokenizer, prefix, image_ids), _role_stops(folder, config, tokenizer), images
+    )
+
+
+def _chatglm_codec(family: str, folder: Path, config: ChatGLMConfig, template: str | None) -> ChatCodec:
+    _refuse_template(template, family)
+    tokenizer = ChatGlmTokenizer(folder)
+    prefix = [tokenizer.control("[gMASK]"), tokenizer.control("sop")]
+    chat: ChatFormat
+    if family == "chatglm3":
+        chat, stops = RoleFormat(tokenizer, prefix, takes_tools=True), _role_stops(folder, config, tokenizer)
+    else:
+        stops = stop_ids(folder, config, tokenizer.eos)
+        rounds = RoundsFormat(tokenizer, prefix, stops[0])
+        chat = replace(rounds, question="{text}") if family == "codegeex2" else rounds
+    return ChatCodec(tokenizer, chat, stops)
+
+
+def _refuse_template(template: str | None, family: str) -> None:
+    if template:
+        raise UserError(f"{family} has a fixed chat format that no template can express. Remove model.chat_template.")
+
+
+def _construct(config: ChatGLMConfig, dtype: torch.dtype) -> ChatGLMForConditionalGeneration:
+    return ChatGLMForConditionalGeneration._from_config(config, dtype=dtype)
+
+
+_GLM4 = Family("glm-4", load_config, _glm4_codec, _construct, hidden_states)
+LEGACY_FAMILIES = (
+    _GLM4,
+    replace(
+        _GLM4,
+        name="glm-4v",
+        load_codec=_glm4v_codec,
+        parts={
+            "transformer.vision.conv": "projector",
+            "transformer.vision.linear_proj": "projector",
+            "transformer.vision": "vision",
+        },
+    ),
+    replace(_GLM4, name="chatglm3", load_codec=partial(_chatglm_codec, "chatglm3")),
+    replace(_GLM4, name="codegeex2", load_codec=partial(_chatglm_codec, "codegeex2")),
+    replace(
+        _GLM4,
+        name="chatglm2",
+        load_config=partial(load_config, rope_interpolates=True),
+        load_codec=partial(_chatglm_codec, "chatglm2"),
+    ),
+)
+
+
+def legacy_family_name(folder: Path, config: dict[str, Any]) -> str:
+    if config.get("vision_config"):
+        return "glm-4v"
+    tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
+    added = [token["content"] for token in tokenizer_config.get("added_tokens_decoder", {}).values()]
+    if "<sop>" in added or config.get("padded_vocab_size") == 151552:
+        return "glm-4"
+    # No field of the 6B models' architecture separates them. Their tokenizer's source is read as text, never run.
+    source = folder / "tokenization_chatglm.py"
+    if "<|user|>" in added or (source.is_file() and b"<|user|>" in source.read_bytes()):
+        return "chatglm3"
+    for name in (config.get("_name_or_path"), tokenizer_config.get("name_or_path"), folder.resolve().name):
+        for family in ("chatglm3", "chatglm2", "codegeex2"):
+            if family in str(name).lower().rstrip("/").rpartition("/")[2]:
+                return family
+    raise UserError(
+        f"{folder} does not tell whether it is ChatGLM2 or ChatGLM3, whose chat formats differ. "
+        "Set model.family to chatglm2, chatglm3 or codegeex2."
+    )

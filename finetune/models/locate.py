@@ -1,0 +1,80 @@
+"""From `model.path` to files on this machine. A hub model's weights are fetched last, once all else is checked."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from finetune.config.schema import expand_home
+from finetune.errors import UserError, did_you_mean
+from finetune.storage.text import read_json
+
+WEIGHT_SUFFIXES = (
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".gguf",
+    ".h5",
+    ".msgpack",
+    ".onnx",
+    ".ot",
+    ".tflite",
+)
+TEMPLATE_FOLDER = "additional_chat_templates"
+_LAYOUTS = ("model.safetensors", "pytorch_model.bin")
+
+
+def model_folder(path: str) -> Path:
+    """A folder with the config and the tokenizer."""
+    folder = expand_home(path)
+    if not folder.is_dir():
+        from huggingface_hub.utils import disable_progress_bars
+
+        with disable_progress_bars():
+            folder = _download(path, ignore_patterns=["*/*", *(f"*{suffix}" for suffix in WEIGHT_SUFFIXES)])
+    if (folder / "config.json").is_file():
+        return folder
+    if (folder / "adapter_config.json").is_file():
+        raise UserError(f"model.path: {path} is an adapter. Give its base as model.path, and it as lora.init_from.")
+    raise UserError(f"model.path: {path} has no config.json. Give the folder that holds the config and the weights.")
+
+
+def weight_files(path: str, folder: Path) -> list[Path]:
+    """Safetensors if the model has them, otherwise `.bin` files."""
+    is_local = expand_home(path).is_dir()
+    layouts = [_shard_names(folder, layout) for layout in _LAYOUTS]
+    for names in layouts:
+        if not is_local:
+            _download(path, allow_patterns=[*names, f"{TEMPLATE_FOLDER}/*"], revision=folder.name)
+        if all((folder / name).is_file() for name in names):
+            return [folder / name for name in names]
+    for layout, names in zip(_LAYOUTS, layouts, strict=True):
+        if names != [layout]:
+            missing = ", ".join(name for name in names if not (folder / name).is_file())
+            raise UserError(f"{folder} lacks {missing}, which its index lists. Fetch or copy the model again.")
+    raise UserError(f"{folder} has no weights: none of {', '.join(_LAYOUTS)} or an index of their shards.")
+
+
+def _shard_names(folder: Path, layout: str) -> list[str]:
+    index = folder / f"{layout}.index.json"
+    names = sorted(set(read_json(index, optional=True).get("weight_map", {}).values()))
+    if any(Path(name).name != name for name in names):
+        raise UserError(f"{index} names files outside its own folder. Fetch or copy the model again.")
+    return names or [layout]
+
+
+def _download(hub_id: str, **selection: Any) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, **selection))
+    except Exception as error:
+        # No such model, no access and no network each come as another type, some of them the HTTP client's.
+        parent = expand_home(hub_id).parent
+        neighbours: Sequence[str] = [entry.name for entry in parent.iterdir()] if parent.is_dir() else []
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise UserError(
+            f"model.path: there is no folder {hub_id}, and fetching it from the hub failed ({reason})."
+            f"{did_you_mean(Path(hub_id).name, neighbours)} Check the name, or download the model and give its folder."
+        ) from error

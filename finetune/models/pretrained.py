@@ -1,0 +1,96 @@
+"""A published model: its family, config and chat format, and the way to build it."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.initialization import no_init_weights
+
+from finetune.chat.codec import ChatCodec
+from finetune.config.schema import ModelSection
+from finetune.models.family import Family
+from finetune.models.locate import WEIGHT_SUFFIXES, model_folder, weight_files
+from finetune.models.registry import find_family
+from finetune.models.weights import ModelWeights, StoredWeights
+from finetune.runtime.zero.slices import fill
+from finetune.storage.digests import file_digest, json_digest
+from finetune.storage.tensors import TensorSource, read_whole
+from finetune.storage.text import read_text
+
+_CODEC_FILES = ("config.json", "generation_config.json", "*token*", "vocab*", "merges*", "*.jinja")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    path: str
+    folder: Path
+    family: Family
+    config: PreTrainedConfig
+    codec: ChatCodec
+    codec_fingerprint: str
+
+    @classmethod
+    def open(cls, section: ModelSection) -> "Pretrained":
+        """Needs the config and the tokenizer, not the weights."""
+        folder = model_folder(section.path)
+        family = find_family(folder, section.family)
+        config = family.load_config(folder)
+        template = read_text(section.chat_template) if section.chat_template else None
+        files = {file for pattern in _CODEC_FILES for file in folder.glob(pattern) if file.is_file()}
+        digests = {file.name: file_digest(file) for file in files if file.suffix not in WEIGHT_SUFFIXES}
+        fingerprint = json_digest([family.name, template, digests])
+        return cls(section.path, folder, family, config, family.load_codec(folder, config, template), fingerprint)
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config, "max_position_embeddings", None)
+
+    def construct(self, dtype: torch.dtype) -> PreTrainedModel:
+        """The modules, with weights that nothing has written to yet."""
+        with no_init_weights():
+            model = self.family.construct(copy.deepcopy(self.config), dtype)
+        model.tie_weights()
+        return model
+
+    def skeleton(self) -> PreTrainedModel:
+        """Names and shapes only, on the meta device."""
+        with torch.device("meta"):
+            return self.construct(torch.float32)
+
+    def weights(self, skeleton: PreTrainedModel) -> ModelWeights:
+        return ModelWeights(StoredWeights(self.folder, weight_files(self.path, self.folder)), skeleton)
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+        """The whole model on one device, for inference."""
+        model = self.construct(dtype)
+        load_values(model, [self.weights(self.skeleton())], dtype, device)
+        return model.eval()
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name without what peft adds in memory: as in the base's files, or in an adapter's."""
+    return name.replace(".base_layer.", ".").replace(".default.", ".")
+
+
+def first_holding(sources: Sequence[TensorSource], name: str) -> TensorSource:
+    return next(source for source in sources if name in source.specs)
+
+
+def load_values(model: nn.Module, sources: Sequence[TensorSource], dtype: torch.dtype, device: torch.device) -> None:
+    """Fill each tensor from the first source that has it. A rank reads only the range that it holds."""
+    pending = {plain_name(name): parameter for name, parameter in model.named_parameters()}
+    for source in sources:
+        # In the files' own order, which keeps the reads sequential.
+        for name in source.specs:
+            if name in pending:
+                fill(pending.pop(name), partial(source.read, name), dtype, device)
+    if pending:
+        raise RuntimeError(f"no values for {', '.join(pending)}")
+    for name, buffer in model.named_buffers():
+        stored = next((read_whole(source, name) for source in sources if name in source.specs), buffer)
+        buffer.data = stored.to(device, buffer.dtype)

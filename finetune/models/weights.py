@@ -1,0 +1,117 @@
+"""A model's stored weights, and how their names map on to the model's."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from finetune.errors import UserError, listing
+from finetune.storage.digests import json_digest
+from finetune.storage.tensors import TensorSource, TensorSpec, open_tensor_file, raw_bytes
+from finetune.storage.text import read_json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_WINDOWS, _WINDOW = 8, 8192
+# Buffers that older releases of transformers saved, and newer ones compute.
+_OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
+_NOT_IDENTITY = ("_name_or_path", "transformers_version", "auto_map", "use_cache")
+
+
+class StoredWeights:
+    """The tensors of all shards, under the names that the files give them."""
+
+    def __init__(self, folder: Path, paths: Sequence[Path]) -> None:
+        self.folder = folder
+        self.shards = [open_tensor_file(path) for path in paths]
+        self._shard_of = {name: shard for shard in self.shards for name in shard.specs}
+        self.specs = {name: shard.specs[name] for name, shard in self._shard_of.items()}
+
+    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        return self._shard_of[name].read(name, start, stop)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return max(self.specs.values(), key=lambda spec: spec.numel).dtype
+
+    def fingerprint(self) -> str:
+        """Of the config and the weights, whatever the folder, the sharding or the file format."""
+        config = {
+            key: value for key, value in read_json(self.folder / "config.json").items() if key not in _NOT_IDENTITY
+        }
+        return json_digest([config, {name: sample_digest(self, name) for name in self.specs}])
+
+
+def sample_digest(source: TensorSource, name: str) -> str:
+    """Of all of a small tensor, and of evenly spaced windows of a large one: any tuning or merge changes those."""
+    spec = source.specs[name]
+    digest = hashlib.sha256(f"{spec.shape}{spec.dtype}".encode())
+    if spec.numel <= _WINDOWS * _WINDOW:
+        digest.update(raw_bytes(source.read(name, 0, spec.numel)))
+    else:
+        for window in range(_WINDOWS):
+            start = (spec.numel - _WINDOW) * window // (_WINDOWS - 1)
+            digest.update(raw_bytes(source.read(name, start, start + _WINDOW)))
+    return digest.hexdigest()
+
+
+class ModelWeights:
+    """Stored weights under the model's own names. Making one checks that each tensor has its place and shape."""
+
+    def __init__(self, stored: StoredWeights, skeleton: "PreTrainedModel") -> None:
+        self.stored = stored
+        tensors = skeleton.state_dict(keep_vars=True)
+        # Tied weights are one tensor with several names, of which the first is the one that we use.
+        first_names: dict[int, str] = {}
+        own_name = {name: first_names.setdefault(id(tensor), name) for name, tensor in tensors.items()}
+        found = defaultdict(list)
+        problems = []
+        for stored_name, name in _model_names(list(stored.specs), skeleton).items():
+            if name in tensors:
+                found[own_name[name]].append(stored_name)
+                if (shape := stored.specs[stored_name].shape) != tuple(tensors[name].shape):
+                    problems.append(f"{stored_name} has the shape {list(shape)}, not {list(tensors[name].shape)}")
+            elif not _matches(name, [*_OBSOLETE, *(skeleton._keys_to_ignore_on_load_unexpected or ())]):
+                problems.append(f"{stored_name} is unexpected")
+        buffers = dict(skeleton.named_buffers())
+        for name in first_names.values():
+            if name not in found and not (name in buffers and _matches(name, skeleton._keys_to_ignore_on_load_missing)):
+                problems.append(f"{name} is missing")
+            elif len(found.get(name, ())) > 1 and len({sample_digest(stored, copy) for copy in found[name]}) > 1:
+                problems.append(f"{' and '.join(found[name])} differ, but tie_word_embeddings is true")
+        if any(".experts." in problem for problem in problems):
+            raise UserError(f"{stored.folder} stores each of its experts apart, which is not supported.")
+        if problems:
+            raise UserError(
+                f"The weights in {stored.folder} do not match its config.json:\n{listing(problems)}\n"
+                "Fetch or copy the model again, with the config that belongs to it."
+            )
+        self.stored_as: Mapping[str, list[str]] = dict(found)
+        self.specs: Mapping[str, TensorSpec] = {name: stored.specs[names[0]] for name, names in found.items()}
+
+    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        return self.stored.read(self.stored_as[name][0], start, stop)
+
+
+def _model_names(stored_names: Sequence[str], skeleton: "PreTrainedModel") -> dict[str, str]:
+    """Apply the renamings that `from_pretrained` would."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
+    tensors = skeleton.state_dict()
+    return {
+        name: name
+        if name in tensors
+        else rename_source_key(name, renamings, [], skeleton.base_model_prefix, tensors)[0]
+        for name in stored_names
+    }
+
+
+def _matches(name: str, patterns: Sequence[str] | None) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())

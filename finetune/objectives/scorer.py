@@ -1,0 +1,33 @@
+"""The module that the engine runs: a packed batch in, the log-probability of each supervised token out."""
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from finetune.data.batches import Batch
+from finetune.models.family import Family
+from finetune.objectives.head import ChunkedHead, LogitRule
+
+
+class Scorer(nn.Module):
+    def __init__(self, model: PreTrainedModel, family: Family) -> None:
+        super().__init__()
+        self.model = model
+        self.head = ChunkedHead(model.get_output_embeddings(), LogitRule.of(model.config))
+        self._hidden_states = family.hidden_states
+
+    def forward(self, *, batch: Batch, unassisted: bool = False) -> torch.Tensor:
+        """With `unassisted`, the model's own forward pass and attention score the sequences one at a time."""
+        if unassisted:
+            return self._unassisted(batch)
+        return self.head(self._hidden_states(self.model, batch)[batch.predicting], batch.targets)
+
+    def _unassisted(self, batch: Batch) -> torch.Tensor:
+        config = self.model.config
+        ours = config._attn_implementation
+        config._attn_implementation = "eager" if ours == "eager" else "sdpa"
+        try:
+            logits = [self.model(ids[None], use_cache=False).logits[0] for ids in batch.input_ids.split(batch.lengths)]
+        finally:
+            config._attn_implementation = ours
+        return torch.cat(logits)[batch.predicting].float().log_softmax(1).gather(1, batch.targets[:, None])[:, 0]
