@@ -1,0 +1,1 @@
+"""Partitioned checkpoints, and the adapters and models made from them."""
