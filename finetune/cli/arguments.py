@@ -1,0 +1,14 @@
+"""Arguments that several commands share."""
+
+import argparse
+
+
+def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--recipe", required=True, help="a recipe file, or a shipped one such as glm4v_lora.yaml")
+    parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="settings that win over the recipe's")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)

@@ -1,0 +1,34 @@
+"""Write a run's weights as a PEFT adapter, or as a whole model in the base's own layout."""
+
+import argparse
+from pathlib import Path
+
+from finetune.config.schema import expand_home
+from finetune.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="RUN", help="a run folder, or one of its checkpoints")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--merge", action="store_true", help="merge the adapter into the base model")
+    parser.add_argument("--base", metavar="MODEL", help="where the base model is now, if it has moved")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    out = expand_home(arguments.out).resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"--out: {arguments.out} is not an empty folder, and nothing is overwritten. Name a new one.")
+    if out == Path.cwd() or out.is_mount():
+        raise UserError(f"--out: an export is renamed into place, which {out} does not allow. Name a folder inside it.")
+
+    from finetune.checkpoint.export import write_result
+    from finetune.checkpoint.store import find_checkpoint
+
+    checkpoint = find_checkpoint(expand_home(arguments.source), warn=print)
+    base = arguments.base
+    if base and expand_home(base).is_dir():
+        base = str(expand_home(base).absolute())
+    write_result(checkpoint, out, merge=arguments.merge, base_path=base)
+    kind = "adapter" if checkpoint.manifest.identity.adapter and not arguments.merge else "model"
+    print(f"Wrote the {kind} of step {checkpoint.manifest.progress.step} to {arguments.out}, and read it back.")
+    return 0

@@ -1,0 +1,73 @@
+"""What each rank runs, under the `deepspeed` command or under `finetune train`."""
+
+import argparse
+import gc
+import os
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from typing import NoReturn
+
+from finetune.cli.arguments import add_recipe_arguments
+from finetune.cli.failures import exit_status, report
+from finetune.config.recipe import load_recipe
+from finetune.config.zero import load_zero_file
+from finetune.errors import UserError
+from finetune.models.locate import model_folder
+from finetune.runtime.console import chatter_to
+from finetune.runtime.ranks import first_to_fail, own_rank, share_cores
+from finetune.runtime.signals import stop_requests
+from finetune.training.run_folder import RunFolder
+
+# A launcher ends all ranks when one exits, so the silent ones give the one that speaks time to do it.
+_SPEAKER_SECONDS = 0.5
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}\n{self.format_usage().strip()}")
+
+
+def run_rank(argv: Sequence[str]) -> int:
+    parser = _Parser(prog="finetune/train.py", description="Train from a recipe. Start it with the deepspeed command.")
+    add_recipe_arguments(parser)
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    arguments = parser.parse_intermixed_args(argv)
+    share_cores()
+    with stop_requests() as stop:
+        recipe = load_recipe(arguments.recipe, arguments.overrides)
+        zero = load_zero_file(recipe)
+        model_folder(recipe.model.path)
+        run, rank = RunFolder(recipe.output.dir), own_rank()
+        with (
+            run.claimed() if rank == 0 else nullcontext(),
+            chatter_to(run.logs / f"rank-{rank}.log", speaks=rank == 0) as console,
+        ):
+            from finetune.training.session import train
+
+            # DeepSpeed collects garbage here and there, and each time would walk all that the imports made.
+            gc.freeze()
+            try:
+                return train(recipe, zero, run, console, stop)
+            except Exception:
+                # The log may be on the disk that has just filled.
+                with suppress(OSError):
+                    traceback.print_exc()
+                raise
+
+
+def main() -> NoReturn:
+    try:
+        status = run_rank(sys.argv[1:])
+    except Exception as error:
+        status = exit_status(error)
+        if first_to_fail():
+            report(error)
+        else:
+            time.sleep(_SPEAKER_SECONDS)
+    with suppress(OSError):
+        sys.stdout.flush()
+    # Everything is on the disk. A normal exit would spend seconds in torch's teardown, or hang there on a dead peer.
+    os._exit(status)

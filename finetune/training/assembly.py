@@ -1,0 +1,120 @@
+"""From a checked job to an engine that holds this rank's share of the model, fresh or from a checkpoint."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from finetune.chat.messages import Tokens
+from finetune.checkpoint.shards import Checkpoint
+from finetune.config.schema import Precision
+from finetune.config.zero import engine_config
+from finetune.data.batches import collate
+from finetune.errors import UserError
+from finetune.models.blocks import find_blocks, recompute_in_backward
+from finetune.models.pretrained import first_holding, load_values
+from finetune.objectives.scorer import Scorer
+from finetune.runtime.group import Group
+from finetune.runtime.precision import DTYPES, choose_precision, has_bf16
+from finetune.runtime.zero.construction import (
+    check_materialized,
+    gather_by_block,
+    linear_restored,
+    partitioned_construction,
+)
+from finetune.runtime.zero.engine import Engine, check_config
+from finetune.runtime.zero.optimizer import cpu_adam_builds, make_adamw, require_async_io
+from finetune.runtime.zero.slices import WEIGHT, Range
+from finetune.storage.tensors import TensorSource
+from finetune.training.job import Job
+
+_PROBE_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What "auto" came to on this hardware."""
+
+    precision: Precision
+    recomputes: bool
+    cpu_adam: bool
+    config: dict[str, Any]
+
+
+def choose_setup(job: Job, group: Group) -> Setup:
+    recipe, zero = job.recipe, job.zero
+    zero.check_counts(recipe, group.size, job.total_steps)
+    allowed = zero.precisions() if recipe.model.dtype == "auto" else [recipe.model.dtype]
+    bf16_works = all(group.exchange(has_bf16(group.device)))
+    precision = choose_precision(allowed, job.weights.stored.dtype, group.device, bf16_works)
+    config = engine_config(zero, recipe, precision, job.sizes(), group.size)
+    check_config(config, zero.path)
+    if "nvme" in (zero.offload("optimizer"), zero.offload("param")):
+        require_async_io(group)
+    recomputes = job.recomputes(DTYPES[precision], min(group.exchange(group.total_memory())))
+    return Setup(precision, recomputes, bool(zero.offload("optimizer")) and cpu_adam_builds(group), config)
+
+
+@contextmanager
+def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | None) -> Iterator[Engine]:
+    dtype = DTYPES[setup.precision]
+    sources: list[TensorSource] = [*([checkpoint] if checkpoint else []), job.first_values, job.weights]
+    with linear_restored():
+        with partitioned_construction(setup.config):
+            model = job.pretrained.construct(dtype)
+            trained = job.tuning.apply(model)
+        load_values(model, sources, dtype, group.device)
+        check_materialized(model, partitioned=job.zero.stage == 3)
+        _arrange_blocks(model, job, setup)
+        optimizer = make_adamw(trained.values(), job.recipe.train, cpu_adam=setup.cpu_adam)
+        scorer = Scorer(model, job.pretrained.family).train()
+        with closing(Engine(scorer, trained, optimizer, setup.config)) as engine:
+            group.each(lambda: _load_optimizer(engine, sources, checkpoint))
+            if not job.pretrained.family.verified:
+                _check_against_own_forward(engine, job, setup, group)
+            yield engine
+
+
+def _arrange_blocks(model: PreTrainedModel, job: Job, setup: Setup) -> None:
+    blocks = find_blocks(model)
+    # From NVMe, each tensor in flight takes one of a few large pinned buffers, and a block has too many.
+    if job.zero.stage == 3 and job.zero.offload("param") != "nvme":
+        gather_by_block(blocks.values())
+    trained_parts = {job.pretrained.family.part_of(name) for name in job.identity.tensors}
+    for name, block in blocks.items():
+        # No gradient reaches a frozen tower, so it keeps no activations anyway.
+        if setup.recomputes and job.pretrained.family.part_of(name) in {"language", *trained_parts}:
+            recompute_in_backward(block)
+
+
+def _load_optimizer(engine: Engine, sources: Sequence[TensorSource], checkpoint: Checkpoint | None) -> None:
+    """DeepSpeed made its fp32 weights from the model's rounded ones. Ours come from the source again."""
+
+    def read(part: Range, kind: str) -> torch.Tensor:
+        if checkpoint:
+            return checkpoint.read(part.name, part.start, part.stop, kind)
+        if kind == WEIGHT:
+            return first_holding(sources, part.name).read(part.name, part.start, part.stop)
+        return torch.zeros(())
+
+    engine.state.load(read, checkpoint.manifest.progress.updates if checkpoint else 0)
+    engine.load_scaler_state(checkpoint.manifest.progress.loss_scaler if checkpoint else None)
+
+
+def _check_against_own_forward(engine: Engine, job: Job, setup: Setup, group: Group) -> None:
+    """Our packing and our head stand in for parts of the model's forward pass. Make sure that they left nothing out."""
+    ids = job.corpus.tokens(0).input_ids[-_PROBE_TOKENS:]
+    sequences = [Tokens(ids, ids), Tokens(ids[::-1], ids[::-1])]
+    batch = collate(sequences if job.packs else sequences[:1], None).to(group.device)
+    with engine.evaluating():
+        ours, theirs = engine(batch=batch), engine(batch=batch, unassisted=True)
+    gap = ((ours - theirs).abs().mean() / theirs.abs().mean().clamp(min=1)).item()
+    if any(group.exchange(gap > (1e-3 if setup.precision == "fp32" else 0.02))):
+        advice = "Try data.packing=false; if this stays, the" if job.packs else "The"
+        raise UserError(
+            f"{job.pretrained.path}: our forward pass differs from this {job.pretrained.config.model_type} model's own "
+            f"by {gap:.1%}, so training would go wrong. {advice} architecture is not supported."
+        )

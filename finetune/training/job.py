@@ -1,0 +1,157 @@
+"""Everything about a run that can be known, and checked, before any weight is loaded."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel
+
+from finetune.checkpoint.manifest import Adapter, Base, Data, Identity
+from finetune.checkpoint.shards import Checkpoint
+from finetune.config.recipe import portable
+from finetune.config.schema import Recipe
+from finetune.config.zero import ModelSizes, ZeroFile
+from finetune.data.corpus import Corpus
+from finetune.data.order import Order
+from finetune.data.prepare import prepare
+from finetune.errors import UserError
+from finetune.models.adapter import SavedAdapter
+from finetune.models.blocks import activation_elements, find_blocks
+from finetune.models.pretrained import Pretrained
+from finetune.models.tuning import Tuning, lora_scales, plan_tuning, transposed_layers
+from finetune.models.weights import ModelWeights
+from finetune.storage.tensors import TensorSource
+
+# Activations may take this share of a device before "auto" recomputes them instead.
+_ACTIVATION_SHARE = 0.15
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    zero: ZeroFile
+    pretrained: Pretrained
+    tuning: Tuning
+    skeleton: PreTrainedModel
+    """On the meta device, with the LoRA layers."""
+    weights: ModelWeights
+    first_values: TensorSource
+    corpus: Corpus
+    eval_corpus: Corpus | None
+    order: Order
+    max_length: int
+    packs: bool
+    identity: Identity
+
+    @property
+    def total_steps(self) -> int:
+        # Rounded first, so that 1.1 epochs of 10 steps are 11.
+        return self.recipe.train.steps or math.ceil(round(self.recipe.train.epochs * self.order.steps_per_epoch, 6))
+
+    @property
+    def pass_tokens(self) -> int:
+        """The budget of one pass. At 1, every sequence runs alone."""
+        asked = self.recipe.train.micro_batch_tokens
+        return 1 if not self.packs else self.max_length if asked == "auto" else asked
+
+    @property
+    def trains_vision(self) -> bool:
+        return any(self.pretrained.family.part_of(name) != "language" for name in self.identity.tensors)
+
+    def sizes(self) -> ModelSizes:
+        parameters = list(self.skeleton.parameters())
+        largest_tensor = max(parameter.numel() for parameter in parameters)
+        blocks = [sum(p.numel() for p in block.parameters()) for block in find_blocks(self.skeleton).values()]
+        return ModelSizes(
+            trained=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+            largest_tensor=largest_tensor,
+            largest_block=max(blocks, default=largest_tensor),
+            hidden_size=self.skeleton.get_input_embeddings().weight.shape[1],
+        )
+
+    def recomputes(self, dtype: torch.dtype, device_bytes: int) -> bool:
+        """Whether to checkpoint activations."""
+        if (asked := self.recipe.train.activation_checkpointing) != "auto":
+            return asked
+        tokens = max(min(self.pass_tokens, int(self.corpus.lengths.sum())), int(self.corpus.lengths.max()))
+        tokens_in = {"language": tokens}
+        if self.trains_vision:
+            # The tower works on four patches for each vector that it gives the decoder.
+            tokens_in["vision"] = 4 * tokens
+        part_of = self.pretrained.family.part_of
+        elements = sum(
+            activation_elements(block) * tokens_in.get(part_of(name), 0)
+            for name, block in find_blocks(self.skeleton).items()
+        )
+        return elements * dtype.itemsize > _ACTIVATION_SHARE * device_bytes
+
+
+def plan_job(recipe: Recipe, zero: ZeroFile, checkpoint: Checkpoint | None = None) -> Job:
+    """Cheap checks come first: the settings, then the data, and only then a hub model's download."""
+    pretrained = Pretrained.open(recipe.model)
+    plain, skeleton = pretrained.skeleton(), pretrained.skeleton()
+    tuning = plan_tuning(recipe, pretrained.family, plain, _adapter_to_continue(recipe, checkpoint))
+    with torch.device("meta"):
+        trained = tuning.apply(skeleton)
+    first_values = tuning.first_values(trained, recipe.train.seed)
+
+    max_length = min(recipe.data.max_length, pretrained.context or recipe.data.max_length)
+    encoding = (pretrained.codec, pretrained.codec_fingerprint, max_length)
+    corpus = prepare(recipe.data.train, *encoding)
+    eval_corpus = prepare(recipe.data.eval, *encoding) if recipe.data.eval else None
+    _check_data(recipe, plain, corpus, eval_corpus)
+    order = Order(len(corpus), recipe.train.batch_size, recipe.train.seed)
+    packs = recipe.data.packing and pretrained.family.enable_packing(pretrained.config, max_length)
+
+    weights = pretrained.weights(plain)
+    tuning.check_frozen(weights, pretrained.family)
+    adapter = None
+    if tuning.adapter_config:
+        adapter = Adapter(
+            config=tuning.adapter_config, scales=lora_scales(skeleton), transposed=transposed_layers(skeleton)
+        )
+    identity = Identity(
+        base=Base(
+            path=portable(recipe)["model"]["path"],
+            fingerprint=weights.stored.fingerprint(),
+            stored_as={name: stored for name, stored in weights.stored_as.items() if stored != [name]},
+        ),
+        data=Data(fingerprint=corpus.report.fingerprint, **vars(order)),
+        adapter=adapter,
+        tensors={name: tuple(parameter.shape) for name, parameter in trained.items()},
+    )
+    return Job(
+        recipe,
+        zero,
+        pretrained,
+        tuning,
+        skeleton,
+        weights,
+        first_values,
+        corpus,
+        eval_corpus,
+        order,
+        max_length,
+        packs,
+        identity,
+    )
+
+
+def _adapter_to_continue(recipe: Recipe, checkpoint: Checkpoint | None) -> SavedAdapter | None:
+    """Once a run has saved, it no longer needs the folder that it began from."""
+    if not (folder := recipe.lora.init_from):
+        return None
+    if not folder.exists() and checkpoint and (adapter := checkpoint.manifest.identity.adapter):
+        return SavedAdapter(checkpoint.folder, adapter.config, checkpoint)
+    return SavedAdapter.open(folder)
+
+
+def _check_data(recipe: Recipe, skeleton: PreTrainedModel, corpus: Corpus, eval_corpus: Corpus | None) -> None:
+    rows = len(skeleton.get_input_embeddings().weight)
+    if (largest := max(each.report.largest_id for each in (corpus, eval_corpus) if each)) >= rows:
+        raise UserError(
+            f"The tokenizer in {recipe.model.path} gives the id {largest:,}, but the embedding has {rows:,} rows. "
+            "Use the tokenizer files that belong to these weights."
+        )
+    if recipe.tune.language == "frozen" and not corpus.has_image.any():
+        raise UserError(f"tune.language is frozen and {recipe.data.train} has no image, so nothing would be learnt.")

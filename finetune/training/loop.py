@@ -1,0 +1,129 @@
+"""The one loop. It owns time: which step comes next, and when to evaluate, save and stop."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from finetune.checkpoint.manifest import Progress, Schedule
+from finetune.checkpoint.store import CheckpointStore
+from finetune.config.recipe import portable
+from finetune.config.schema import Precision
+from finetune.data.corpus import Corpus
+from finetune.data.feed import Feed, StepData
+from finetune.errors import FinetuneError
+from finetune.runtime.group import Group
+from finetune.runtime.signals import StopRequest
+from finetune.runtime.zero.engine import Engine
+from finetune.storage.durable import explain_write_errors, sync
+from finetune.training import metrics
+from finetune.training.job import Job
+from finetune.training.progress import ProgressDisplay
+from finetune.training.run_folder import RunFolder
+from finetune.training.schedule import learning_rates
+from finetune.training.step import evaluate, train_step
+
+MOST_SKIPPED_IN_A_ROW = 3
+
+
+@dataclass
+class Loop:
+    job: Job
+    precision: Precision
+    engine: Engine
+    group: Group
+    run: RunFolder
+    store: CheckpointStore
+    step: int = 0
+    updates: int = 0
+    skipped_in_a_row: int = 0
+
+    def train(self, stop: StopRequest, display: ProgressDisplay) -> None:
+        """Run to the last step, or to the end of the one in which any rank is asked to stop."""
+        job, output, last = self.job, self.job.recipe.output, self.job.total_steps
+        eval_every = job.recipe.train.eval_every or output.save_every
+        rates = learning_rates(job.recipe.train, last)
+        steps = (job.order.conversations_of(step) for step in range(self.step + 1, last + 1))
+        began = time.perf_counter()
+        for data in self._feed(job.corpus, training=True).ahead(steps):
+            self.step += 1
+            line = self._advance(data, rates(self.step), began)
+            if job.eval_corpus and (self.step % eval_every == 0 or self.step == last):
+                eval_feed = self._feed(job.eval_corpus, training=False)
+                line["eval_loss"] = _finite(evaluate(self.engine, self.group, eval_feed))
+            line["peak_memory_bytes"], stopping = self.group.maxima([self.group.peak_memory(), stop.requested])
+            if self.group.rank == 0:
+                metrics.append(self.run.metrics, line)
+            display.show(line)
+            self._refuse_divergence()
+            if stopping or self.step % output.save_every == 0 or self.step == last:
+                self._save(line)
+            if stopping:
+                return
+            began = time.perf_counter()
+
+    def _feed(self, corpus: Corpus, *, training: bool) -> Feed:
+        job, group = self.job, self.group
+        images = job.pretrained.codec.images
+        return Feed(corpus, images, group.rank, group.size, job.pass_tokens, training and job.trains_vision)
+
+    def _advance(self, data: StepData, rate: float, began: float) -> dict[str, Any]:
+        # Dropout follows from the step and the rank, so no checkpoint needs a generator's state.
+        (seed,) = np.random.SeedSequence([self.job.recipe.train.seed, self.step, self.group.rank]).generate_state(1)
+        outcome = train_step(self.engine, self.group, data, rate, int(seed))
+        line = {"step": self.step, "loss": _finite(outcome.loss), "grad_norm": outcome.grad_norm, "lr": rate}
+        line |= {"tokens": data.tokens, "seconds": round(time.perf_counter() - began, 6)}
+        if self.precision == "fp16":
+            line["loss_scale"] = self.engine.loss_scale
+        if outcome.grad_norm is None:
+            line["skipped"] = True
+            self.skipped_in_a_row += 1
+        else:
+            self.updates += 1
+            self.skipped_in_a_row = 0
+        return line
+
+    def _refuse_divergence(self) -> None:
+        if self.skipped_in_a_row < min(MOST_SKIPPED_IN_A_ROW, self.job.total_steps):
+            return
+        fp16 = "fp16 overflows easily: try model.dtype=bf16 or fp32. " if self.precision == "fp16" else ""
+        raise FinetuneError(
+            f"Stopped at step {self.step}: {self.skipped_in_a_row} steps in a row were skipped, because the loss or "
+            f"the gradient was not finite. {fp16}Lower train.learning_rate, and check that the model's weights are "
+            "finite. Repeating the command continues from the last checkpoint, if there is one."
+        )
+
+    def _save(self, line: dict[str, Any]) -> None:
+        job, train = self.job, self.job.recipe.train
+        epoch, conversations = job.order.place_after(self.step)
+        progress = Progress(
+            step=self.step,
+            updates=self.updates,
+            skipped_in_a_row=self.skipped_in_a_row,
+            epoch=epoch,
+            conversations_into_epoch=conversations,
+            schedule=Schedule(
+                name=train.schedule,
+                learning_rate=train.learning_rate,
+                warmup_steps=train.warmup_steps,
+                total_steps=job.total_steps,
+            ),
+            precision=self.precision,
+            loss_scaler=self.engine.scaler_state(),
+            metrics=line,
+        )
+        if self.group.rank == 0:
+            with explain_write_errors(self.run.metrics):
+                sync(self.run.metrics)
+        self.store.save(
+            self.group, self.engine.state, job.identity, progress, portable(job.recipe), job.recipe.output.keep
+        )
+        if self.group.rank == 0 and not self.run.state().has_saved:
+            self.run.record(has_saved=True)
+
+
+def _finite(number: float) -> float | None:
+    """JSON has no NaN."""
+    return number if math.isfinite(number) else None

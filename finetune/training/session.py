@@ -1,0 +1,138 @@
+"""One launch of a run on one rank: find out where the run stands, train on, and write the result."""
+
+import secrets
+import shutil
+import time
+from pathlib import Path
+
+from rich.console import Console
+
+from finetune.checkpoint.export import write_result
+from finetune.checkpoint.guard import check_resumable
+from finetune.checkpoint.manifest import MANIFEST
+from finetune.checkpoint.shards import Checkpoint
+from finetune.checkpoint.store import CheckpointStore
+from finetune.config.recipe import portable, to_yaml
+from finetune.config.schema import Recipe
+from finetune.config.zero import ZeroFile
+from finetune.errors import EXIT_UNFINISHED, UserError
+from finetune.runtime.console import if_slow, printable
+from finetune.runtime.group import Group
+from finetune.runtime.signals import StopRequest, ending_with
+from finetune.runtime.zero.startup import join_group
+from finetune.storage.digests import file_digest, json_digest
+from finetune.storage.durable import write_text
+from finetune.training import metrics
+from finetune.training.assembly import assembled, choose_setup
+from finetune.training.job import Job, plan_job
+from finetune.training.loop import Loop
+from finetune.training.progress import ProgressDisplay
+from finetune.training.run_folder import RunFolder
+from finetune.training.summary import summary
+
+# NFS may show a new file to other machines only after a while.
+_VISIBILITY_SECONDS = 10
+
+
+def train(recipe: Recipe, zero: ZeroFile, run: RunFolder, console: Console, stop: StopRequest) -> int:
+    """Returns the exit status. Rank 0 holds the claim on `run`."""
+    with if_slow(console, "Waiting for the other ranks to start."):
+        group = join_group()
+    with ending_with(group.local_peers()):
+        _check_shared(run, group)
+        store = CheckpointStore(run.checkpoints)
+        checkpoint = store.newest_whole(console.print, group)
+        if not checkpoint and group.on_first_rank(run.state).has_saved:
+            raise UserError(
+                f"{run.path} holds a run whose checkpoints are gone. Restore {run.checkpoints} from a copy, or set "
+                "output.dir to a new folder to start again."
+            )
+        with if_slow(console, f"Preparing the data, and fetching any hub model's weights (see {run.logs})."):
+            job = group.each(lambda: plan_job(recipe, zero, checkpoint))
+        _check_same_inputs(job, group)
+        if checkpoint:
+            check_resumable(checkpoint, job.identity, run.path)
+        step = checkpoint.manifest.progress.step if checkpoint else 0
+        group.on_first_rank(lambda: metrics.rewind(run.metrics, step))
+        if step < job.total_steps:
+            step = _train_on(job, run, store, checkpoint, group, console, stop)
+        else:
+            console.print(
+                f"This run is already finished, at step {step}. To train on, raise train.steps or train.epochs."
+            )
+            group.on_first_rank(lambda: store.prune(recipe.output.keep))
+    # From here on a rank may end at any time, so none may still be watching the others.
+    group.exchange(None)
+    if step < job.total_steps:
+        console.print(f"Stopped after step {step} of {job.total_steps}, and saved. Repeat the command to continue.")
+        return EXIT_UNFINISHED
+    if group.rank == 0:
+        result = _write_result(job, run, store.folder / f"step-{step}")
+        console.print(f"Finished. The result is in {result}")
+    return 0
+
+
+def _train_on(
+    job: Job,
+    run: RunFolder,
+    store: CheckpointStore,
+    checkpoint: Checkpoint | None,
+    group: Group,
+    console: Console,
+    stop: StopRequest,
+) -> int:
+    """Returns the step that it got to."""
+    with if_slow(console, "Compiling DeepSpeed's CPU kernels. Only the first run waits for this, a minute or more."):
+        setup = choose_setup(job, group)
+    group.on_first_rank(lambda: run.write_recipe(to_yaml(portable(job.recipe))))
+    console.print(printable(summary(job, setup, group)))
+    with assembled(job, setup, group, checkpoint) as engine:
+        loop = Loop(job, setup.precision, engine, group, run, store)
+        if checkpoint:
+            console.print(f"Resuming from {checkpoint.folder}")
+            reached = checkpoint.manifest.progress
+            loop.step, loop.updates, loop.skipped_in_a_row = reached.step, reached.updates, reached.skipped_in_a_row
+        stop.defer()
+        with ProgressDisplay(console, loop.step, job.total_steps) as display:
+            loop.train(stop, display)
+    group.on_first_rank(lambda: shutil.rmtree(run.path / "offload" / "zero_stage_3", ignore_errors=True))
+    return loop.step
+
+
+def _check_shared(run: RunFolder, group: Group) -> None:
+    probe = run.path / group.exchange(f".probe-{secrets.token_hex(8)}")[0]
+    group.on_first_rank(lambda: write_text(probe, ""))
+    deadline = time.monotonic() + _VISIBILITY_SECONDS
+    while not (visible := probe in run.path.iterdir()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    seen = group.exchange(visible)
+    if group.rank == 0:
+        probe.unlink()
+    if not all(seen):
+        raise UserError(
+            f"Rank {seen.index(False)} does not see the files that rank 0 writes to {run.path}. "
+            "Put output.dir on storage that all machines share."
+        )
+
+
+def _check_same_inputs(job: Job, group: Group) -> None:
+    own = {
+        "model.path": job.identity.base.fingerprint,
+        "data.train": job.identity.data.fingerprint,
+        "data.eval": job.eval_corpus and job.eval_corpus.report.fingerprint,
+    }
+    first, *others = group.exchange(own)
+    for rank, theirs in enumerate(others, 1):
+        if differing := [key for key in own if theirs[key] != first[key]]:
+            raise UserError(f"{differing[0]} is not the same on ranks 0 and {rank}. Give every machine the same files.")
+
+
+def _write_result(job: Job, run: RunFolder, last: Path) -> Path:
+    """Made from the last checkpoint, so nothing is gathered, and a launch that was killed here can finish the work."""
+    result = run.result(is_adapter=job.identity.adapter is not None)
+    # An adapter names its base, which may have moved.
+    checksum = json_digest([file_digest(last / MANIFEST), job.identity.adapter and job.identity.base.path])
+    if run.state().result_of != checksum or not result.is_dir():
+        write_result(Checkpoint.open(last), result, base_path=job.identity.base.path)
+        run.record(result_of=checksum)
+    return result
