@@ -1,0 +1,49 @@
+# Each target builds .venv/ first when needed. With PYTHON=python3 it uses that environment and installs nothing.
+ifneq ($(origin PYTHON),command line)
+PYTHON := .venv/bin/python
+ENVIRONMENT := .venv/installed
+endif
+
+.PHONY: help install sft test test-slow lint soak bench-memory
+
+help:
+	@echo "make install       build .venv/ with the tested versions"
+	@echo "make sft           train a tiny GLM-4V on the CPU"
+	@echo "make sft RECIPE=R  train your recipe on all GPUs; ARGS='key=value ...' overrides it"
+	@echo "make test          run the tests; ARGS go to pytest"
+	@echo "make test-slow     test the demo, installation and NVMe offload"
+	@echo "make lint          check style, types and the direction of imports"
+	@echo "make soak          kill a run 50 times, and compare it with one that was left alone"
+	@echo "make bench-memory  measure the peak memory of a merge and of a final save"
+
+install: $(ENVIRONMENT)
+
+.venv/installed: pyproject.toml constraints.txt
+	python3 -m venv .venv
+	.venv/bin/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+sft: $(ENVIRONMENT)
+ifdef RECIPE
+	$(PYTHON) -m finetune train --recipe "$(RECIPE)" $(ARGS)
+else
+	$(PYTHON) -m demo
+endif
+
+test: $(ENVIRONMENT)
+	$(PYTHON) -m pytest -m "not slow" $(ARGS)
+
+test-slow: $(ENVIRONMENT)
+	$(PYTHON) -m pytest -m slow $(ARGS)
+
+lint: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+
+soak: $(ENVIRONMENT)
+	$(PYTHON) -m tests.soak $(ARGS)
+
+bench-memory: $(ENVIRONMENT)
+	$(PYTHON) -m benchmarks.export_memory $(ARGS)

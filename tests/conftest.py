@@ -1,0 +1,46 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+_cache = tempfile.TemporaryDirectory(prefix="finetune-cache-")
+os.environ["FINETUNE_CACHE"] = _cache.name
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+def _outside_folder(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} is not set")
+    return Path(os.environ[variable])
+
+
+@pytest.fixture(scope="session")
+def published():
+    """Configs, weight indexes and tokenizers of the published models, a folder for each."""
+    return _outside_folder("GLM_FINETUNE_PUBLISHED")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """LLaMA-Factory's demo data files."""
+    return _outside_folder("GLM_FINETUNE_SAMPLES")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from huggingface_hub import snapshot_download
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        snapshot_download(name, allow_patterns=["config.json"])
+    except Exception as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{name} cannot be fetched: {error}")
+    return name

@@ -1,0 +1,42 @@
+model:
+  path: /example/glm-4v/model
+  dtype: fp32
+  family: null
+  chat_template: null
+tune:
+  language: lora
+  projector: frozen
+  vision: frozen
+lora:
+  rank: 8
+  alpha: 32.0
+  dropout: 0.0
+  targets: all-linear
+  init_from: /example/glm-4v/adapter
+data:
+  train: /example/glm-4v/data.jsonl
+  eval: null
+  max_length: 4096
+  packing: true
+train:
+  epochs: 3.0
+  steps: 4
+  batch_size: 16
+  micro_batch_tokens: auto
+  learning_rate: 0.005
+  schedule: constant
+  warmup_steps: 0
+  weight_decay: 0.0
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  max_grad_norm: 1.0
+  activation_checkpointing: auto
+  eval_every: null
+  seed: 0
+deepspeed: zero3_offload.json
+output:
+  dir: /example/run
+  save_every: 500
+  keep: 2

@@ -1,0 +1,82 @@
+"""Plain PyTorch in one process, one conversation at a time: what a run must agree with."""
+
+import torch
+from torch.nn.functional import cross_entropy
+from transformers import get_scheduler
+
+from finetune.chat.messages import Tokens
+from finetune.config.schema import ModelSection
+from finetune.data.batches import collate
+from finetune.data.rows import parse_row, read_lines
+from finetune.models.pretrained import Pretrained
+
+
+def open_model(folder, **settings):
+    return Pretrained.open(ModelSection(path=str(folder), **settings))
+
+
+def load_legacy(folder):
+    return open_model(folder).load(torch.float32, torch.device("cpu"))
+
+
+def encode_file(pretrained, path):
+    rows = (parse_row(line, path.parent) for _, line in read_lines(path))
+    return [tokens for messages in rows for tokens in pretrained.codec.encode(messages)]
+
+
+def legacy_logits(pretrained, model, tokens):
+    """For one sequence, with its batch. `model` may be wrapped by peft."""
+    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    batch = collate([tokens], pretrained.codec.images)
+    return model.get_output_embeddings()(pretrained.family.hidden_states(model, batch)), batch
+
+
+def legacy_loss(pretrained, model, rows):
+    total = 0
+    for tokens in rows:
+        logits, batch = legacy_logits(pretrained, model, tokens)
+        total += cross_entropy(logits[batch.predicting], batch.targets, reduction="sum")
+    return total / supervised_count(rows)
+
+
+def native_loss(model, rows):
+    total = 0
+    for tokens in rows:
+        logits = model(torch.tensor([tokens.input_ids])).logits[0]
+        total += cross_entropy(logits[:-1].float(), torch.tensor(tokens.labels[1:]), reduction="sum")
+    return total / supervised_count(rows)
+
+
+def supervised_count(rows):
+    return sum(label != -100 for tokens in rows for label in tokens.labels)
+
+
+def chatml_tokens(tokenizer, messages):
+    """Ids from transformers, with labels from `<|im_start|>assistant\\n` to `<|im_end|>`."""
+    ids = tokenizer.apply_chat_template(messages, return_dict=False)
+    labels = [-100] * len(ids)
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            start = len(tokenizer.apply_chat_template(messages[:index], add_generation_prompt=True, return_dict=False))
+            end = ids.index(tokenizer.convert_tokens_to_ids("<|im_end|>"), start) + 1
+            labels[start:end] = ids[start:end]
+    return Tokens(ids, labels)
+
+
+def plain_curve(model, loss_of, steps, rate, schedule="constant_with_warmup", warmup=0, decay=0.0):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": decay},
+        {"params": [parameter for parameter in trained if parameter.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=rate)
+    scheduler = get_scheduler(schedule, optimizer, warmup, steps)
+    curve = []
+    for _ in range(steps):
+        loss = loss_of(model)
+        loss.backward()
+        curve.append({"loss": loss.item(), "grad_norm": torch.nn.utils.clip_grad_norm_(trained, 1.0).item()})
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    return curve

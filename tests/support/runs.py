@@ -1,0 +1,88 @@
+"""Starting runs and reading what they leave."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.ranks import Ranks
+
+ROOT = Path(__file__).resolve().parents[2]
+REFERENCE = ROOT / "tests" / "reference"
+CASES = ("glm-4v", "glm-4", "chatglm3", "chatglm2")
+LOSS_TOLERANCE, NORM_TOLERANCE = 2e-5, 1e-3
+
+
+def expected(case):
+    return json.loads((REFERENCE / case / "expected.json").read_text())
+
+
+def reference_settings(case, mode):
+    """The settings of a reference curve."""
+    folder = REFERENCE / case
+    settings = {"model.path": folder / "model", "model.dtype": "fp32", "data.train": folder / "data.jsonl"}
+    settings |= {"train.steps": 8, "train.schedule": "constant"}
+    if mode == "lora":
+        return settings | {"lora.init_from": folder / "adapter", "train.learning_rate": 5e-3}
+    parts = ("language", "projector", "vision") if case == "glm-4v" else ("language",)
+    return settings | {f"tune.{part}": "full" for part in parts} | {"train.learning_rate": 1e-3}
+
+
+def arguments(run, settings, recipe="glm4_lora.yaml"):
+    """`deepspeed` is a shipped file's name or a config. Either way no tensor stays gathered for being small."""
+    config = settings.get("deepspeed", "zero3_offload.json")
+    if isinstance(config, str):
+        config = json.loads((ROOT / "ds_configs" / config).read_text())
+    if config["zero_optimization"]["stage"] == 3:
+        config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+    file = run.parent / f"{run.name}.json"
+    file.write_text(json.dumps(config))
+    overrides = settings | {"deepspeed": file, "output.dir": run}
+    return ["--recipe", recipe, *(f"{key}={value}" for key, value in overrides.items())]
+
+
+def train(run, settings, ranks=2, *, status=0, recipe="glm4_lora.yaml", **options):
+    """Returns what the user saw."""
+    ended = Ranks(arguments(run, settings, recipe), ranks, **options).wait()
+    assert ended.statuses == [status] * ranks, ended.output
+    return ended.output
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_curve(run, curve):
+    lines = metrics(run)
+    assert [line["step"] for line in lines] == list(range(1, len(curve) + 1))
+    for key, tolerance in (("loss", LOSS_TOLERANCE), ("grad_norm", NORM_TOLERANCE)):
+        assert [line[key] for line in lines] == pytest.approx([point[key] for point in curve], rel=tolerance), key
+
+
+def tensors_in(folder):
+    """Every tensor of a model or adapter folder, read by the libraries."""
+    tensors = {}
+    for file in sorted(folder.glob("*.safetensors")):
+        tensors |= load_file(file)
+    for file in sorted(folder.glob("*.bin")):
+        tensors |= torch.load(file, weights_only=True)
+    return tensors
+
+
+def fingerprint(run):
+    """All that an interruption must not change: the curve, and the bytes of the last checkpoint and the result."""
+    lines = [{key: line[key] for key in line.keys() - {"seconds", "peak_memory_bytes"}} for line in metrics(run)]
+    folders = [run / "checkpoints" / f"step-{len(lines)}", run / "adapter", run / "model"]
+    return lines, {file.name: file.read_bytes() for folder in folders for file in folder.glob("*.safetensors")}
+
+
+def write_conversations(path, conversations):
+    """Each conversation is a list of texts, the user's first."""
+    rows = [
+        {"messages": [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]}
+        for texts in conversations
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

@@ -1,0 +1,36 @@
+"""The docs agree with the code. `python -m tests.test_docs` writes the recipe table again."""
+
+import re
+
+from finetune.config.schema import recipe_keys
+from tests.support.runs import ROOT
+
+RECIPES = ROOT / "docs/recipes.md"
+_TABLE = re.compile(r"\| Key \| Default \| Meaning \|\n(\|.*\n)*")
+
+
+def recipe_table():
+    def default(field):
+        if field.is_required():
+            return "required"
+        value = list(field.default) if isinstance(field.default, tuple) else field.default
+        return "unset" if value is None else f"`{str(value).lower()}`"
+
+    rows = [f"| `{key}` | {default(field)} | {field.description} |\n" for key, field in recipe_keys().items()]
+    return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
+
+
+def test_the_recipe_table_is_current():
+    assert _TABLE.search(RECIPES.read_text())[0] == recipe_table()
+
+
+def test_links_and_recipe_keys_exist():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        text = page.read_text()
+        assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
+        keys = set(re.findall(r"(?<![\w/.])((?:model|tune|lora|data|train|output)\.[a-z_]+)(?![\w.])", text))
+        assert {key for key in keys if not key.endswith((".py", ".jsonl", ".yaml"))} <= recipe_keys().keys(), page
+
+
+if __name__ == "__main__":
+    RECIPES.write_text(_TABLE.sub(lambda _: recipe_table(), RECIPES.read_text()))

@@ -1,0 +1,101 @@
+"""`finetune export`, and the `model/` of a full run."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors import safe_open
+
+from finetune.cli import main
+from tests.support.oracle import load_legacy
+from tests.support.runs import REFERENCE, reference_settings, tensors_in, train
+
+EXTRAS = {"modeling_chatglm.py": "raise SystemExit\n", "LICENSE": "terms\r\n", "generation_config.json": "{ }"}
+EXTRAS |= {"additional_chat_templates/tools.jinja": "{{ tools }}"}
+
+
+@pytest.fixture(scope="module", params=[("chatglm3", "lora"), ("glm-4v", "full")], ids="-".join)
+def trained(request, tmp_path_factory):
+    (case, mode), folder = request.param, tmp_path_factory.mktemp("export")
+    base = shutil.copytree(REFERENCE / case / "model", folder / "base")
+    for name, text in EXTRAS.items():
+        (base / name).parent.mkdir(exist_ok=True)
+        (base / name).write_bytes(text.encode())
+    train(
+        folder / "run", reference_settings(case, mode) | {"model.path": base, "train.steps": 2, "output.save_every": 1}
+    )
+    return base, folder / "run", mode
+
+
+def export(*words):
+    return main(["export", *map(str, words)])
+
+
+def test_a_model_has_the_bases_own_layout(trained, tmp_path):
+    base, run, mode = trained
+    assert export(run, "--out", tmp_path, "--merge") == 0
+    for folder in [tmp_path, run / "model"] if mode == "full" else [tmp_path]:
+        before, after = tensors_in(base), tensors_in(folder)
+        assert {name: (t.shape, t.dtype) for name, t in after.items()} == {
+            n: (t.shape, t.dtype) for n, t in before.items()
+        }
+        assert torch.equal(*(tensors["transformer.rotary_pos_emb.inv_freq"] for tensors in (before, after)))
+        index = json.loads((folder / "model.safetensors.index.json").read_text())
+        shards = sorted(folder.glob("*.safetensors"))
+        assert index["weight_map"] == {name: file.name for file in shards for name in safe_open(file, "pt").keys()}  # noqa: SIM118
+        assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in after.values())
+        copied = {"config.json", "tokenizer.model", "tokenizer_config.json", *EXTRAS}
+        assert all((folder / name).read_bytes() == (base / name).read_bytes() for name in copied)
+        written = {"README.md", "model.safetensors.index.json", *(file.name for file in shards)}
+        assert {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()} == copied | written
+        assert all(word in (folder / "README.md").read_text() for word in (str(base), "learning_rate", "grad_norm"))
+
+
+@torch.no_grad()
+def test_merged_logits_are_the_adapters_up_to_the_storage_dtype(trained, tmp_path):
+    base, run, mode = trained
+    assert export(run, "--out", tmp_path, "--merge") == 0
+    ids = torch.arange(3, 200)[None]
+    merged, original = (load_legacy(folder)(ids).logits for folder in (tmp_path, base))
+    tuned = (
+        PeftModel.from_pretrained(load_legacy(base), run / "adapter") if mode == "lora" else load_legacy(run / "model")
+    )
+    wanted = tuned(ids).logits
+    # Each weight is off by at most half of fp16's epsilon.
+    assert (merged - wanted).norm() / wanted.norm() < torch.finfo(torch.float16).eps
+    assert (original - wanted).norm() / wanted.norm() > 0.05
+
+
+def test_any_one_checkpoint_can_be_exported(trained, tmp_path):
+    _, run, mode = trained
+    for step in (1, 2):
+        assert export(run / f"checkpoints/step-{step}", "--out", tmp_path / str(step)) == 0
+    first, last, result = (
+        tensors_in(f) for f in (tmp_path / "1", tmp_path / "2", run / ("model" if mode == "full" else "adapter"))
+    )
+    torch.testing.assert_close(last, result, rtol=0, atol=0)
+    assert any(not torch.equal(first[name], last[name]) for name in last)
+
+
+def test_nothing_is_overwritten_and_nothing_half_made_is_left(trained, tmp_path, capsys):
+    base, run, _ = trained
+    assert export(run, "--out", base, "--merge") == 2
+    assert "not an empty folder" in capsys.readouterr().err
+    assert export(run, "--out", tmp_path / "out", "--base", REFERENCE / "glm-4/model") == 2
+    assert "is not the model that" in capsys.readouterr().err
+    assert export(tmp_path, "--out", tmp_path / "out") == 2
+    assert "holds no checkpoint" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_moved_base_is_asked_for(trained, tmp_path, capsys):
+    base, run, _ = trained
+    moved = base.rename(base.with_name("moved"))
+    try:
+        assert export(run, "--out", tmp_path / "out", "--merge") == 2
+        assert "--base" in capsys.readouterr().err
+        assert export(run, "--out", tmp_path / "out", "--merge", "--base", moved) == 0
+    finally:
+        moved.rename(base)

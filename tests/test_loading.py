@@ -1,0 +1,144 @@
+"""Model folders: what is accepted, what is refused by name, and what a rank reads of one."""
+
+import json
+import math
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from finetune.errors import UserError
+from finetune.runtime.precision import choose_precision
+from tests.support.oracle import load_legacy, open_model
+from tests.support.runs import REFERENCE, reference_settings, tensors_in, train
+
+SHARD = "model-00001-of-00002.safetensors"
+EMBEDDING = "transformer.embedding.word_embeddings.weight"
+
+
+def copy_of(case, tmp_path):
+    return shutil.copytree(REFERENCE / case / "model", tmp_path / "model")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_missing_unexpected_and_misshapen_tensors_are_all_named(tmp_path):
+    folder = copy_of("glm-4", tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / SHARD).items()}
+    missing = next(name for name in tensors if "mlp" in name)
+    del tensors[missing]
+    save_file(tensors | {"stray.weight": torch.zeros(1), EMBEDDING: tensors[EMBEDDING][:-1]}, folder / SHARD)
+    with pytest.raises(UserError) as caught:
+        load_legacy(folder)
+    for fragment in (
+        f"{missing} is missing",
+        "stray.weight is unexpected",
+        f"{EMBEDDING} has the shape [351, 64], not [352",
+    ):
+        assert fragment in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / SHARD).unlink(), f"lacks {SHARD}"),
+        (lambda folder: os.truncate(folder / SHARD, 5000), f"{SHARD} is damaged"),
+        (lambda folder: (folder / SHARD).write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
+        (lambda folder: (folder / "tokenizer.model").unlink(), "tokenizer.model is missing"),
+        (lambda folder: (folder / "config.json").write_text("{"), "config.json:1: not valid JSON"),
+        (lambda folder: edit_json(folder / "config.json", quantization_bit=4), "already quantized"),
+        (lambda folder: edit_json(folder / "config.json", model_type="mine"), "own code is never run"),
+    ],
+)
+def test_damaged_folders(tmp_path, damage, message):
+    damage(folder := copy_of("glm-4", tmp_path))
+    with pytest.raises(UserError, match=message):
+        load_legacy(folder)
+
+
+class _Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_code_in_a_bin_file_is_not_run(tmp_path):
+    folder = copy_of("chatglm3", tmp_path)
+    torch.save({"trap": _Trap(tmp_path / "ran")}, folder / "pytorch_model-00001-of-00002.bin")
+    with pytest.raises(UserError, match="Python objects"):
+        load_legacy(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_nameless_6b_folder_is_not_guessed_at(tmp_path):
+    folder = copy_of("chatglm3", tmp_path)
+    edit_json(folder / "config.json", _name_or_path="")
+    edit_json(folder / "tokenizer_config.json", name_or_path="")
+    with pytest.raises(UserError, match=r"Set model\.family"):
+        open_model(folder)
+    assert open_model(folder, family="chatglm2").family.name == "chatglm2"
+    (folder / "tokenization_chatglm.py").write_text('raise SystemExit("<|user|>")')
+    assert open_model(folder).family.name == "chatglm3"
+
+
+@pytest.mark.parametrize(
+    ("stored", "device", "bf16_works", "wanted"),
+    [
+        (torch.bfloat16, "cpu", True, "fp32"),
+        (torch.bfloat16, "cuda", True, "bf16"),
+        (torch.bfloat16, "cuda", False, "fp16"),
+        (torch.float16, "cuda", True, "fp16"),
+        (torch.float32, "cuda", True, "bf16"),
+    ],
+)
+def test_auto_precision(stored, device, bf16_works, wanted):
+    assert choose_precision(["bf16", "fp16", "fp32"], stored, torch.device(device), bf16_works) == wanted
+
+
+def _record_loading(folder):
+    """Note how much the rank reads and then holds, and what it saves for the backward pass inside the tower."""
+    from finetune.models.legacy.vision import Vision
+    from finetune.models.weights import ModelWeights
+    from finetune.training import assembly
+
+    seen = {"read": 0, "saved_in_tower": 0, "tower_runs": 0}
+    read, check, forward = ModelWeights.read, assembly.check_materialized, Vision.forward
+
+    def counting_read(self, name, start, stop):
+        seen["read"] += 0 if name.endswith("inv_freq") else stop - start
+        return read(self, name, start, stop)
+
+    def measuring_check(model, **options):
+        base = [parameter for name, parameter in model.named_parameters() if "lora_" not in name]
+        seen["held"] = sum(parameter.numel() + parameter.ds_tensor.untyped_storage().size() // 4 for parameter in base)
+        check(model, **options)
+
+    def watched_forward(self, pixels):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
+            features = forward(self, pixels)
+        seen["saved_in_tower"] += len(saved)
+        seen["tower_runs"] += 1
+        (folder / f"seen-{os.environ['RANK']}.json").write_text(json.dumps(seen))
+        return features
+
+    ModelWeights.read, assembly.check_materialized, Vision.forward = counting_read, measuring_check, watched_forward
+
+
+def test_a_rank_reads_and_holds_only_its_share_and_a_frozen_tower_keeps_nothing(tmp_path):
+    settings = reference_settings("glm-4v", "lora") | {"train.steps": 1, "data.packing": False}
+    train(tmp_path / "run", settings, ranks=3, prepare=partial(_record_loading, tmp_path))
+    sizes = [tensor.numel() for name, tensor in tensors_in(settings["model.path"]).items() if "inv_freq" not in name]
+    share = sum(math.ceil(size / 3) for size in sizes)
+    seen = [json.loads((tmp_path / f"seen-{rank}.json").read_text()) for rank in range(3)]
+    assert sum(rank["read"] for rank in seen) == sum(sizes)
+    assert all(rank["read"] <= rank["held"] == share for rank in seen)
+    assert [(rank["tower_runs"], rank["saved_in_tower"]) for rank in seen] == [(2, 0)] * 3
