@@ -4,17 +4,18 @@ PYTHON := .venv/bin/python
 ENVIRONMENT := .venv/installed
 endif
 
-.PHONY: help install sft test test-slow lint soak bench-memory
+.PHONY: help install sft test test-slow lint soak bench-memory bench-data
 
 help:
 	@echo "make install       build .venv/ with the tested versions"
 	@echo "make sft           train a tiny GLM-4V on the CPU"
 	@echo "make sft RECIPE=R  train your recipe on all GPUs; ARGS='key=value ...' overrides it"
 	@echo "make test          run the tests; ARGS go to pytest"
-	@echo "make test-slow     test the demo, installation and NVMe offload"
+	@echo "make test-slow     test the demo, installation, NVMe offload and sample data"
 	@echo "make lint          check style, types and the direction of imports"
 	@echo "make soak          kill a run 50 times, and compare it with one that was left alone"
 	@echo "make bench-memory  measure the peak memory of a merge and of a final save"
+	@echo "make bench-data    measure the time and memory of preparing a million conversations"
 
 install: $(ENVIRONMENT)
 
@@ -47,3 +48,6 @@ soak: $(ENVIRONMENT)
 
 bench-memory: $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.export_memory $(ARGS)
+
+bench-data: $(ENVIRONMENT)
+	$(PYTHON) -m benchmarks.data_preparation $(ARGS)

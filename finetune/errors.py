@@ -38,3 +38,7 @@ def brief(value: object, limit: int = 60) -> str:
     """A user's value for a message: quoted, with control characters spelt out, and cut to a readable length."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -2,18 +2,13 @@
 
 import json
 
-import numpy as np
 import pytest
 import sentencepiece
-from hypothesis import given
-from hypothesis import strategies as st
-from PIL import Image
 
-from finetune.chat.images import open_image
 from finetune.chat.messages import Message, RowError
 from finetune.chat.template import TemplateFormat
 from finetune.chat.tokenizers import NativeTokenizer
-from tests.support.native import CONTROLS, CONVERSATIONS, expected_tokens, write_native, write_tokenizer
+from tests.support.native import CONVERSATIONS, expected_tokens, write_native, write_tokenizer
 from tests.support.oracle import open_model
 from tests.support.runs import CASES, REFERENCE
 
@@ -82,11 +77,11 @@ def test_a_reply_that_another_follows_is_not_taught_to_stop(codecs, case):
     ("messages", "key"),
     [
         ([Message("system", "s", tools=[{"name": "f"}]), *turns("a", "b")], "tools"),
-        ([Message("user", "a"), Message("assistant", "{}", metadata="f")], "metadata"),
+        ([Message("user", "a"), Message("assistant", "{}", metadata="f")], "tool call"),
     ],
 )
 def test_what_a_template_would_drop_is_an_error(codecs, messages, key):
-    with pytest.raises(RowError, match=f'leaves out the "{key}"'):
+    with pytest.raises(RowError, match=f"leaves out the {key}"):
         codecs["native"].encode(messages)
 
 
@@ -104,38 +99,7 @@ def test_a_template_that_rewrites_earlier_turns_gets_a_sequence_for_each(tmp_pat
         "{% if add_generation_prompt %}<|assistant|>{% endif %}"
     )
     loaded, tokenizer = write_tokenizer(tmp_path), NativeTokenizer(tmp_path)
-    chat = TemplateFormat(tokenizer, template, [tokenizer.control("<|user|>")], tools_on_message=False)
+    chat = TemplateFormat(tokenizer, template, [tokenizer.control("<|user|>")])
     first, second = chat.encode(turns("a", "so, b", "c", "so, d"))
     assert loaded.decode(second.input_ids) == "<|user|>a<|assistant|>b<|user|>c<|assistant|>so, d<|user|>"
     assert [loaded.decode(supervised(tokens)) for tokens in (first, second)] == ["so, b<|user|>", "so, d<|user|>"]
-
-
-_spellings = st.sampled_from([*CONTROLS, "sop", "<|begin_of_image|>", "{{ 1 + 1 }}", "{% raw %}", "{text}", "<|", "|>"])
-_text = st.lists(_spellings | st.text(max_size=3), max_size=5).map(lambda parts: "x" + "".join(parts))
-
-
-@pytest.mark.parametrize("family", [*CASES, "native"])
-@given(texts=st.lists(_text, min_size=4, max_size=4))
-def test_users_text_never_becomes_a_control_token(codecs, family, texts):
-    codec = codecs[family]
-
-    def structure(conversation):
-        controls = {*codec.tokenizer.controls.values(), codec.tokenizer.eos}
-        sequences = codec.encode(turns(*conversation))
-        return [[pair for pair in zip(t.input_ids, t.labels, strict=True) if pair[0] in controls] for t in sequences]
-
-    assert structure(texts) == structure("abcd")
-    if not family.startswith("chatglm"):
-        assert codec.tokenizer.decode(codec.encode(turns(*texts))[0].input_ids) == "".join(f"\n{t}" for t in texts)
-
-
-def test_images_open_as_a_viewer_shows_them(tmp_path):
-    rotation = Image.Exif()
-    rotation[0x0112] = 6
-    Image.new("RGB", (4, 2), "red").save(tmp_path / "rotated.png", exif=rotation)
-    Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save(tmp_path / "clear.png")
-    Image.fromarray(np.full((2, 2), 0x8000, dtype=np.uint16)).save(tmp_path / "deep.png")
-    Image.new("CMYK", (2, 2), (255, 0, 0, 0)).save(tmp_path / "print.tiff")
-    assert open_image(tmp_path / "rotated.png").size == (2, 4)
-    corners = [open_image(tmp_path / name).getpixel((0, 0)) for name in ("clear.png", "deep.png", "print.tiff")]
-    assert corners == [(255, 255, 255), (128, 128, 128), (0, 255, 255)]

@@ -63,13 +63,14 @@ def test_an_architecture_that_we_would_get_wrong_is_refused(tmp_path, dtype):
 
 
 def test_smollm_learns_alpaca_and_peft_gives_the_same_loss(tmp_path, smollm, samples):
-    pairs = [
-        [f"{row['instruction']}\n{row['input']}".strip(), row["output"]]
-        for row in json.loads((samples / "alpaca_en_demo.json").read_text())
-    ]
-    short = [pair for pair in pairs if len("".join(pair)) < 200]
-    held_out = write_conversations(tmp_path / "eval.jsonl", short[32:41])
-    settings = {"model.path": smollm, "data.train": write_conversations(tmp_path / "train.jsonl", short[:32])}
+    rows = json.loads((samples / "alpaca_en_demo.json").read_text())
+    short = [row for row in rows if len("".join(row.values())) < 200]
+    (tmp_path / "train.json").write_text(json.dumps(short[:32]))
+    held_out = write_conversations(
+        tmp_path / "eval.jsonl",
+        [[f"{row['instruction']}\n{row['input']}".strip(), row["output"]] for row in short[32:41]],
+    )
+    settings = {"model.path": smollm, "data.train": tmp_path / "train.json"}
     settings |= {"data.eval": held_out, "train.epochs": 1, "train.batch_size": 8, "train.learning_rate": 5e-4}
     train(tmp_path / "run", settings | {"train.eval_every": 1})
 

@@ -85,7 +85,7 @@ def image_features(stored, pixels):
 def test_logits_with_an_image(folder, tmp_path):
     Image.radial_gradient("L").save(tmp_path / "image.png")
     pretrained, model = open_model(folder), load_legacy(folder)
-    tokens = pretrained.codec.prompt([Message("user", "What?", image=tmp_path / "image.png")])
+    tokens = pretrained.codec.prompt([Message("user", "What?", images=[tmp_path / "image.png"])])
     logits, batch = legacy_logits(pretrained, model, tokens)
 
     native = as_native(folder, {"rope_type": "default", "rope_theta": 70000.0}).double()

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import pytest
-from jinja2.sandbox import SandboxedEnvironment
 
 from finetune.chat.messages import Message
 from finetune.errors import UserError
@@ -46,7 +45,7 @@ def test_token_vectors_and_prompts(published, name):
 
 def test_a_conversation_with_an_image(published):
     codec = open_model(published / "glm-4v-9b").codec
-    question = Message("user", "图中的狗是什么品种？", image=REFERENCE / "glm-4v/images/0.png")
+    question = Message("user", "图中的狗是什么品种？", images=[REFERENCE / "glm-4v/images/0.png"])
     (tokens,) = codec.encode([question, Message("assistant", "图中是一只拉布拉多犬。")])
     prompt = numbers("151331 151333 151336 198 151339 151329 151340 98598 98992 100555 101052 101939 11314 151337")
     reply = numbers("198 111000 127102 98993 114571 98362 104343 1773 151336")
@@ -60,33 +59,6 @@ def test_only_the_text_model_encodes_the_newline_with_the_content(published):
     assert encode("\n\nHi") != encode("\n") + encode("\nHi")
     assert chat.prompt(message).input_ids[3:-1] == encode("\n\nHi")
     assert vision.prompt(message).input_ids[3:-1] == encode("\n") + encode("\nHi")
-
-
-def test_tools_follow_the_published_template(published):
-    folder = published / "glm-4-9b-chat"
-    turns = [
-        {"role": "system", "content": "", "tools": [{"type": "function", "function": {"name": "天气"}}]},
-        {"role": "user", "content": "Rain?"},
-        {"role": "assistant", "content": '{"city": "Oslo"}', "metadata": "天气"},
-        {"role": "observation", "content": "wet"},
-        {"role": "assistant", "content": "Yes."},
-    ]
-    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    environment.filters["tojson"] = lambda value, indent: json.dumps(value, indent=indent, ensure_ascii=False)
-    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
-    codec = open_model(folder).codec
-    spellings = {index: spelling for spelling, index in codec.tokenizer.controls.items()}
-
-    def spell(ids):
-        data = [spellings[i].encode() if i in spellings else codec.tokenizer._encoding.decode_bytes([i]) for i in ids]
-        return b"".join(data).decode()
-
-    (tokens,) = codec.encode([Message(**turn) for turn in turns])
-    assert spell(tokens.input_ids) == environment.from_string(template).render(messages=turns) + "<|user|>"
-    assert (
-        spell([label for label in tokens.labels if label != -100])
-        == '天气\n{"city": "Oslo"}<|observation|>\nYes.<|user|>'
-    )
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,13 @@ def test_values_get_their_type_from_the_key():
     assert load(MINIMAL, "lora.targets=[a,b]", "train.betas=[0.8,0.9]", "data.eval=null").train.betas == (0.8, 0.9)
 
 
+def test_letter_case_and_nulls():
+    recipe = load(MINIMAL + "Tune:\n  Language : Full\ntrain:\n  warmup_steps: null\n", "model.dtype=BF16")
+    assert (recipe.tune.language, recipe.train.warmup_steps, recipe.model.dtype) == ("full", 0, "bf16")
+    with pytest.raises(UserError, match=r"output\.keep is empty"):
+        load(MINIMAL, "output.keep=null")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "gb18030"])
 def test_encodings_and_windows_line_ends(encoding):
     Path("mine.yaml").write_bytes(MINIMAL.replace("run", "训练").replace("\n", "\r\n").encode(encoding))
@@ -103,6 +110,16 @@ def test_encodings_and_windows_line_ends(encoding):
         ("", ["output.dir="], ["output.dir is empty"]),
         ("", ["data.train=data.json"], ["data.train", "no file data.json", "mean data.jsonl?"]),
         ("", ["data.train=~nobody-here/x"], ["data.train", "no file ~nobody-here/x"]),
+        ("", ["data.train=a.jsonl,b.jsonl"], ["no file a.jsonl,b.jsonl", "[a.jsonl,b.jsonl]"]),
+        ("", ["data.train=part-*.json"], ["no file matches part-*.json"]),
+        ("", ["data.train=data.jsonl:test"], ["one file", "no split test"]),
+        ("", ["data.train="], ["data.train is empty"]),
+        ("", ["data.eval={path: data.jsonl, weight: 2}"], ["data.eval", "Remove the weight"]),
+        ("", ["data.eval=data.jsonl", "data.eval_fraction=0.1"], ["both set"]),
+        ("", ["data.columns.ask=prompt"], ["has the key 'ask'", "'prompt'", "on the right"]),
+        ("", ["data.columns=ask"], ["data.columns is 'ask'", "{prompt: ask}"]),
+        ("", ["data.encoding=chinese-windows"], ["data.encoding", "'gb18030'"]),
+        ("", ["data.delimiter=::"], ["data.delimiter", "one character"]),
         ("", ["model.path=/no/such/model"], ["model.path", "no folder /no/such/model"]),
         ("", ["lora.init_from=model"], ["lora.init_from", "adapter_config.json"]),
     ],
@@ -111,6 +128,37 @@ def test_mistakes_name_the_place_and_the_fix(text, overrides, fragments):
     with pytest.raises(UserError) as caught:
         load(MINIMAL + text, *overrides)
     assert [fragment for fragment in fragments if fragment not in str(caught.value)] == [], caught.value
+
+
+@pytest.mark.parametrize(
+    ("source", "fragments"),
+    [
+        ("path: absent.csv", ["mine.yaml:6:", "no file absent.csv"]),
+        ("path: data.jsonl\n      wieght: 2", ["mine.yaml:7:", "mean weight?"]),
+        ("path: data.jsonl\n      weight: 0", ["mine.yaml:7:", "data.train.weight is '0'"]),
+        ("path: data.jsonl\n      path: b.jsonl", ["path is repeated"]),
+        ("path: data.jsonl\n      columns:\n        ask: q", ["mine.yaml:8:", "has the key 'ask'"]),
+        ("limit: 3", ["mine.yaml:6:", "no path"]),
+        ("&a {path: *a}", ["mine.yaml:4:", "nested"]),
+    ],
+)
+def test_a_mistake_in_a_source_names_its_line(source, fragments):
+    with pytest.raises(UserError) as caught:
+        load(MINIMAL.replace(" data.jsonl", f"\n    - data.jsonl\n    - {source}"))
+    assert [fragment for fragment in fragments if fragment not in str(caught.value)] == [], caught.value
+
+
+def test_sources_read_back_the_same_from_another_folder(monkeypatch):
+    Path("a [1]").mkdir()
+    Path("a [1]/b.csv").touch()
+    monkeypatch.chdir("a [1]")
+    sources = "data.train=[b.csv, {path: '*.csv', weight: 2, delimiter: tab}, 'owner/set:test']"
+    recipe = load(MINIMAL, "model.path=../model", sources, "data.columns={output: r}", "data.columns.prompt=q")
+    assert recipe.data.columns == {"response": "r", "prompt": "q"}
+    assert [recipe.data.reading_of(source).delimiter for source in recipe.data.train] == [None, "\t", None]
+    resolved = portable(recipe)
+    monkeypatch.chdir("..")
+    assert portable(load(to_yaml(resolved))) == resolved
 
 
 def test_a_missing_key_and_a_cycle():

@@ -6,9 +6,8 @@ from safetensors.torch import load_file
 
 from finetune.chat.messages import Tokens
 from finetune.data.batches import collate
-from finetune.data.rows import parse_row, read_lines
 from finetune.objectives.scorer import Scorer
-from tests.support.oracle import encode_file, legacy_logits, load_legacy, open_model
+from tests.support.oracle import encode_file, legacy_logits, load_legacy, messages_in, open_model
 from tests.support.runs import CASES, LOSS_TOLERANCE, REFERENCE, expected
 
 CLOSE = {"atol": 2e-5, "rtol": 0}
@@ -26,8 +25,8 @@ def test_ids_labels_and_prompts(case):
     wanted = expected(name)["rows"]
     assert pretrained.family.name == name
     assert [(row.input_ids, row.labels) for row in rows] == [(row["input_ids"], row["labels"]) for row in wanted]
-    for (_, line), row in zip(read_lines(REFERENCE / name / "data.jsonl"), wanted, strict=True):
-        prompt = pretrained.codec.prompt(parse_row(line, REFERENCE / name)[:-1])
+    for messages, row in zip(messages_in(REFERENCE / name / "data.jsonl"), wanted, strict=True):
+        prompt = pretrained.codec.prompt(messages[:-1])
         assert prompt.input_ids == row["input_ids"][: row["prompt_length"]]
 
 

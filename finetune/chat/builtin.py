@@ -4,8 +4,12 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from finetune.chat.messages import Message, RowError, Tokens
+from finetune.chat.calls import as_named_turns
+from finetune.chat.messages import UNLIMITED, Message, RowError, Tokens
 from finetune.chat.tokenizers import Tokenizer
+
+# What ChatGLM3 was trained to see ahead of its tools.
+_TOOLS_PREAMBLE = "Answer the following questions as best as you can. You have access to the following tools:"
 
 
 @dataclass(frozen=True)
@@ -13,14 +17,14 @@ class RoleFormat:
     """ChatGLM3 and GLM-4V: a role token opens each message, and the next role token ends it."""
 
     tokenizer: Tokenizer
-    prefix: Sequence[int]
     image_ids: Sequence[int] = ()
     takes_tools: bool = False
+    keeps_reasoning = False
 
-    def encode(self, messages: Sequence[Message]) -> list[Tokens]:
-        tokens = self._render(messages)
-        if messages[-1].role == "assistant":
-            tokens.add([self._role("observation" if messages[-1].metadata else "user")], supervised=True)
+    def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
+        tokens, last = self._render(messages), messages[-1]
+        if last.role == "assistant":
+            tokens.add([self._role("observation" if last.metadata or last.calls else "user")], supervised=last.has_loss)
         return [tokens]
 
     def prompt(self, messages: Sequence[Message]) -> Tokens:
@@ -33,15 +37,15 @@ class RoleFormat:
 
     def _render(self, messages: Sequence[Message]) -> Tokens:
         tokens = Tokens()
-        tokens.add(self.prefix)
+        tokens.add(self.tokenizer.prefix)
         replying = False
-        for message in messages:
+        for message in as_named_turns(messages, "python" if self.takes_tools else "json"):
             tokens.add([self._role(message.role)], supervised=replying)
-            replying = message.role == "assistant"
+            replying = message.supervised
             # The header and the content are encoded in separate calls, as the model's own code does.
             tokens.add(self.tokenizer.encode(f"{message.metadata}\n"), supervised=replying)
-            if message.image:
-                tokens.image, tokens.image_at = message.image, len(tokens.input_ids)
+            if message.images:
+                tokens.image, tokens.image_at = message.images[0], len(tokens.input_ids)
                 tokens.add(self.image_ids)
             tokens.add(self.tokenizer.encode(self._content(message)), supervised=replying)
         return tokens
@@ -51,7 +55,8 @@ class RoleFormat:
             return message.content
         if not self.takes_tools:
             raise RowError('this model has no format for tools. Remove "tools", or describe them in the text.')
-        return f"{message.content}\n{json.dumps(list(message.tools), indent=4, ensure_ascii=False)}"
+        functions = [tool.get("function", tool) for tool in message.tools]
+        return f"{message.content or _TOOLS_PREAMBLE}\n{json.dumps(functions, indent=4, ensure_ascii=False)}"
 
 
 @dataclass(frozen=True)
@@ -59,17 +64,21 @@ class RoundsFormat:
     """ChatGLM2: earlier rounds are plain text with no stop token, so each reply is a sequence of its own."""
 
     tokenizer: Tokenizer
-    prefix: Sequence[int]
     stop: int
     question: str = "[Round {number}]\n\n问：{text}\n\n答："
+    keeps_reasoning = False
 
-    def encode(self, messages: Sequence[Message]) -> list[Tokens]:
+    def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
+        if any(message.calls or message.metadata for message in messages):
+            raise RowError("it calls a tool, and this model has no format for that. Use ChatGLM3 or a later model.")
         sequences = []
         for index, message in enumerate(messages):
-            if message.role == "assistant":
+            if message.supervised:
                 tokens = self.prompt(messages[:index])
                 tokens.add([*self.tokenizer.encode(message.content), self.stop], supervised=True)
                 sequences.append(tokens)
+                if len(tokens.input_ids) > limit:
+                    break
         return sequences
 
     def prompt(self, messages: Sequence[Message]) -> Tokens:
@@ -77,7 +86,7 @@ class RoundsFormat:
         if roles != ["user", "assistant"] * (len(roles) // 2) + ["user"] or any(m.tools for m in messages):
             raise RowError(
                 "this model takes user and assistant turns in alternation, with no system turn and no tools, "
-                f"but a reply follows: {', '.join(roles)}. Move any system text into the first user turn."
+                f"but a reply follows: {', '.join(roles[-8:])}. Move any system text into the first user turn."
             )
         text = "".join(
             self.question.format(number=index // 2 + 1, text=message.content)
@@ -86,5 +95,5 @@ class RoundsFormat:
             for index, message in enumerate(messages)
         )
         tokens = Tokens()
-        tokens.add([*self.prefix, *self.tokenizer.encode(text)])
+        tokens.add([*self.tokenizer.prefix, *self.tokenizer.encode(text)])
         return tokens

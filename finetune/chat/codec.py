@@ -1,35 +1,71 @@
 """Everything that one model needs to turn conversations into inputs, and its outputs into text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from finetune.chat.images import ImageInput
-from finetune.chat.messages import ChatFormat, Message, RowError, Tokens
+from finetune.chat.messages import NO_LOSS, UNLIMITED, ChatFormat, Message, RowError, Tokens
 from finetune.chat.tokenizers import Tokenizer
+from finetune.errors import UserError
+
+# Tokenizers take a hundred times their input in memory, so a long document goes through them in blocks.
+_BLOCK = 1 << 19
 
 
 @dataclass(frozen=True)
 class ChatCodec:
     tokenizer: Tokenizer
-    format: ChatFormat
+    format: ChatFormat | None
+    """None for a base model, which takes only documents."""
     stop_ids: Sequence[int]
     images: ImageInput | None = None
+    context: int | None = None
+    """The most tokens that the model takes."""
 
-    def encode(self, messages: Sequence[Message]) -> list[Tokens]:
-        self._check_images(messages)
-        return self.format.encode(messages)
+    def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
+        return self._format_for(messages).encode(messages, limit)
 
     def prompt(self, messages: Sequence[Message]) -> Tokens:
-        self._check_images(messages)
-        return self.format.prompt(messages)
+        return self._format_for(messages).prompt(messages)
+
+    def document(self, text: str, limit: int) -> Iterator[Tokens]:
+        """Plain text in pieces of at most `limit` tokens. Only the last one teaches the end of a text."""
+        prefix = self.tokenizer.prefix
+        if limit <= max(len(prefix), 1):
+            raise UserError(f"data.max_length is {limit}, which leaves no room for text. Raise it.")
+        endings = (self.tokenizer.controls.get("<|endoftext|>"), self.tokenizer.eos, *self.stop_ids)
+        end = next(token for token in endings if token is not None and token in self.stop_ids)
+        ids = [token for block in _blocks(text) for token in self.tokenizer.encode(block)] + [end]
+        # Nothing predicts a sequence's first token. Without a prefix, that is the last of the piece before.
+        room = limit - (len(prefix) or 1)
+        for start in range(0 if prefix else 1, len(ids), room):
+            opening, body = prefix or ids[start - 1 : start], ids[start : start + room]
+            yield Tokens([*opening, *body], [NO_LOSS] * len(opening) + body)
 
     def length(self, tokens: Tokens) -> int:
         """The length that the decoder sees, an image's vectors included."""
         return len(tokens.input_ids) + (self.images.added_tokens if self.images and tokens.image else 0)
 
-    def _check_images(self, messages: Sequence[Message]) -> None:
-        count = sum(message.image is not None for message in messages)
+    def _format_for(self, messages: Sequence[Message]) -> ChatFormat:
+        if not self.format:
+            raise UserError(
+                "The model has no chat template, so it takes only plain text. "
+                "Use the chat model, or set model.chat_template to a Jinja file."
+            )
+        count = sum(len(message.images) for message in messages)
         if count and not self.images:
             raise RowError("it has an image, but this model takes only text. Use a vision model, or remove the image.")
         if count > 1:
             raise RowError(f"it has {count} images, but this model takes one in a conversation. Split the row.")
+        return self.format
+
+
+def _blocks(text: str) -> Iterator[str]:
+    """Cut before a space, where a token would begin anyway, or else after a line."""
+    start = 0
+    while len(text) - start > _BLOCK:
+        earliest, latest = start + _BLOCK // 2, start + _BLOCK
+        stop = max(text.rfind(" ", earliest, latest), 0) or text.rfind("\n", earliest, latest) + 1 or latest
+        yield text[start:stop]
+        start = stop
+    yield text[start:]

@@ -1,14 +1,16 @@
 """A conversation, and the token sequences that it becomes."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
+from finetune.config.schema import Role
 from finetune.errors import UserError
 
-Role = Literal["system", "user", "assistant", "observation"]
 NO_LOSS = -100
+UNLIMITED = sys.maxsize
 
 
 class RowError(UserError):
@@ -16,13 +18,28 @@ class RowError(UserError):
 
 
 @dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Message:
     role: Role
     content: str
     metadata: str = ""
-    """On an assistant turn, the name of the tool that it calls."""
+    """GLM-4's way to write a call: the tool's name here, and its arguments as the content."""
     tools: Sequence[dict[str, Any]] = ()
-    image: Path | None = None
+    """Definitions, as OpenAI writes them."""
+    images: Sequence[Path] = ()
+    calls: Sequence[Call] = ()
+    """Made after the content."""
+    reasoning: str = ""
+    has_loss: bool = True
+
+    @property
+    def supervised(self) -> bool:
+        return self.role == "assistant" and self.has_loss
 
 
 @dataclass
@@ -39,10 +56,20 @@ class Tokens:
         self.input_ids += ids
         self.labels += ids if supervised else [NO_LOSS] * len(ids)
 
+    @property
+    def supervised(self) -> int:
+        return len(self.labels) - self.labels.count(NO_LOSS)
+
 
 class ChatFormat(Protocol):
-    def encode(self, messages: Sequence[Message]) -> list[Tokens]:
-        """Sequences that between them supervise every assistant turn once, with the token that ends it."""
+    @property
+    def keeps_reasoning(self) -> bool: ...
+
+    def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
+        """Sequences that between them give loss to each supervised turn once, with the token that ends it.
+
+        After a reply that ends beyond `limit` tokens, later ones may be left without.
+        """
 
     def prompt(self, messages: Sequence[Message]) -> Tokens:
         """The ids after which the model writes its next reply."""

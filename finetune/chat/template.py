@@ -1,102 +1,81 @@
-"""Conversations through a model's own Jinja template, with labels that match what generation will do."""
+"""Labels for a conversation that a template renders, which match what generation will do."""
 
-import re
-import secrets
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
-import jinja2
+from finetune.chat.jinja import Template, Turn
+from finetune.chat.messages import NO_LOSS, UNLIMITED, Message, RowError, Tokens
+from finetune.chat.tokenizers import Memo, Tokenizer
 
-from finetune.chat.messages import NO_LOSS, Message, RowError, Tokens
-from finetune.chat.tokenizers import Piece, Tokenizer
-from finetune.errors import UserError
-from finetune.storage.text import read_json, read_text
-
-# Put inside any control token's spelling in users' text while it passes through the template.
-_BREAK = secrets.token_hex(8)
-
-
-def find_template(folder: Path) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return read_text(folder / "chat_template.jinja")
-    template = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
-    if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return template
+_PARTS = {"content": "text", "metadata": "tool call", "tool_calls": "tool call", "tools": "tools"}
 
 
 class TemplateFormat:
     """A reply is everything after the generation prompt, up to and including the first stop token."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, template: str, stop_ids: Collection[int], *, tools_on_message: bool
-    ) -> None:
-        if not stop_ids:
-            raise UserError("The model names no stop token. Set eos_token_id in its generation_config.json.")
-        self._tokenizer = tokenizer
-        self._template = template
-        self._stop_ids = stop_ids
+    def __init__(self, tokenizer: Tokenizer, source: str, stop_ids: Collection[int]) -> None:
+        self._tokenizer, self._template, self._stop_ids = tokenizer, Template(tokenizer, source), stop_ids
         self._known_to_render: set[tuple[str, str]] = set()
-        self._tools_on_message = tools_on_message
-        spellings = "|".join(map(re.escape, sorted(tokenizer.controls, key=len, reverse=True))) or "(?!)"
-        self._control = re.compile(f"({spellings})")
-        self._control_start = re.compile(f"(?={spellings})(.)", re.DOTALL)
+        self.keeps_reasoning = self._template.keeps_reasoning
 
     def prompt(self, messages: Sequence[Message]) -> Tokens:
+        turns = [self._template.turn(message) for message in self._template.adapt(messages)]
         tokens = Tokens()
-        tokens.add(self._ids(messages, generation_prompt=True))
+        tokens.add(self._ids(turns, {}, generation_prompt=True))
         return tokens
 
-    def encode(self, messages: Sequence[Message]) -> list[Tokens]:
-        self._check_nothing_is_dropped(messages)
-        whole = self._ids(messages)
-        turns = [index for index, message in enumerate(messages) if message.role == "assistant"]
-        if turns[-1] == len(messages) - 1:
-            shared = self._ending_in_reply(messages, whole)
-            turns.pop()
+    def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
+        messages = self._template.adapt(messages)
+        turns = [self._template.turn(message) for message in messages]
+        self._check_nothing_is_dropped(turns)
+        memo: Memo = {}
+        if messages[-1].supervised:
+            shared = self._ending_in_reply(turns, memo)
         else:
-            shared = Tokens(whole, [NO_LOSS] * len(whole))
+            shared = Tokens()
+            shared.add(self._ids(turns, memo))
         apart = []
-        for index in turns:
-            turn = self._ending_in_reply(messages[: index + 1])
-            if not self._mark(turn, shared, goes_on=messages[index + 1].role == "assistant"):
-                apart.append(turn)
-        return [*apart, shared] if any(label != NO_LOSS for label in shared.labels) else apart
+        for index, message in enumerate(messages[:-1]):
+            if message.supervised:
+                turn = self._ending_in_reply(turns[: index + 1], memo)
+                if not self._mark(turn, shared, goes_on=messages[index + 1].role == "assistant"):
+                    apart.append(turn)
+                if len(turn.input_ids) > limit:
+                    break
+        return [*apart, shared] if shared.supervised else apart
 
-    def _check_nothing_is_dropped(self, messages: Sequence[Message]) -> None:
+    def _check_nothing_is_dropped(self, turns: list[Turn]) -> None:
         """A template passes over the roles and keys that it does not know. Each pair of them is tried once."""
-        for index, message in enumerate(messages):
-            for key in ("content", "metadata", "tools"):
-                if (value := getattr(message, key)) and (message.role, key) not in self._known_to_render:
-                    changed: Any = {key: () if key == "tools" else f"{value}."}
-                    other = [*messages[:index], replace(message, **changed), *messages[index + 1 :]]
-                    if self._render(other, False) == self._render(messages, False):
+        render = self._template.render
+        for index, turn in enumerate(turns):
+            role, before, after = turn["role"], turns[:index], turns[index + 1 :]
+            if role in ("tool", "observation") and not turn["content"] and render(before + after) == render(turns):
+                raise RowError('the chat template leaves out an empty tool result. Give it some text, such as "ok".')
+            for key, wording in _PARTS.items():
+                if (value := turn.get(key)) and (role, key) not in self._known_to_render:
+                    changed = turn | {key: f"{value}." if isinstance(value, str) else value * 2}
+                    if render([*before, changed, *after]) == render(turns):
                         raise RowError(
-                            f'the chat template leaves out the "{key}" of message {index + 1} ({message.role}). '
-                            "Remove it, or set model.chat_template to a template that renders it."
+                            f"the model's chat template leaves out the {wording} of turn {index + 1} ({role}). "
+                            "Remove that, or set model.chat_template to a template that renders it."
                         )
-                    self._known_to_render.add((message.role, key))
+                    self._known_to_render.add((role, key))
 
-    def _ending_in_reply(self, messages: Sequence[Message], ids: list[int] | None = None) -> Tokens:
+    def _ending_in_reply(self, turns: list[Turn], memo: Memo) -> Tokens:
         """A conversation that ends in an assistant turn, with that turn supervised."""
-        ids = list(ids or self._ids(messages))
-        prompt = self._ids(messages[:-1], generation_prompt=True)
-        pairs = enumerate(zip(prompt, ids, strict=False))
-        start = next((index for index, (a, b) in pairs if a != b), min(len(prompt), len(ids)))
-        if start == len(ids):
-            raise RowError("the model's chat template leaves a reply out. Check the order of the roles.")
-        end = next((index + 1 for index in range(start, len(ids)) if ids[index] in self._stop_ids), None)
+        ids = self._ids(turns, memo)
+        start = _common_start(self._ids(turns[:-1], memo, generation_prompt=True), ids)
+        if start in (0, len(ids)):
+            raise RowError("the model's chat template gives a reply no place after its prompt. Check the roles' order.")
+        end = min((ids.index(stop, start) + 1 for stop in set(self._stop_ids).intersection(ids[start:])), default=None)
         if end is None:
-            ids.append(self._closing_token(messages[-1]))
+            ids.append(self._closing_token(turns[-1]))
             end = len(ids)
         return Tokens(ids, [NO_LOSS] * start + ids[start:end] + [NO_LOSS] * (len(ids) - end))
 
     def _mark(self, turn: Tokens, shared: Tokens, *, goes_on: bool) -> bool:
         """Supervise an earlier turn inside the whole conversation, if the template left it there as it was."""
-        supervised = [index for index, label in enumerate(turn.labels) if label != NO_LOSS]
-        start, last = supervised[0], supervised[-1]
+        last = next(index for index in reversed(range(len(turn.labels))) if turn.labels[index] != NO_LOSS)
+        start = last + 1 - turn.supervised
         # The role that follows decides which token ends the turn, and a second reply follows with no stop at all.
         endings = self._tokenizer.controls.values() if goes_on else self._stop_ids
         if (
@@ -108,49 +87,18 @@ class TemplateFormat:
         shared.labels[start : last + 1] = shared.input_ids[start : last + 1]
         return True
 
-    def _closing_token(self, reply: Message) -> int:
+    def _closing_token(self, reply: Turn) -> int:
         """GLM templates have no end-of-turn token: the model stops by opening the next speaker's turn."""
-        next_role = self._tokenizer.controls.get("<|observation|>" if reply.metadata else "<|user|>")
+        is_call = "metadata" in reply or "tool_calls" in reply
+        next_role = self._tokenizer.controls.get("<|observation|>" if is_call else "<|user|>")
         candidates = [next_role, self._tokenizer.eos, *self._stop_ids]
         return next(token for token in candidates if token is not None and token in self._stop_ids)
 
-    def _ids(self, messages: Sequence[Message], *, generation_prompt: bool = False) -> list[int]:
-        # Splitting on a pattern with one group puts the control tokens at the odd places.
-        parts = self._control.split(self._render(messages, generation_prompt))
-        pieces: list[Piece] = [
-            self._tokenizer.controls[part] if index % 2 else part.replace(_BREAK, "")
-            for index, part in enumerate(parts)
-            if part
-        ]
-        return self._tokenizer.encode_pieces(pieces)
+    def _ids(self, turns: list[Turn], memo: Memo, *, generation_prompt: bool = False) -> list[int]:
+        return self._tokenizer.encode_pieces(self._template.pieces(turns, generation_prompt=generation_prompt), memo)
 
-    def _render(self, messages: Sequence[Message], generation_prompt: bool) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
 
-        turns = []
-        for message in messages:
-            # Templates print a null as "None", and test only whether a key is defined.
-            extras = {"metadata": message.metadata, "tools": self._tools_on_message and list(message.tools)}
-            turn = {"role": message.role, "content": message.content}
-            turns.append(self._protect(turn | {key: value for key, value in extras.items() if value}))
-        tools = [] if self._tools_on_message else [tool for message in messages for tool in message.tools]
-        try:
-            rendered, _ = render_jinja_template(
-                [turns],
-                tools=self._protect(tools) or None,
-                chat_template=self._template,
-                add_generation_prompt=generation_prompt,
-                **self._tokenizer.template_variables(),
-            )
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(f"The chat template is not valid Jinja, at its line {error.lineno}: {error}") from error
-        except (jinja2.TemplateError, TypeError) as error:
-            raise RowError(f"the model's chat template rejects this conversation: {error}") from error
-        return rendered[0]
-
-    def _protect(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._control_start.sub(rf"\g<1>{_BREAK}", value)
-        if isinstance(value, dict):
-            return {self._protect(key): self._protect(item) for key, item in value.items()}
-        return [self._protect(item) for item in value] if isinstance(value, list) else value
+def _common_start(first: list[int], second: list[int]) -> int:
+    if second[: len(first)] == first:
+        return len(first)
+    return next((index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))

@@ -1,6 +1,5 @@
 """From a recipe's name and overrides to a checked `Recipe`, and back to YAML."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from finetune.config.schema import Recipe, expand_home, recipe_keys
-from finetune.config.settings import Setting, parse_overrides, read_settings, refuse
+from finetune.config.mistakes import wrong_values
+from finetune.config.places import HUB_ID, absent, find_source, portable_source
+from finetune.config.schema import Recipe, expand_home
+from finetune.config.settings import Setting, is_key, parse_overrides, read_settings, refuse
 from finetune.config.shipped import find_file, shipped_folder
-from finetune.errors import brief, did_you_mean
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+from finetune.errors import UserError
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -24,13 +23,14 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         # A run's own recipe means that run, wherever its folder has been moved.
         merged["output.dir"] = Setting("output.dir", str(path.absolute().parent), str(path))
     merged |= parse_overrides(overrides)
-    settings = {key: setting for key, setting in merged.items() if key in recipe_keys()}
+    settings = {key: setting for key, setting in merged.items() if is_key(key)}
     if (chosen := settings.get("deepspeed")) and isinstance(chosen.value, str):
         found = find_file(chosen.value, "ds_configs", f"{chosen.place}: deepspeed", named_in=chosen.file or path)
         is_shipped = found.resolve().parent == shipped_folder("ds_configs")
         settings["deepspeed"] = Setting("deepspeed", found.name if is_shipped else str(found.absolute()), chosen.place)
     recipe = _validate(settings, path)
-    refuse([f"{settings[key].place}: {key}: {problem}" for key, problem in _missing_files(recipe).items()])
+    missing = [f"{settings[key].place}: {key}: {problem}" for key, problem in _missing_files(recipe).items()]
+    refuse([*missing, *_source_problems(recipe, settings)])
     return recipe
 
 
@@ -45,6 +45,10 @@ def portable(recipe: Recipe) -> dict[str, Any]:
         return list(value) if isinstance(value, tuple) else value
 
     content = plain(recipe.model_dump())
+    for key in ("train", "eval"):
+        if sources := getattr(recipe.data, key):
+            written = [plain(portable_source(source)) for source in sources]
+            content["data"][key] = written[0] if len(written) == 1 else written
     if (folder := expand_home(recipe.model.path)).is_dir():
         content["model"]["path"] = str(folder.absolute())
     return content
@@ -56,51 +60,50 @@ def to_yaml(content: dict[str, Any]) -> str:
 
 def _validate(settings: dict[str, Setting], path: Path) -> Recipe:
     tree: dict[str, Any] = {"model": {}, "data": {}, "output": {}}
-    for key, setting in settings.items():
-        section, _, leaf = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[leaf] = setting.value
+    # Sorted, so that `data.columns.prompt` comes after the `data.columns` that it adds to.
+    for key, setting in sorted(settings.items()):
+        *sections, leaf = key.split(".")
+        branch = tree
+        for section in sections:
+            inner = branch.get(section)
+            branch[section] = dict(inner) if isinstance(inner, dict) else {}
+            branch = branch[section]
+        branch[leaf] = setting.value
     try:
         return Recipe.model_validate(tree)
     except ValidationError as error:
-        # A key with several allowed types fails once for each of them.
-        expected: dict[str, list[str]] = {}
-        for failure in error.errors():
-            key = ".".join(map(str, failure["loc"][:2]))
-            wording = "a path" if failure["type"] == "path_type" else failure["msg"].split(", unable to")[0]
-            expected.setdefault(key, []).append(wording.removeprefix("Input should be "))
-        refuse([_wrong_value(key, settings.get(key), wordings, path) for key, wordings in expected.items()])
+        refuse(wrong_values(error, settings, path))
         raise
 
 
-def _wrong_value(key: str, setting: Setting | None, expected: list[str], path: Path) -> str:
-    if setting is None:
-        return f"{path}: {key} is required. Add it to the recipe, or add {key}=... to the command."
-    wanted = " or ".join(dict.fromkeys(expected))
-    found = "empty" if setting.value is None else brief(setting.value)
-    hint = did_you_mean(str(setting.value), re.findall(r"'([\w-]+)'", wanted))
-    return f"{setting.place}: {key} is {found}. Expected: {wanted}.{hint}"
-
-
 def _missing_files(recipe: Recipe) -> dict[str, str]:
-    files = {
-        "data.train": recipe.data.train,
-        "data.eval": recipe.data.eval,
-        "model.chat_template": recipe.model.chat_template,
-    }
+    files = {"model.chat_template": recipe.model.chat_template}
     if recipe.lora.init_from and not any(recipe.output.dir.glob("checkpoints/step-*")):
         files["lora.init_from"] = recipe.lora.init_from / "adapter_config.json"
-    problems = {key: _absent("file", path) for key, path in files.items() if path and not path.is_file()}
+    problems = {key: absent("file", path) for key, path in files.items() if path and not path.is_file()}
     model = expand_home(recipe.model.path)
-    if not model.is_dir() and not _HUB_ID.fullmatch(recipe.model.path):
-        problems["model.path"] = _absent("folder", model) + " Give a model folder, or a hub id (owner/name)."
+    if not model.is_dir() and not HUB_ID.fullmatch(recipe.model.path):
+        problems["model.path"] = absent("folder", model) + " Give a model folder, or a hub id (owner/name)."
+    if recipe.data.image_folder and not recipe.data.image_folder.is_dir():
+        problems["data.image_folder"] = absent("folder", recipe.data.image_folder)
     if recipe.output.dir.is_file():
         problems["output.dir"] = f"{recipe.output.dir} is a file. Name a folder."
     return problems
 
 
-def _absent(kind: str, path: Path) -> str:
-    if path.exists():
-        return f"{path} is not a {kind}."
-    neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    where = "" if path.is_absolute() else f" in the working directory, {Path.cwd()}"
-    return f"there is no {kind} {path}{where}.{did_you_mean(path.name, neighbours)}"
+def _source_problems(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
+    problems = []
+    for key, sources in (("data.train", recipe.data.train), ("data.eval", recipe.data.eval)):
+        for index, source in enumerate(sources or ()):
+            place = f"{settings[key].place_of((index,))}: {key}"
+            try:
+                find_source(source)
+            except UserError as error:
+                problems.append(f"{place}: {error}")
+            if key == "data.eval" and source.weight != 1:
+                problems.append(f"{place}: evaluation counts each row once. Remove the weight.")
+    if recipe.data.eval and recipe.data.eval_fraction:
+        problems.append(
+            f"{settings['data.eval_fraction'].place}: data.eval_fraction and data.eval are both set. Keep one."
+        )
+    return problems

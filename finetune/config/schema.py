@@ -2,14 +2,20 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Precision = Literal["bf16", "fp16", "fp32"]
 Part = Literal["language", "projector", "vision"]
 Mode = Literal["lora", "full", "frozen"]
 ALL_LINEAR = "all-linear"
+Column = Literal[
+    "messages", "prompt", "input", "response", "system", "history", "tools", "images", "reasoning", "text", "role",
+    "content",
+]  # fmt: skip
+Role = Literal["system", "user", "assistant", "observation"]
+_COLUMN_ALIASES = {"instruction": "prompt", "output": "response", "conversations": "messages", "image": "images"}
 
 
 def expand_home(path: str | Path) -> Path:
@@ -31,6 +37,36 @@ def _names(value: Any) -> Any:
     return ALL_LINEAR if names in ([ALL_LINEAR], ["all_linear"], ["all"]) else names
 
 
+def _keywords(annotation: Any) -> list[str]:
+    return [word for part in get_args(annotation) for word in ([part] if isinstance(part, str) else _keywords(part))]
+
+
+def _usual_columns(value: Any) -> Any:
+    """Let `instruction` be `prompt`."""
+    return {_COLUMN_ALIASES.get(key, key): name for key, name in value.items()} if isinstance(value, dict) else value
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError) as error:
+        raise ValueError("an encoding such as 'utf-8', 'gb18030', 'big5' or 'cp1252'") from error
+    return name
+
+
+def _delimiter(text: str) -> str:
+    character = {"tab": "\t", "\\t": "\t"}.get(text, text)
+    if len(character) != 1 or character in '"\r\n ':
+        raise ValueError("one character, or 'tab'")
+    return character
+
+
+def _source_list(value: Any) -> Any:
+    """Let one source be a list, and a path be a source."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item if isinstance(item, dict | Source) else {"path": item} for item in items]
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -41,6 +77,21 @@ Targets = Annotated[Literal["all-linear"] | Annotated[list[Text], Field(min_leng
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, given: Any) -> Any:
+        """Let `LoRA` be `lora`. Let null be the default where that is `auto` or nothing: `keep: null` is ambiguous."""
+        if not isinstance(given, dict):
+            return given
+        tidy = dict(given)
+        for key in given.keys() & cls.model_fields.keys():
+            value, field = given[key], cls.model_fields[key]
+            if value is None and field.default in ("auto", 0, {}):
+                del tidy[key]
+            elif isinstance(value, str) and value.strip().lower() in _keywords(field.annotation):
+                tidy[key] = value.strip().lower()
+        return tidy
 
 
 class ModelSection(Section):
@@ -79,15 +130,68 @@ class LoraSection(Section):
     """A PEFT adapter folder to continue. Its own rank, alpha and targets apply."""
 
 
-class DataSection(Section):
-    train: Location
-    """The conversations to train on."""
-    eval: Location | None = None
-    """The conversations to measure `eval_loss` on."""
+class Reading(Section):
+    """How to read a file. Set under `data` for every source, or on one source for that one."""
+
+    columns: Annotated[dict[Column, Text], BeforeValidator(_usual_columns)] = {}
+    """Your own column names, such as `{prompt: ask, response: reply}`."""
+    roles: dict[Role, Text] = {}
+    """Your own role names, such as `{user: customer, assistant: agent}`."""
+    image_folder: Location | None = None
+    """Where to look for images that are not beside the data file."""
+    fetch_images: bool = False
+    """Download the images that rows give as `http` or `https` URLs."""
+    format: Literal["auto", "json", "csv", "text"] = "auto"
+    """`json`, `csv` or `text`, for a text file whose content does not tell."""
+    encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
+    """A text file's encoding, such as `big5`, if it is not UTF-8, UTF-16 or GB18030."""
+    delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
+    """What separates a table's cells, if the header does not tell: one character, or `tab`."""
+    quotes: bool = True
+    """`false` for a table in which `"` is an ordinary character."""
+    document: Literal["line", "paragraph", "file"] = "line"
+    """What makes one document in a plain text file: a `line`, a `paragraph` or the whole `file`."""
+
+
+class Source(Reading):
+    path: Text
+    """A file, a folder, a glob or a hub data set."""
+    split: Annotated[str, Field(pattern=r"^\w[\w.]*$")] | None = None
+    """Of a hub data set or a folder. `path:split` is short for it."""
+    subset: Text | None = None
+    """Of a hub data set that has several."""
+    weight: Annotated[float, Field(gt=0, le=1000)] = 1
+    """How many times an epoch takes each row."""
+    limit: Count | None = None
+    """Read only this many rows, from the start."""
+
+
+Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(_source_list)]
+
+
+class _Selection(Section):
+    train: Sources
+    """What to train on: a file, a folder, a glob, a hub data set, or a list of such sources."""
+    eval: Sources | None = None
+    """The same, to measure `eval_loss` on."""
+    eval_fraction: Fraction = 0.0
+    """In place of `data.eval`: the share of the rows to hold out, picked by `train.seed`."""
     max_length: Count = 4096
     """The most tokens in a conversation, an image's included. Capped at the model's context."""
+    overlong: Literal["turns", "truncate", "error"] = "turns"
+    """For a longer conversation: keep the whole `turns` that fit, `truncate` it, or count it as an `error`."""
+    supervise: Literal["all", "last"] = "all"
+    """The replies that get loss: `all`, or the `last` one."""
+    on_error: Literal["error", "skip"] = "error"
+    """A bad row is an `error`. With `skip` the run goes on, and lists such rows in `skipped.jsonl`."""
     packing: bool = True
     """Put several conversations into one forward pass. `false` runs them one at a time."""
+
+
+class DataSection(Reading, _Selection):
+    def reading_of(self, source: Source) -> Reading:
+        owners = {key: source if key in source.model_fields_set else self for key in Reading.model_fields}
+        return Reading(**{key: getattr(owner, key) for key, owner in owners.items()})
 
 
 class TrainSection(Section):

@@ -5,7 +5,7 @@ both of which YAML's own typing gets wrong.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,9 @@ from finetune.storage.text import read_text
 
 COMMAND_LINE = "command line"
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
+_SOURCE_KEYS = ("data.train", "data.eval")
+_MAPPINGS = ("columns", "roles")
+_MAPPING_KEYS = tuple(f"data.{name}" for name in _MAPPINGS)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ class Setting:
     value: Any
     place: str
     file: Path | None = None
+    inner_lines: dict[tuple[str | int, ...], int] = field(default_factory=dict)
+    """The line of each part of a list or a mapping."""
+
+    def place_of(self, part: tuple[str | int, ...]) -> str:
+        while part and part not in self.inner_lines:
+            part = part[:-1]
+        return f"{self.file}:{self.inner_lines[part]}" if self.file and part else self.place
 
 
 def read_settings(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Setting]:
@@ -58,14 +68,19 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Setting]:
         key, equals, text = override.partition("=")
         if not equals:
             problems.append(f"{COMMAND_LINE}: {brief(override)} has no value. Write key.path=value, without spaces.")
-        elif key not in recipe_keys():
+        elif not is_key(key):
             problems.append(_unknown_key(key, COMMAND_LINE))
-        elif text.startswith(("[", '"', "'")) and (node := _compose(text, f"{COMMAND_LINE}: {key}")):
-            settings[key] = Setting(key, _plain(node, COMMAND_LINE), COMMAND_LINE)
+        elif text.startswith(("[", "{", '"', "'")) and (node := _compose(text, f"{COMMAND_LINE}: {key}")):
+            settings[key] = _setting(key, node, COMMAND_LINE)
         else:
             settings[key] = Setting(key, None if text in _NULLS else text, COMMAND_LINE)
     refuse(problems)
     return settings
+
+
+def is_key(key: str) -> bool:
+    """One entry of a mapping, such as `data.columns.prompt`, counts."""
+    return key in recipe_keys() or key.rpartition(".")[0] in _MAPPING_KEYS
 
 
 def refuse(problems: Sequence[str]) -> None:
@@ -90,26 +105,53 @@ def _compose(text: str, source: str) -> yaml.Node | None:
 
 def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path, problems: list[str]) -> Iterator[Setting]:
     for key_node, node in mapping.value:
-        key = prefix + (key_node.value if isinstance(key_node, yaml.ScalarNode) else "?")
+        key = prefix + _name(key_node)
         place = f"{path}:{key_node.start_mark.line + 1}"
-        if key in recipe_keys() or key == "extends":
-            yield Setting(key, _plain(node, place), place, path)
+        if is_key(key) or key == "extends":
+            yield _setting(key, node, place, path)
         elif key not in Recipe.model_fields:
             problems.append(_unknown_key(key, place))
         elif isinstance(node, yaml.MappingNode):
             # The section's own entry makes a repeated section an error, as a repeated key is.
             yield Setting(key, None, place, path)
             yield from _flatten(node, f"{key}.", path, problems)
-        elif (value := _plain(node, place)) is not None:
+        elif (value := _setting(key, node, place).value) is not None:
             problems.append(f"{place}: {key} is a section, but holds {brief(value)}. {_section_keys(key)}")
 
 
-def _plain(node: yaml.Node, place: str) -> Any:
-    if isinstance(node, yaml.ScalarNode):
-        return None if node.style is None and node.value in _NULLS else node.value
-    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        return [_plain(item, place) for item in node.value]
-    raise UserError(f"{place}: expected one value or a plain list here. Check the indentation of the lines below.")
+def _name(node: yaml.Node) -> str:
+    return node.value.strip().lower() if isinstance(node, yaml.ScalarNode) else "?"
+
+
+def _setting(key: str, root: yaml.Node, place: str, file: Path | None = None) -> Setting:
+    """Only what a key can hold is followed, so YAML's aliases cannot make a value endless."""
+    lines: dict[tuple[str | int, ...], int] = {}
+
+    def plain(node: yaml.Node, part: tuple[str | int, ...]) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.style is None and node.value in _NULLS else node.value
+        if isinstance(node, yaml.SequenceNode) and not part:
+            lines.update({(index,): item.start_mark.line + 1 for index, item in enumerate(node.value)})
+            return [plain(item, (index,)) for index, item in enumerate(node.value)]
+        if not isinstance(node, yaml.MappingNode) or not _takes_mapping(key, part):
+            raise UserError(f"{place}: {key} cannot hold what is nested under it. Check the indentation of its lines.")
+        # A lone source is the first of a list.
+        part = part or ((0,) if key in _SOURCE_KEYS else ())
+        content = {}
+        for name_node, item in node.value:
+            if (name := _name(name_node)) in content:
+                raise UserError(f"{place}: {name} is repeated under {key}. Keep one.")
+            lines[*part, name] = name_node.start_mark.line + 1
+            content[name] = plain(item, (*part, name))
+        return content
+
+    return Setting(key, plain(root, ()), place, file, lines)
+
+
+def _takes_mapping(key: str, part: tuple[str | int, ...]) -> bool:
+    if key in _SOURCE_KEYS:
+        return len(part) < 2 or (len(part) == 2 and part[1] in _MAPPINGS)
+    return key in _MAPPING_KEYS and not part
 
 
 def _section_keys(section: str) -> str:

@@ -1,59 +1,80 @@
-"""Tokenized conversations, memory-mapped from an Arrow file that all ranks of a machine share."""
+"""Conversations picked from the tokenized sources: those to train on, or those to evaluate on."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset
 
 from finetune.chat.messages import Tokens
-
-SCHEMA = pa.schema(
-    {
-        "conversation": pa.int64(),
-        "input_ids": pa.list_(pa.int32()),
-        "labels": pa.list_(pa.int32()),
-        "image": pa.string(),
-        "image_at": pa.int32(),
-        "length": pa.int32(),
-        "supervised": pa.int32(),
-    }
-)
-"""A row for each sequence. A conversation's sequences are adjacent."""
+from finetune.data.cache import Entry
+from finetune.data.findings import Findings, Place
+from finetune.data.sources import Files
+from finetune.data.table import GOES_ON, OPENS_ROW, column_of, tokens_at
 
 
 @dataclass(frozen=True)
-class Report:
-    fingerprint: str
-    """Of the ids, the labels and the images' bytes: the same wherever the files are."""
-    largest_id: int
-    shortened: list[int]
-    """Lines that lost their last turns to `data.max_length`."""
-    dropped: list[int]
-    """Lines of which no whole turn fits."""
+class Part:
+    """One source, tokenized."""
+
+    files: Files
+    entry: Entry
+    weight: float
+
+    @property
+    def findings(self) -> Findings:
+        return self.entry.summary.findings
+
+
+class Pool:
+    """The rows of several sources, numbered through."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self.table = pa.concat_tables([part.entry.table for part in parts])
+        self.opens = column_of(self.table, "opens")
+        self.row_starts = np.append(np.flatnonzero(self.opens == OPENS_ROW), len(self.table))
+        self.digests = column_of(self.table, "digest")[self.row_starts[:-1]]
+        part_ends = np.cumsum([len(part.entry.table) for part in parts])
+        self.part_of_row = np.searchsorted(part_ends, self.row_starts[:-1], side="right")
+
+    def __len__(self) -> int:
+        return len(self.digests)
+
+    def place_of(self, row: int) -> str:
+        place = Place(*(self.table[name][int(self.row_starts[row])].as_py() for name in Place._fields))
+        return place.describe(self.parts[self.part_of_row[row]].files.labels)
 
 
 class Corpus:
-    def __init__(self, table: Path, report: Report) -> None:
-        self.report = report
-        self._dataset = Dataset.from_file(str(table))
-        columns = self._dataset.data
-        self.lengths: np.ndarray = columns["length"].to_numpy()
-        self.supervised: np.ndarray = columns["supervised"].to_numpy()
-        self.has_image: np.ndarray = columns["image_at"].to_numpy() >= 0
-        conversation = columns["conversation"].to_numpy()
-        self._first_sequence = np.searchsorted(conversation, np.arange(conversation[-1] + 2))
+    """The given rows of a pool, in that order. A row may be there more than once."""
+
+    def __init__(self, pool: Pool, rows: np.ndarray) -> None:
+        self.pool, self.rows = pool, rows
+        starts, counts = pool.row_starts[rows], np.diff(pool.row_starts)[rows]
+        self._entries = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+        self.lengths: np.ndarray = column_of(pool.table, "length")[self._entries]
+        self.supervised: np.ndarray = column_of(pool.table, "supervised")[self._entries]
+        self.has_image: np.ndarray = column_of(pool.table, "image_at")[self._entries] >= 0
+        self._first_sequence = np.append(np.flatnonzero(pool.opens[self._entries] != GOES_ON), len(self._entries))
 
     def __len__(self) -> int:
-        """The number of conversations."""
+        """The number of conversations. Each piece of a document is one."""
         return len(self._first_sequence) - 1
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the ids, the labels and the images' bytes: the same wherever the files are, and in whatever format."""
+        return hashlib.sha256(self.pool.digests[self.rows].astype("<u8")).hexdigest()
 
     def sequences_of(self, conversations: Iterable[int]) -> list[int]:
         first = self._first_sequence
         return [sequence for index in conversations for sequence in range(first[index], first[index + 1])]
 
     def tokens(self, sequence: int) -> Tokens:
-        row = self._dataset[sequence]
-        return Tokens(row["input_ids"], row["labels"], Path(row["image"]) if row["image"] else None, row["image_at"])
+        return tokens_at(self.pool.table, int(self._entries[sequence]))
+
+    def place_of(self, sequence: int) -> str:
+        return self.pool.place_of(int(np.searchsorted(self.pool.row_starts, self._entries[sequence], side="right")) - 1)

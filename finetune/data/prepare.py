@@ -1,133 +1,144 @@
-"""Checking and tokenizing a data file once, into a cache that later starts and the other ranks reuse."""
+"""From a recipe's sources to checked, tokenized corpora. With a warm cache, this loads no tokenizer and no torch."""
 
-import hashlib
 import json
-import os
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow as pa
-from filelock import FileLock
 
-from finetune.chat.codec import ChatCodec
-from finetune.chat.images import open_image
-from finetune.chat.messages import NO_LOSS, RowError, Tokens
-from finetune.data.corpus import SCHEMA, Corpus, Report
-from finetune.data.lengths import whole_turns_that_fit
-from finetune.data.rows import parse_row, read_lines
-from finetune.errors import MOST_LISTED, UserError, listing
-from finetune.storage.digests import file_digest, json_digest
-from finetune.storage.durable import building, explain_write_errors
+from finetune.config.schema import DataSection, Source
+from finetune.data.cache import Show, cache_folder, entry_key, open_entry
+from finetune.data.corpus import Corpus, Part, Pool
+from finetune.data.findings import DROPPED
+from finetune.data.mixing import hold_out, weighted
+from finetune.data.sources import list_files
+from finetune.errors import UserError, brief, counted, listing
 
-_ROWS_PER_BATCH = 1000
+if TYPE_CHECKING:
+    from finetune.chat.codec import ChatCodec
 
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "glm-finetune")
-    return Path(os.environ.get("FINETUNE_CACHE") or default).expanduser()
+Progress = Callable[[str, float], None]
+"""Gets a source's name, and the share of it that is done."""
 
 
-def prepare(path: Path, codec: ChatCodec, codec_fingerprint: str, max_length: int) -> Corpus:
-    package = Path(__file__).parent.parent
-    code = [file_digest(file) for file in sorted(package.rglob("*.py"))]
-    # Image paths are resolved against the file's folder and the working directory.
-    key = json_digest([str(path.absolute()), str(Path.cwd()), file_digest(path), codec_fingerprint, max_length, code])
-    entry = cache_folder() / "data" / key[:32]
-    with explain_write_errors(entry):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-    # The other ranks wait on a file lock, which unlike a collective has no timeout.
-    with FileLock(entry.with_suffix(".lock")):
-        if not _is_current(entry):
-            with building(entry) as staged:
-                _tokenize(path, codec, max_length, staged)
-        return Corpus(entry / "sequences.arrow", Report(**json.loads((entry / "report.json").read_text())))
+@dataclass(frozen=True)
+class Prepared:
+    settings: DataSection
+    train: Corpus
+    eval: Corpus | None
+    parts: list[Part]
+    """Of both, each once."""
+
+    @property
+    def max_length(self) -> int:
+        return self.parts[0].entry.summary.max_length
+
+    @property
+    def skipped(self) -> int:
+        return sum(part.findings.bad_rows for part in self.parts)
+
+    def skipped_lines(self) -> Iterator[str]:
+        """JSON Lines, one for each bad row."""
+        for part in self.parts:
+            for (file, line, row), text, _ in part.entry.problems():
+                entry = {"file": part.files.labels[file], "line": line or None, "row": row or None, "problem": text}
+                yield json.dumps(entry, ensure_ascii=False) + "\n"
 
 
-def _stamp(path: str) -> list[int]:
-    status = Path(path).stat()
-    return [status.st_size, status.st_mtime_ns]
-
-
-def _is_current(entry: Path) -> bool:
-    try:
-        stamps = json.loads((entry / "images.json").read_text())
-        return (entry / "sequences.arrow").exists() and all(_stamp(image) == stamp for image, stamp in stamps.items())
-    except (OSError, ValueError):
-        return False
-
-
-class _Table:
-    """Writes sequences in batches, and fingerprints them on the way."""
-
-    def __init__(self, writer: Any, codec: ChatCodec) -> None:
-        self._writer, self._codec = writer, codec
-        self._pending: list[dict[str, Any]] = []
-        self.conversations = self.largest_id = 0
-        self.digest = hashlib.sha256()
-        self.image_digests: dict[str, str] = {}
-
-    def check_image(self, image: Path) -> None:
-        if str(image) not in self.image_digests:
-            open_image(image)
-            self.image_digests[str(image)] = file_digest(image)
-
-    def add(self, sequences: list[Tokens]) -> None:
-        for tokens in sequences:
-            image = str(tokens.image or "")
-            numbers = [self.conversations, len(tokens.input_ids), *tokens.input_ids, *tokens.labels]
-            self.digest.update(np.array(numbers, dtype="<i8").tobytes() + self.image_digests.get(image, "").encode())
-            self.largest_id = max(self.largest_id, *tokens.input_ids)
-            supervised = len(tokens.labels) - tokens.labels.count(NO_LOSS)
-            counts = {
-                "conversation": self.conversations,
-                "length": self._codec.length(tokens),
-                "supervised": supervised,
-            }
-            self._pending.append(vars(tokens) | counts | {"image": image})
-        self.conversations += 1
-        if len(self._pending) >= _ROWS_PER_BATCH:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._pending:
-            self._writer.write_batch(pa.RecordBatch.from_pylist(self._pending, SCHEMA))
-            self._pending.clear()
-
-
-def _tokenize(path: Path, codec: ChatCodec, max_length: int, folder: Path) -> None:
-    problems, bad_rows = [], 0
-    shortened: list[int] = []
-    dropped: list[int] = []
-    with pa.ipc.new_stream(str(folder / "sequences.arrow"), SCHEMA) as writer:
-        table = _Table(writer, codec)
-        for number, line in read_lines(path):
-            try:
-                sequences = codec.encode(parse_row(line, path.parent))
-                for image in {tokens.image for tokens in sequences if tokens.image}:
-                    table.check_image(image)
-            except RowError as error:
-                bad_rows += 1
-                if bad_rows <= MOST_LISTED:
-                    problems.append(f"{path}:{number}: {error}")
-                continue
-            fitting = [cut for tokens in sequences if (cut := whole_turns_that_fit(tokens, codec, max_length))]
-            if fitting != sequences:
-                (shortened if fitting else dropped).append(number)
-            if fitting:
-                table.add(fitting)
-        table.flush()
-    if problems:
-        raise UserError(f"{path} has {bad_rows:,} bad row{'s' * (bad_rows > 1)}:\n{listing(problems, bad_rows)}")
-    if dropped and not table.conversations:
-        raise UserError(
-            f"{path}: no conversation has a whole reply within {max_length:,} tokens. "
-            "Raise data.max_length, if the model's context is longer than that, or shorten the rows."
-        )
-    if not table.conversations:
-        raise UserError(f"{path} holds no conversation.")
-    (folder / "report.json").write_text(
-        json.dumps(asdict(Report(table.digest.hexdigest(), table.largest_id, shortened, dropped)))
+def prepare(
+    data: DataSection,
+    seed: int,
+    codec_fingerprint: str,
+    load_codec: Callable[[], "ChatCodec"],
+    progress: Progress | None = None,
+) -> Prepared:
+    tokenized = partial(
+        _tokenized, data, codec_fingerprint, cache(load_codec), progress or (lambda _name, _share: None)
     )
-    (folder / "images.json").write_text(json.dumps({image: _stamp(image) for image in table.image_digests}))
+    train = [tokenized(source, held_out=False) for source in data.train]
+    held = [tokenized(source, held_out=True) for source in data.eval or ()]
+    parts = list({part.entry.folder: part for part in (*train, *held)}.values())
+    _refuse_bad_rows(parts, data)
+    _check_columns_exist([*data.train, *(data.eval or ())], parts, data)
+    for part in parts:
+        _refuse_empty(part)
+    pool = Pool(train)
+    rows, evaluation = np.arange(len(pool)), None
+    if data.eval_fraction:
+        rows, held_rows = hold_out(pool, data.eval_fraction, seed)
+        evaluation = Corpus(pool, held_rows)
+    elif held:
+        evaluation = Corpus(held_pool := Pool(held), np.arange(len(held_pool)))
+    return Prepared(data, Corpus(pool, weighted(pool, rows, seed)), evaluation, parts)
+
+
+def _tokenized(
+    data: DataSection,
+    codec_fingerprint: str,
+    load_codec: Callable[[], "ChatCodec"],
+    progress: Progress,
+    source: Source,
+    *,
+    held_out: bool,
+) -> Part:
+    files, reading = list_files(source, held_out=held_out), data.reading_of(source)
+
+    def tokenize(folder: Path, show: Show) -> None:
+        from finetune.data.build import build
+        from finetune.data.encoder import Encoder
+
+        build(folder, files.paths, source.limit, Encoder(load_codec(), data, reading, cache_folder() / "images"), show)
+
+    settings = [
+        codec_fingerprint,
+        reading.model_dump_json(),
+        source.limit,
+        data.max_length,
+        data.overlong,
+        data.supervise,
+    ]
+    # Under `skip`, a second try could give the ranks, or a resumed run, other rows.
+    retry = data.on_error == "error"
+    entry = open_entry(entry_key(files.paths, settings), tokenize, partial(progress, files.name), retry_fetches=retry)
+    return Part(files, entry, source.weight)
+
+
+def _refuse_bad_rows(parts: Sequence[Part], data: DataSection) -> None:
+    def can_skip(part: Part) -> bool:
+        """Not if a file is unreadable, or if that would leave nothing of a source."""
+        return bool(part.findings.formats) and not any(problem.fatal for problem in part.findings.problems)
+
+    failing = [part for part in parts if part.findings.bad_rows and not (data.on_error == "skip" and can_skip(part))]
+    if not failing:
+        return
+    problems = [(part.files.labels, problem) for part in failing for problem in part.findings.problems]
+    if data.on_error == "skip":
+        problems.sort(key=lambda pair: not pair[1].fatal)
+    lines = [f"{problem.place.describe(labels)}: {problem.text}" for labels, problem in problems]
+    count = sum(part.findings.bad_rows for part in failing)
+    what = "problem" if any(problem.fatal for _, problem in problems) else "bad row"
+    advice = "\nTo go on without such rows, set data.on_error=skip." * all(map(can_skip, failing))
+    raise UserError(f"The data has {counted(count, what)}:\n{listing(lines, count)}{advice}")
+
+
+def _check_columns_exist(sources: Sequence[Source], parts: Sequence[Part], data: DataSection) -> None:
+    """A misspelt name would leave the usual columns in use."""
+    seen = {name for part in parts for name in part.findings.mapped}
+    for field, name in (pair for source in sources for pair in data.reading_of(source).columns.items()):
+        if field not in ("role", "content") and name not in seen and any(part.findings.formats for part in parts):
+            raise UserError(f"data.columns.{field} is {brief(name)}, but no row has that column. Correct the name.")
+
+
+def _refuse_empty(part: Part) -> None:
+    if len(part.entry.table):
+        return
+    if part.findings.events[DROPPED]:
+        raise UserError(
+            f"{part.files.name} has no supervised token: no conversation has a reply that fits in "
+            f"{part.entry.summary.max_length:,} tokens. Raise data.max_length, if the model's context is longer "
+            "than that, or see data.overlong."
+        )
+    raise UserError(f"{part.files.name} holds no rows. Check the path, and how the file was made.")

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from finetune.config.schema import expand_home
+from finetune.config.schema import ModelSection, expand_home
 from finetune.errors import UserError, did_you_mean
+from finetune.storage.digests import file_digest, json_digest
 from finetune.storage.text import read_json
 
 WEIGHT_SUFFIXES = (
@@ -23,6 +24,7 @@ WEIGHT_SUFFIXES = (
 )
 TEMPLATE_FOLDER = "additional_chat_templates"
 _LAYOUTS = ("model.safetensors", "pytorch_model.bin")
+_CODEC_FILES = ("config.json", "generation_config.json", "*token*", "vocab*", "merges*", "*.jinja")
 
 
 def model_folder(path: str) -> Path:
@@ -38,6 +40,14 @@ def model_folder(path: str) -> Path:
     if (folder / "adapter_config.json").is_file():
         raise UserError(f"model.path: {path} is an adapter. Give its base as model.path, and it as lora.init_from.")
     raise UserError(f"model.path: {path} has no config.json. Give the folder that holds the config and the weights.")
+
+
+def codec_fingerprint(section: ModelSection, folder: Path) -> str:
+    """Of all that decides how the model tokenizes. Even the folder's name may tell its family."""
+    files = {file for pattern in _CODEC_FILES for file in folder.glob(pattern) if file.is_file()}
+    digests = {file.name: file_digest(file) for file in files if file.suffix not in WEIGHT_SUFFIXES}
+    template = section.chat_template and file_digest(section.chat_template)
+    return json_digest([section.family, folder.resolve().name, template, digests])
 
 
 def weight_files(path: str, folder: Path) -> list[Path]:

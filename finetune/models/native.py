@@ -16,7 +16,8 @@ from transformers import (
 )
 
 from finetune.chat.codec import ChatCodec
-from finetune.chat.template import TemplateFormat, find_template
+from finetune.chat.jinja import find_template
+from finetune.chat.template import TemplateFormat
 from finetune.chat.tokenizers import NativeTokenizer
 from finetune.data.batches import Batch
 from finetune.errors import UserError
@@ -43,15 +44,10 @@ def _load_config(folder: Path) -> PreTrainedConfig:
 
 def _load_codec(folder: Path, config: PreTrainedConfig, template: str | None) -> ChatCodec:
     template = template or find_template(folder)
-    if not template:
-        raise UserError(
-            f"{folder} has no chat template. Use the chat model, or set model.chat_template to a Jinja file."
-        )
-    tokenizer = NativeTokenizer(folder)
-    stops = stop_ids(folder, config, tokenizer.eos)
-    # GLM-4-9B's template reads tools from a message, and later ones from an argument.
-    on_message = any(spelling in template for spelling in ("['tools']", '["tools"]', ".tools"))
-    return ChatCodec(tokenizer, TemplateFormat(tokenizer, template, stops, tools_on_message=on_message), stops)
+    tokenizer = NativeTokenizer(folder, template or "")
+    if not (stops := stop_ids(folder, config, tokenizer.eos)):
+        raise UserError(f"{folder} names no stop token. Set eos_token_id in its generation_config.json.")
+    return ChatCodec(tokenizer, TemplateFormat(tokenizer, template, stops) if template else None, stops)
 
 
 def _enable_packing(config: PreTrainedConfig, max_length: int) -> bool:

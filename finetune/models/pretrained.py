@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,15 +14,12 @@ from transformers.initialization import no_init_weights
 from finetune.chat.codec import ChatCodec
 from finetune.config.schema import ModelSection
 from finetune.models.family import Family
-from finetune.models.locate import WEIGHT_SUFFIXES, model_folder, weight_files
+from finetune.models.locate import model_folder, weight_files
 from finetune.models.registry import find_family
 from finetune.models.weights import ModelWeights, StoredWeights
 from finetune.runtime.zero.slices import fill
-from finetune.storage.digests import file_digest, json_digest
 from finetune.storage.tensors import TensorSource, read_whole
 from finetune.storage.text import read_text
-
-_CODEC_FILES = ("config.json", "generation_config.json", "*token*", "vocab*", "merges*", "*.jinja")
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,6 @@ class Pretrained:
     family: Family
     config: PreTrainedConfig
     codec: ChatCodec
-    codec_fingerprint: str
 
     @classmethod
     def open(cls, section: ModelSection) -> "Pretrained":
@@ -41,14 +37,9 @@ class Pretrained:
         family = find_family(folder, section.family)
         config = family.load_config(folder)
         template = read_text(section.chat_template) if section.chat_template else None
-        files = {file for pattern in _CODEC_FILES for file in folder.glob(pattern) if file.is_file()}
-        digests = {file.name: file_digest(file) for file in files if file.suffix not in WEIGHT_SUFFIXES}
-        fingerprint = json_digest([family.name, template, digests])
-        return cls(section.path, folder, family, config, family.load_codec(folder, config, template), fingerprint)
-
-    @property
-    def context(self) -> int | None:
-        return getattr(self.config, "max_position_embeddings", None)
+        codec = family.load_codec(folder, config, template)
+        context = getattr(config, "max_position_embeddings", None)
+        return cls(section.path, folder, family, config, replace(codec, context=context))
 
     def construct(self, dtype: torch.dtype) -> PreTrainedModel:
         """The modules, with weights that nothing has written to yet."""

@@ -5,17 +5,18 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from rich.console import Console
 
 from finetune.errors import UserError
 
 _PATIENCE_SECONDS = 8
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _Screen(io.FileIO):
@@ -26,6 +27,13 @@ class _Screen(io.FileIO):
             return super().write(content)
         except OSError:
             return len(content)
+
+
+def plain_console(file: IO[str], *, quiet: bool = False) -> Console:
+    """Prints users' text as it is, with no markup, emoji codes or wrapping, and in any locale."""
+    if isinstance(file, io.TextIOWrapper):
+        file.reconfigure(errors="backslashreplace")
+    return Console(file=file, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 @contextmanager
@@ -42,8 +50,7 @@ def chatter_to(log: Path, *, speaks: bool) -> Iterator[Console]:
         for descriptor in real:
             os.dup2(file.fileno(), descriptor)
         try:
-            # Users' text is printed as it is, with no markup, emoji codes or wrapping.
-            yield Console(file=screen, quiet=not speaks, markup=False, emoji=False, highlight=False, soft_wrap=True)
+            yield plain_console(screen, quiet=not speaks)
         finally:
             _flush()
             for descriptor, saved in real.items():
@@ -62,6 +69,39 @@ def if_slow(console: Console, message: str) -> Iterator[None]:
         timer.cancel()
 
 
+@contextmanager
+def share_done(console: Console, doing: str) -> Iterator[Callable[[str, float], None]]:
+    """Yields a function that shows how far the work on a name has got: a bar on a terminal, otherwise a few lines."""
+    from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    # Without a thread of its own, which could hold a lock at the moment that workers are forked.
+    bar = Progress(
+        *columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+    )
+    tasks: dict[str, TaskID] = {}
+    shown = time.monotonic()
+
+    def show(name: str, share: float) -> None:
+        nonlocal shown
+        text = printable(f"{doing} {name}")
+        if console.is_terminal and name not in tasks:
+            bar.start()
+            tasks[name] = bar.add_task(text, total=1)
+        if time.monotonic() - shown > (0.1 if tasks else _PATIENCE_SECONDS):
+            shown = time.monotonic()
+            if tasks:
+                bar.update(tasks[name], completed=share, refresh=True)
+            elif share < 1:
+                console.print(f"{text}: {share:.0%}")
+
+    try:
+        yield show
+    finally:
+        if tasks:
+            bar.stop()
+
+
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         try:
@@ -71,6 +111,7 @@ def _flush() -> None:
             continue
 
 
-def printable(text: str) -> str:
+def printable(text: str, *, one_line: bool = False) -> str:
     """Spell out the control characters in users' text, which a terminal would obey."""
+    text = text.replace("\n", "\\n") if one_line else text
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -3,7 +3,9 @@
 import os
 import resource
 import socket
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ import torch.distributed as dist
 from finetune.errors import FinetuneError
 
 T = TypeVar("T")
+_HEARTBEAT_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,25 @@ class Group:
             if theirs:
                 raise theirs from failure
         return result
+
+    def patiently(self, work: Callable[[], T]) -> T:
+        """As `each`, for work that may outlast a collective's timeout on some ranks. It must use no collective."""
+        finished = threading.Event()
+
+        def keep_in_touch() -> None:
+            while self.maxima([not finished.wait(_HEARTBEAT_SECONDS)])[0]:
+                pass
+
+        def work_in_touch() -> T:
+            with ThreadPoolExecutor(max_workers=1) as thread:
+                heartbeat = thread.submit(keep_in_touch)
+                try:
+                    return work()
+                finally:
+                    finished.set()
+                    heartbeat.result()
+
+        return self.each(work_in_touch)
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """As `each`, and returns every rank's result."""

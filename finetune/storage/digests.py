@@ -1,8 +1,12 @@
-"""SHA-256 of files and of JSON values."""
+"""Telling whether something has changed: SHA-256 of files and of JSON values, and cheaper stamps."""
 
 import hashlib
 import json
+import os
 from pathlib import Path
+
+Stamp = list[int] | None
+"""A file's size and time of change, or None where there is no file."""
 
 
 def file_digest(path: Path) -> str:
@@ -13,3 +17,11 @@ def file_digest(path: Path) -> str:
 def json_digest(value: object) -> str:
     """The same for equal values, whatever the order of their keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def stamp_of(path: str | Path) -> Stamp:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return None
+    return [status.st_size, status.st_mtime_ns]

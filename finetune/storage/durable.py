@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,10 +33,12 @@ def retired_path(target: Path) -> Path:
     return target.with_name(f".{target.name}.old")
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str | Iterable[str]) -> None:
     staged = staging_path(path)
     with explain_write_errors(path):
-        staged.write_text(text, encoding="utf-8")
+        # A file name that is not UTF-8 holds surrogates. Their escapes mean the same in JSON and in quoted YAML.
+        with staged.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines([text] if isinstance(text, str) else text)
         sync(staged)
         staged.replace(path)
         sync(path.parent)

@@ -106,7 +106,7 @@ def _load_optimizer(engine: Engine, sources: Sequence[TensorSource], checkpoint:
 
 def _check_against_own_forward(engine: Engine, job: Job, setup: Setup, group: Group) -> None:
     """Our packing and our head stand in for parts of the model's forward pass. Make sure that they left nothing out."""
-    ids = job.corpus.tokens(0).input_ids[-_PROBE_TOKENS:]
+    ids = job.data.train.tokens(0).input_ids[-_PROBE_TOKENS:]
     sequences = [Tokens(ids, ids), Tokens(ids[::-1], ids[::-1])]
     batch = collate(sequences if job.packs else sequences[:1], None).to(group.device)
     with engine.evaluating():

@@ -11,12 +11,12 @@ from finetune.checkpoint.shards import Checkpoint
 from finetune.config.recipe import portable
 from finetune.config.schema import Recipe
 from finetune.config.zero import ModelSizes, ZeroFile
-from finetune.data.corpus import Corpus
 from finetune.data.order import Order
-from finetune.data.prepare import prepare
+from finetune.data.prepare import Prepared, Progress, prepare
 from finetune.errors import UserError
 from finetune.models.adapter import SavedAdapter
 from finetune.models.blocks import activation_elements, find_blocks
+from finetune.models.locate import codec_fingerprint
 from finetune.models.pretrained import Pretrained
 from finetune.models.tuning import Tuning, lora_scales, plan_tuning, transposed_layers
 from finetune.models.weights import ModelWeights
@@ -36,10 +36,8 @@ class Job:
     """On the meta device, with the LoRA layers."""
     weights: ModelWeights
     first_values: TensorSource
-    corpus: Corpus
-    eval_corpus: Corpus | None
+    data: Prepared
     order: Order
-    max_length: int
     packs: bool
     identity: Identity
 
@@ -52,7 +50,7 @@ class Job:
     def pass_tokens(self) -> int:
         """The budget of one pass. At 1, every sequence runs alone."""
         asked = self.recipe.train.micro_batch_tokens
-        return 1 if not self.packs else self.max_length if asked == "auto" else asked
+        return 1 if not self.packs else self.data.max_length if asked == "auto" else asked
 
     @property
     def trains_vision(self) -> bool:
@@ -73,7 +71,7 @@ class Job:
         """Whether to checkpoint activations."""
         if (asked := self.recipe.train.activation_checkpointing) != "auto":
             return asked
-        tokens = max(min(self.pass_tokens, int(self.corpus.lengths.sum())), int(self.corpus.lengths.max()))
+        tokens = max(min(self.pass_tokens, int(self.data.train.lengths.sum())), int(self.data.train.lengths.max()))
         tokens_in = {"language": tokens}
         if self.trains_vision:
             # The tower works on four patches for each vector that it gives the decoder.
@@ -86,7 +84,9 @@ class Job:
         return elements * dtype.itemsize > _ACTIVATION_SHARE * device_bytes
 
 
-def plan_job(recipe: Recipe, zero: ZeroFile, checkpoint: Checkpoint | None = None) -> Job:
+def plan_job(
+    recipe: Recipe, zero: ZeroFile, checkpoint: Checkpoint | None = None, progress: Progress | None = None
+) -> Job:
     """Cheap checks come first: the settings, then the data, and only then a hub model's download."""
     pretrained = Pretrained.open(recipe.model)
     plain, skeleton = pretrained.skeleton(), pretrained.skeleton()
@@ -95,13 +95,11 @@ def plan_job(recipe: Recipe, zero: ZeroFile, checkpoint: Checkpoint | None = Non
         trained = tuning.apply(skeleton)
     first_values = tuning.first_values(trained, recipe.train.seed)
 
-    max_length = min(recipe.data.max_length, pretrained.context or recipe.data.max_length)
-    encoding = (pretrained.codec, pretrained.codec_fingerprint, max_length)
-    corpus = prepare(recipe.data.train, *encoding)
-    eval_corpus = prepare(recipe.data.eval, *encoding) if recipe.data.eval else None
-    _check_data(recipe, plain, corpus, eval_corpus)
-    order = Order(len(corpus), recipe.train.batch_size, recipe.train.seed)
-    packs = recipe.data.packing and pretrained.family.enable_packing(pretrained.config, max_length)
+    fingerprint = codec_fingerprint(recipe.model, pretrained.folder)
+    data = prepare(recipe.data, recipe.train.seed, fingerprint, lambda: pretrained.codec, progress)
+    _check_data(recipe, plain, data)
+    order = Order(len(data.train), recipe.train.batch_size, recipe.train.seed)
+    packs = recipe.data.packing and pretrained.family.enable_packing(pretrained.config, data.max_length)
 
     weights = pretrained.weights(plain)
     tuning.check_frozen(weights, pretrained.family)
@@ -116,7 +114,7 @@ def plan_job(recipe: Recipe, zero: ZeroFile, checkpoint: Checkpoint | None = Non
             fingerprint=weights.stored.fingerprint(),
             stored_as={name: stored for name, stored in weights.stored_as.items() if stored != [name]},
         ),
-        data=Data(fingerprint=corpus.report.fingerprint, **vars(order)),
+        data=Data(fingerprint=data.train.fingerprint, **vars(order)),
         adapter=adapter,
         tensors={name: tuple(parameter.shape) for name, parameter in trained.items()},
     )
@@ -128,10 +126,8 @@ def plan_job(recipe: Recipe, zero: ZeroFile, checkpoint: Checkpoint | None = Non
         skeleton,
         weights,
         first_values,
-        corpus,
-        eval_corpus,
+        data,
         order,
-        max_length,
         packs,
         identity,
     )
@@ -146,12 +142,12 @@ def _adapter_to_continue(recipe: Recipe, checkpoint: Checkpoint | None) -> Saved
     return SavedAdapter.open(folder)
 
 
-def _check_data(recipe: Recipe, skeleton: PreTrainedModel, corpus: Corpus, eval_corpus: Corpus | None) -> None:
+def _check_data(recipe: Recipe, skeleton: PreTrainedModel, data: Prepared) -> None:
     rows = len(skeleton.get_input_embeddings().weight)
-    if (largest := max(each.report.largest_id for each in (corpus, eval_corpus) if each)) >= rows:
+    if (largest := max(part.findings.largest_id for part in data.parts)) >= rows:
         raise UserError(
             f"The tokenizer in {recipe.model.path} gives the id {largest:,}, but the embedding has {rows:,} rows. "
             "Use the tokenizer files that belong to these weights."
         )
-    if recipe.tune.language == "frozen" and not corpus.has_image.any():
-        raise UserError(f"tune.language is frozen and {recipe.data.train} has no image, so nothing would be learnt.")
+    if recipe.tune.language == "frozen" and not data.train.has_image.any():
+        raise UserError("tune.language is frozen and data.train has no image, so nothing would be learnt.")

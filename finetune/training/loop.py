@@ -47,11 +47,11 @@ class Loop:
         rates = learning_rates(job.recipe.train, last)
         steps = (job.order.conversations_of(step) for step in range(self.step + 1, last + 1))
         began = time.perf_counter()
-        for data in self._feed(job.corpus, training=True).ahead(steps):
+        for data in self._feed(job.data.train, training=True).ahead(steps):
             self.step += 1
             line = self._advance(data, rates(self.step), began)
-            if job.eval_corpus and (self.step % eval_every == 0 or self.step == last):
-                eval_feed = self._feed(job.eval_corpus, training=False)
+            if job.data.eval and (self.step % eval_every == 0 or self.step == last):
+                eval_feed = self._feed(job.data.eval, training=False)
                 line["eval_loss"] = _finite(evaluate(self.engine, self.group, eval_feed))
             line["peak_memory_bytes"], stopping = self.group.maxima([self.group.peak_memory(), stop.requested])
             if self.group.rank == 0:

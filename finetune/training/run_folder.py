@@ -5,7 +5,7 @@ import fcntl
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from finetune.storage.durable import explain_write_errors, write_text
 from finetune.storage.text import read_json
 
 FORMAT_VERSION = 1
-_WRITTEN = ("run.json", "recipe.yaml", "metrics.jsonl", "checkpoints", "adapter", "model", "offload")
+_WRITTEN = ("run.json", "recipe.yaml", "metrics.jsonl", "skipped.jsonl", "checkpoints", "adapter", "model", "offload")
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class RunFolder:
     @property
     def logs(self) -> Path:
         return self.path / "logs"
+
+    @property
+    def skipped(self) -> Path:
+        return self.path / "skipped.jsonl"
 
     @property
     def lock(self) -> Path:
@@ -83,6 +87,12 @@ class RunFolder:
     def write_recipe(self, text: str) -> None:
         note = "# From here, this recipe continues the run in this folder. For a new run, add output.dir=... after it."
         write_text(self.path / "recipe.yaml", f"{note}\n{text}")
+
+    def write_skipped(self, lines: Iterable[str] | None) -> None:
+        if lines is None:
+            self.skipped.unlink(missing_ok=True)
+        else:
+            write_text(self.skipped, lines)
 
     def state(self) -> RunState:
         stored = self._stored()

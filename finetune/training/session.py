@@ -16,7 +16,7 @@ from finetune.config.recipe import portable, to_yaml
 from finetune.config.schema import Recipe
 from finetune.config.zero import ZeroFile
 from finetune.errors import EXIT_UNFINISHED, UserError
-from finetune.runtime.console import if_slow, printable
+from finetune.runtime.console import if_slow, printable, share_done
 from finetune.runtime.group import Group
 from finetune.runtime.signals import StopRequest, ending_with
 from finetune.runtime.zero.startup import join_group
@@ -47,8 +47,11 @@ def train(recipe: Recipe, zero: ZeroFile, run: RunFolder, console: Console, stop
                 f"{run.path} holds a run whose checkpoints are gone. Restore {run.checkpoints} from a copy, or set "
                 "output.dir to a new folder to start again."
             )
-        with if_slow(console, f"Preparing the data, and fetching any hub model's weights (see {run.logs})."):
-            job = group.each(lambda: plan_job(recipe, zero, checkpoint))
+        with (
+            if_slow(console, f"Preparing the data, and fetching any hub model's weights (see {run.logs})."),
+            share_done(console, "Tokenizing") as progress,
+        ):
+            job = group.patiently(lambda: plan_job(recipe, zero, checkpoint, progress))
         _check_same_inputs(job, group)
         if checkpoint:
             check_resumable(checkpoint, job.identity, run.path)
@@ -85,6 +88,7 @@ def _train_on(
     with if_slow(console, "Compiling DeepSpeed's CPU kernels. Only the first run waits for this, a minute or more."):
         setup = choose_setup(job, group)
     group.on_first_rank(lambda: run.write_recipe(to_yaml(portable(job.recipe))))
+    group.on_first_rank(lambda: run.write_skipped(job.data.skipped_lines() if job.data.skipped else None))
     console.print(printable(summary(job, setup, group)))
     with assembled(job, setup, group, checkpoint) as engine:
         loop = Loop(job, setup.precision, engine, group, run, store)
@@ -119,7 +123,7 @@ def _check_same_inputs(job: Job, group: Group) -> None:
     own = {
         "model.path": job.identity.base.fingerprint,
         "data.train": job.identity.data.fingerprint,
-        "data.eval": job.eval_corpus and job.eval_corpus.report.fingerprint,
+        "data.eval": job.data.eval and job.data.eval.fingerprint,
     }
     first, *others = group.exchange(own)
     for rank, theirs in enumerate(others, 1):

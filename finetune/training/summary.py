@@ -1,15 +1,15 @@
 """The few lines before step 1 that say what is about to happen."""
 
-from pathlib import Path
 from typing import get_args
 
 from finetune.config.schema import Part
 from finetune.data.corpus import Corpus
+from finetune.data.report import notes as data_notes
+from finetune.errors import counted
 from finetune.runtime.group import Group
 from finetune.training.assembly import Setup
 from finetune.training.job import Job
-
-_EXAMPLE_LINES = 5
+from finetune.training.run_folder import RunFolder
 
 
 def summary(job: Job, setup: Setup, group: Group) -> str:
@@ -28,9 +28,9 @@ def summary(job: Job, setup: Setup, group: Group) -> str:
     rows = [
         ("model", f"{job.pretrained.path} ({family.name}, {total:,} parameters, {setup.precision})"),
         ("trainable", f"{trained:,} parameters ({trained / total:.2%}): {modes}"),
-        ("data", _data(recipe.data.train, job.corpus)),
-        *([("eval", _data(recipe.data.eval, job.eval_corpus))] if recipe.data.eval and job.eval_corpus else []),
-        ("steps", f"{job.total_steps:,} of {_conversations(recipe.train.batch_size)}, {passes}"),
+        ("data", _data(job.data.train)),
+        *([("eval", _data(job.data.eval, held_out=not recipe.data.eval))] if job.data.eval else []),
+        ("steps", f"{job.total_steps:,} of {counted(recipe.train.batch_size, 'conversation')}, {passes}"),
         (
             "ranks",
             f"{group.size} on {group.device.type}, ZeRO-{job.zero.stage}{offload}"
@@ -42,14 +42,11 @@ def summary(job: Job, setup: Setup, group: Group) -> str:
     return "\n".join(f"{label:<10} {text}" for label, text in rows)
 
 
-def _data(path: Path, corpus: Corpus) -> str:
+def _data(corpus: Corpus, *, held_out: bool = False) -> str:
+    names = "held out" if held_out else ", ".join(part.files.name for part in corpus.pool.parts)
     tokens, supervised = corpus.lengths.sum(), corpus.supervised.sum()
     images = f" ({corpus.has_image.sum():,} with an image)" * bool(corpus.has_image.any())
-    return f"{path}: {_conversations(len(corpus))}{images}, {tokens:,} tokens, {supervised:,} supervised"
-
-
-def _conversations(count: int) -> str:
-    return f"{count:,} conversation{'s' * (count != 1)}"
+    return f"{names}: {counted(len(corpus), 'conversation')}{images}, {tokens:,} tokens, {supervised:,} supervised"
 
 
 def _notes(job: Job, setup: Setup) -> list[str]:
@@ -58,14 +55,9 @@ def _notes(job: Job, setup: Setup) -> list[str]:
         notes.append("DeepSpeed's cpu_adam did not compile (see the log), so we fall back to torch's AdamW on the CPU.")
     if job.recipe.data.packing and not job.packs:
         notes.append("This architecture cannot be packed safely, so conversations run one at a time.")
-    if job.trains_vision and not job.corpus.has_image.any():
+    if job.trains_vision and not job.data.train.has_image.any():
         notes.append("No conversation has an image, so the vision parts learn nothing. Freeze them to save time.")
-    limit = "data.max_length" if job.max_length == job.recipe.data.max_length else "the model's context"
-    for path, corpus in ((job.recipe.data.train, job.corpus), (job.recipe.data.eval, job.eval_corpus)):
-        fates = {"cut to whole turns": corpus.report.shortened, "dropped": corpus.report.dropped} if corpus else {}
-        for fate, lines in fates.items():
-            if lines:
-                examples = ", ".join(map(str, lines[:_EXAMPLE_LINES])) + ", ..." * (len(lines) > _EXAMPLE_LINES)
-                over = f"{_conversations(len(lines))} over {job.max_length:,} tokens ({limit})"
-                notes.append(f"{path}: {over} {fate}: line {examples}")
+    notes += data_notes(job.data)
+    if job.data.skipped:
+        notes.append(f"{RunFolder(job.recipe.output.dir).skipped} says what is wrong with each skipped row.")
     return notes

@@ -21,19 +21,21 @@ _SIZES = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "n
 _SIZES |= {"num_key_value_heads": 3, "head_dim": 12, "max_position_embeddings": 256, "initializer_range": 0.1}
 
 
-def write_tokenizer(folder, template=TEMPLATE):
+def write_tokenizer(folder, template=TEMPLATE, tags=()):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(CONTROLS)
+    backend.add_tokens(list(tags))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", chat_template=template)
     tokenizer.save_pretrained(folder)
     return tokenizer
 
 
-def write_native(folder, model_type, **fields):
-    tokenizer = write_tokenizer(folder)
+def write_native(folder, model_type, template=TEMPLATE, tags=(), **fields):
+    """`tags` become tokens that are not marked as special."""
+    tokenizer = write_tokenizer(folder, template, tags)
     stops = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|user|>", "<|observation|>"])
     ids = {"vocab_size": len(tokenizer), "pad_token_id": stops[0], "bos_token_id": None, "eos_token_id": stops[0]}
     torch.manual_seed(0)

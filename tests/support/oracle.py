@@ -5,9 +5,9 @@ from torch.nn.functional import cross_entropy
 from transformers import get_scheduler
 
 from finetune.chat.messages import Tokens
-from finetune.config.schema import ModelSection
+from finetune.config.schema import ModelSection, Reading
 from finetune.data.batches import collate
-from finetune.data.rows import parse_row, read_lines
+from finetune.data.rows import read_row
 from finetune.models.pretrained import Pretrained
 
 
@@ -19,9 +19,12 @@ def load_legacy(folder):
     return open_model(folder).load(torch.float32, torch.device("cpu"))
 
 
+def messages_in(path):
+    return [read_row(line, 1, Reading(), path.parent.joinpath).messages for line in path.read_text().splitlines()]
+
+
 def encode_file(pretrained, path):
-    rows = (parse_row(line, path.parent) for _, line in read_lines(path))
-    return [tokens for messages in rows for tokens in pretrained.codec.encode(messages)]
+    return [tokens for messages in messages_in(path) for tokens in pretrained.codec.encode(messages)]
 
 
 def legacy_logits(pretrained, model, tokens):

@@ -47,7 +47,6 @@ class Ranks:
             _CONTEXT.Process(
                 target=_rank,
                 args=(list(map(str, arguments)), place | (env or {}), Path.cwd(), self._output.name, prepare),
-                daemon=True,
             )
             for place in rank_environments(count)
         ]

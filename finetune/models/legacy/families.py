@@ -10,8 +10,9 @@ import torch
 from finetune.chat.builtin import RoleFormat, RoundsFormat
 from finetune.chat.codec import ChatCodec
 from finetune.chat.images import ImageInput
+from finetune.chat.jinja import find_template
 from finetune.chat.messages import ChatFormat
-from finetune.chat.template import TemplateFormat, find_template
+from finetune.chat.template import TemplateFormat
 from finetune.chat.tokenizers import ChatGlmTokenizer, Glm4Tokenizer, Tokenizer
 from finetune.errors import UserError
 from finetune.models.family import Family, stop_ids
@@ -38,7 +39,7 @@ def _glm4_codec(folder: Path, config: ChatGLMConfig, template: str | None) -> Ch
     tokenizer = Glm4Tokenizer(folder)
     stops = _role_stops(folder, config, tokenizer)
     template = template or find_template(folder) or _GLM4_TEMPLATE
-    return ChatCodec(tokenizer, TemplateFormat(tokenizer, template, stops, tools_on_message=True), stops)
+    return ChatCodec(tokenizer, TemplateFormat(tokenizer, template, stops), stops)
 
 
 def _glm4v_codec(folder: Path, config: ChatGLMConfig, template: str | None) -> ChatCodec:
@@ -46,24 +47,20 @@ def _glm4v_codec(folder: Path, config: ChatGLMConfig, template: str | None) -> C
     if not (vision := config.vision_config):
         raise UserError(f"{folder / 'config.json'} has no vision_config, so model.family cannot be glm-4v.")
     tokenizer = Glm4Tokenizer(folder)
-    prefix = [tokenizer.control("[gMASK]"), tokenizer.control("<sop>")]
     image_ids = [tokenizer.control(name) for name in ("<|begin_of_image|>", "<|endoftext|>", "<|end_of_image|>")]
     images = ImageInput(vision["image_size"], (vision["image_size"] // vision["patch_size"] // 2) ** 2)
-    return ChatCodec(
-        tokenizer, RoleFormat(tokenizer, prefix, image_ids), _role_stops(folder, config, tokenizer), images
-    )
+    return ChatCodec(tokenizer, RoleFormat(tokenizer, image_ids), _role_stops(folder, config, tokenizer), images)
 
 
 def _chatglm_codec(family: str, folder: Path, config: ChatGLMConfig, template: str | None) -> ChatCodec:
     _refuse_template(template, family)
     tokenizer = ChatGlmTokenizer(folder)
-    prefix = [tokenizer.control("[gMASK]"), tokenizer.control("sop")]
     chat: ChatFormat
     if family == "chatglm3":
-        chat, stops = RoleFormat(tokenizer, prefix, takes_tools=True), _role_stops(folder, config, tokenizer)
+        chat, stops = RoleFormat(tokenizer, takes_tools=True), _role_stops(folder, config, tokenizer)
     else:
         stops = stop_ids(folder, config, tokenizer.eos)
-        rounds = RoundsFormat(tokenizer, prefix, stops[0])
+        rounds = RoundsFormat(tokenizer, stops[0])
         chat = replace(rounds, question="{text}") if family == "codegeex2" else rounds
     return ChatCodec(tokenizer, chat, stops)
 

@@ -14,7 +14,7 @@ from finetune.errors import FinetuneError, UserError
 from finetune.runtime.group import Group
 from finetune.runtime.launcher import rank_environments
 
-# Long enough for one machine to wait while another downloads a model or writes a checkpoint to a slow disk.
+# Long enough for one machine to wait while another writes a checkpoint to a slow disk.
 _TIMEOUT = timedelta(hours=2)
 _MEETING_TIMEOUT = timedelta(minutes=5)
 

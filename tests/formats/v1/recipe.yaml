@@ -1,3 +1,4 @@
+# From here, this recipe continues the run in this folder. For a new run, add output.dir=... after it.
 model:
   path: /example/glm-4v/model
   dtype: fp32
@@ -16,8 +17,21 @@ lora:
 data:
   train: /example/glm-4v/data.jsonl
   eval: null
+  eval_fraction: 0.0
   max_length: 4096
+  overlong: turns
+  supervise: all
+  on_error: error
   packing: true
+  columns: {}
+  roles: {}
+  image_folder: null
+  fetch_images: false
+  format: auto
+  encoding: null
+  delimiter: null
+  quotes: true
+  document: line
 train:
   epochs: 3.0
   steps: 4

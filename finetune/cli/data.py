@@ -1,0 +1,47 @@
+"""Check a recipe's data, and show what the model would learn from it. Needs no weights."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from functools import cache
+from typing import TYPE_CHECKING
+
+from finetune.cli.arguments import add_recipe_arguments, whole_number
+
+if TYPE_CHECKING:
+    from finetune.chat.codec import ChatCodec
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe_arguments(parser)
+    parser.add_argument("--show", type=whole_number, default=0, metavar="N", help="print the first N conversations")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from finetune.cli.data_view import as_json, print_conversations, print_report
+    from finetune.config.recipe import load_recipe
+    from finetune.data.prepare import prepare
+    from finetune.models.locate import codec_fingerprint, model_folder
+    from finetune.runtime.console import plain_console, share_done
+
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+
+    @cache
+    def load_codec() -> "ChatCodec":
+        from finetune.models.pretrained import Pretrained
+
+        return Pretrained.open(recipe.model).codec
+
+    with redirect_stdout(sys.stderr), share_done(plain_console(sys.stderr), "Tokenizing") as progress:
+        fingerprint = codec_fingerprint(recipe.model, model_folder(recipe.model.path))
+        prepared = prepare(recipe.data, recipe.train.seed, fingerprint, load_codec, progress)
+    if arguments.json:
+        print(json.dumps(as_json(prepared, arguments.show)))
+        return 0
+    console = plain_console(sys.stdout)
+    if arguments.show:
+        print_conversations(console, prepared.train, load_codec(), arguments.show)
+    print_report(console, prepared)
+    return 0

@@ -1,0 +1,133 @@
+"""The work on one chunk of a file: read each row, tokenize it, and fit it to the length."""
+
+import hashlib
+import unicodedata
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from finetune.chat.codec import ChatCodec
+from finetune.chat.messages import Message, RowError, Tokens
+from finetune.config.schema import DataSection, Reading
+from finetune.data import findings as events
+from finetune.data.files.records import Record
+from finetune.data.findings import Findings, Place, Problem
+from finetune.data.lengths import cut_to_fit
+from finetune.data.pictures import Pictures
+from finetune.data.rows import Row, read_row
+from finetune.data.rows.columns import plain_name
+from finetune.data.table import TableBuilder
+from finetune.storage.digests import Stamp
+
+
+@dataclass(frozen=True)
+class Chunk:
+    file: int
+    folder: Path
+    records: list[Record]
+    bytes_read: int
+    """Of the file, since the chunk before."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    batch: pa.RecordBatch
+    findings: Findings
+    stamps: dict[str, Stamp]
+    bytes_read: int
+
+
+@dataclass(frozen=True)
+class Encoder:
+    codec: ChatCodec
+    data: DataSection
+    reading: Reading
+    image_store: Path
+
+    @property
+    def max_length(self) -> int:
+        return min(self.data.max_length, self.codec.context or self.data.max_length)
+
+    def __call__(self, chunk: Chunk) -> Encoded:
+        table, findings = TableBuilder(self.codec), Findings()
+        pictures = Pictures(chunk.folder, self.reading, self.image_store)
+        for record in chunk.records:
+            place = Place(chunk.file, record.line, record.row)
+            try:
+                if record.problem:
+                    raise RowError(record.problem)
+                if not (row := read_row(record.value, record.line, self.reading, pictures.find)):
+                    continue
+                conversations, event = self._encode(row)
+                digest = _digest(conversations, pictures)
+            except RowError as error:
+                findings.bad_rows += 1
+                findings.problems.append(Problem(place, str(error), record.fatal))
+                continue
+            table.add(place, digest, conversations)
+            findings.formats[f"{record.container}: {row.format}"] += 1
+            findings.unused.update(row.unused)
+            findings.mapped.update(name for name in self.reading.columns.values() if plain_name(name) in row.keys)
+            for remark in filter(None, (event, record.remark, *self._remarks(row))):
+                findings.note(remark, place)
+        findings.largest_id, findings.failed_fetch = table.largest_id, pictures.failed_fetch
+        return Encoded(table.batch(), findings, pictures.stamps, chunk.bytes_read)
+
+    def _encode(self, row: Row) -> tuple[list[list[Tokens]], str]:
+        """The sequences of each conversation that the row becomes, and what its length cost it."""
+        if row.document:
+            pieces = [[tokens] for tokens in self.codec.document(row.document, self.max_length)]
+            return pieces, events.SPLIT * (len(pieces) > 1)
+        whole = self.codec.encode(_supervised(row.messages, self.data), self.max_length)
+        if (length := max(map(self.codec.length, whole))) <= self.max_length:
+            return [whole], ""
+        if self.data.overlong == "error":
+            raise RowError(
+                f"it has {length:,} tokens, over the limit of {self.max_length:,}. "
+                "Shorten it, raise data.max_length if the model's context allows, or change data.overlong."
+            )
+        turns = self.data.overlong == "turns"
+        cut = [each for tokens in whole if (each := cut_to_fit(tokens, self.codec, self.max_length, whole_turns=turns))]
+        return ([cut], events.CUT_TO_TURNS if turns else events.TRUNCATED) if cut else ([], events.DROPPED)
+
+    def _remarks(self, row: Row) -> list[str]:
+        remarks = []
+        if self.codec.format and not self.codec.format.keeps_reasoning and any(m.reasoning for m in row.messages):
+            remarks.append("reasoning is left out, because the model's chat format has no place for it")
+        texts = (row.document, *(message.content for message in row.messages))
+        if not all(unicodedata.is_normalized("NFC", text) for text in texts):
+            remarks.append("the text is not in Unicode's usual form (separate accents, say), and is kept so")
+        if any("\xa0" in text for text in texts):
+            remarks.append("the text has no-break spaces, which are kept")
+        return remarks
+
+
+def _supervised(messages: list[Message], data: DataSection) -> list[Message]:
+    """With loss on the turns that the recipe asks for. Raises if that leaves nothing to learn."""
+    roles = [message.role for message in messages]
+    if "assistant" not in roles:
+        raise RowError("it has no assistant turn, so nothing to learn. Add the reply, or remove the row.")
+    if data.supervise == "last":
+        # A reply may be several turns in a row: some text, then calls.
+        start = max(index for index, role in enumerate(roles) if role == "assistant")
+        while start and roles[start - 1] == "assistant":
+            start -= 1
+        messages = [replace(message, has_loss=False) for message in messages[:start]] + messages[start:]
+    first = next((index for index, message in enumerate(messages) if message.supervised), None)
+    if first is None:
+        raise RowError("no token is supervised, as its replies are left out of the loss. Give one weight 1.")
+    if "user" not in roles[:first]:
+        raise RowError('an assistant turn comes before any user turn. Add the question, or give that turn "weight": 0.')
+    return messages
+
+
+def _digest(conversations: list[list[Tokens]], pictures: Pictures) -> int:
+    """Of the ids, the labels and the images' bytes. Checkpoints store a hash of these, so it must not change."""
+    digest = hashlib.sha256()
+    for tokens in (tokens for sequences in conversations for tokens in sequences):
+        digest.update(np.array([len(tokens.input_ids), *tokens.input_ids, *tokens.labels], dtype="<i4").data)
+        if tokens.image:
+            digest.update(pictures.digest(tokens.image).encode())
+    return int.from_bytes(digest.digest()[:8], "little")

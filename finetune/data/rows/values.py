@@ -1,0 +1,148 @@
+"""Single values: JSON as people write it, text that came as a number, and a list that came as text."""
+
+import json
+import math
+import re
+from typing import Any, Self
+
+from finetune.chat.messages import RowError
+from finetune.data.limits import NESTING, VALUES
+from finetune.errors import brief
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_STRINGS = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+_TOO_DEEP = f"it is nested over {NESTING} levels deep. Flatten it."
+
+
+class _Decimal(float):
+    """Remembers that it was written `1.50`."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    merged = dict(pairs)
+    if len(merged) < len(pairs) and (keys := [key for key, value in pairs if merged[key] != value]):
+        raise RowError(f"the key {brief(keys[0])} is given twice, with different values. Keep one.")
+    return merged
+
+
+# pandas writes NaN for an absent value.
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_without_repeats,
+    parse_float=_Decimal,
+    parse_constant=lambda name: None if name == "NaN" else _Decimal(name),
+)
+
+
+def parse_json(text: str, line: int = 0) -> Any:
+    """`line` is where the text begins in its file."""
+    check_characters(text)
+    if len(text) > VALUES and sum(map(_STRINGS.sub("", text).count, ",[{")) > VALUES:
+        raise RowError(f"it holds over {VALUES:,} values. Split it. If it holds all the rows, save their list alone.")
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError as error:
+        raise RowError(_TOO_DEEP) from error
+    except ValueError as error:
+        raise RowError(json_mistake(text, line) or "it holds a number of thousands of digits. Quote it.") from error
+    if text.count("[") + text.count("{") > NESTING:
+        _check_depth(value)
+    if _SURROGATE_ESCAPE.search(text):
+        try:
+            json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            half = brief(error.object[error.start])
+            raise RowError(f"it holds {half}, half of an emoji that was cut, which is not text. Remove it.") from error
+    return value
+
+
+def json_mistake(text: str, line: int, *, unless_cut: bool = False) -> str | None:
+    """What the parser says of a text, and where. With `unless_cut`, nothing if it only ran out of text."""
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        if unless_cut and (error.pos > len(text.rstrip()) - 8 or error.msg.startswith("Unterminated")):
+            return None
+        where = f"line {line + error.lineno - 1}, " * (line > 0 and error.lineno > 1) + f"column {error.colno}"
+        near = brief(text[max(error.pos - 25, 0) : error.pos + 25], 80)
+        return (
+            f"not valid JSON ({error.msg.removesuffix(' at')}, at {where}) near {near}. "
+            'Use double quotes, write \\" and \\n inside text, and remove comments, code fences and last commas.'
+        )
+    except (ValueError, RecursionError):
+        pass
+    return None
+
+
+def _check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(NESTING + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    raise RowError(_TOO_DEEP)
+
+
+def check_characters(text: str) -> None:
+    """A reader leaves each byte that it cannot decode as a surrogate."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(error.start - 15, 0) : error.start + 15].encode(errors="replace").decode()
+        raise RowError(
+            f"it holds bytes that are not text, near {brief(near)}. Save the file as UTF-8, "
+            "or set data.encoding to what it is: gb18030, big5, shift_jis or cp1252, say."
+        ) from error
+
+
+def is_absent(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value == [] or value == {} or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any, place: str) -> str:
+    if isinstance(value, str):
+        return value
+    if is_absent(value):
+        return ""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return getattr(value, "spelling", str(value))
+    if isinstance(value, bytes):
+        check_characters(text := value.decode(errors="surrogateescape"))
+        return text
+    raise RowError(f"{place} is {brief(value)}. It should be text, in quotes.")
+
+
+def as_structure(value: Any, place: str) -> Any:
+    """A list or an object may come as JSON text, as it must in a table's cell."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value)
+    except RowError as error:
+        raise RowError(f"{place}: {error}") from error
+
+
+def as_list(value: Any, place: str) -> list[Any]:
+    """One object counts as a list of one."""
+    value = None if is_absent(value) else as_structure(value, place)
+    if is_absent(value):
+        return []
+    if not isinstance(value, list | dict):
+        raise RowError(f"{place} is {brief(value)}. It should be a list.")
+    return value if isinstance(value, list) else [value]
+
+
+def as_json(value: Any, place: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RowError(f"{place} is {brief(value)}, which JSON cannot hold. Write it as text.") from error

@@ -1,0 +1,105 @@
+"""From a source in a recipe to the files that hold its rows."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from finetune.config.places import DATA_SUFFIXES, PACKED_SUFFIXES, TEXT_SUFFIXES, find_source
+from finetune.config.schema import Source
+from finetune.errors import UserError
+from finetune.storage.text import read_json
+
+_TRAIN = ("train", "training")
+_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?|dataset_dict|state)(\..*)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Files:
+    name: str
+    paths: list[Path]
+    labels: list[str]
+    """What messages call each file."""
+    left_out: list[Path]
+
+
+def list_files(source: Source, *, held_out: bool) -> Files:
+    """`held_out` says which split to take from a source that has several and names none."""
+    found = find_source(source)
+    if not found.paths:
+        return _from_hub(found.name, source.subset, found.split, held_out)
+    paths, left_out = [], []
+    for path in sorted(found.paths, key=_naturally):
+        if path.is_dir():
+            taken, others = _in_folder(path, found.split, held_out)
+        else:
+            taken, others = ([path], []) if path == Path(found.name).expanduser() or _may_be_data(path) else ([], [])
+        paths += taken
+        left_out += others
+    if not paths:
+        suffixes = ", ".join((*DATA_SUFFIXES, *TEXT_SUFFIXES))
+        raise UserError(f"{found.name} has no data file ({suffixes}). Name a file itself, if it ends otherwise.")
+    # `**` matches a folder, and then the files in it too.
+    paths = list(dict.fromkeys(paths))
+    return Files(found.name, paths, list(map(str, paths)), [path for path in left_out if path not in paths])
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case, and under any compression."""
+    return (Path(path.stem) if path.suffix.lower() in PACKED_SUFFIXES else path).suffix.lower()
+
+
+def _may_be_data(path: Path) -> bool:
+    return not _NOT_DATA.fullmatch(path.name) and path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp")
+
+
+def _naturally(path: Path) -> list[str]:
+    """part-2 before part-10, on any file system."""
+    return [piece.zfill(30) if piece.isdigit() else piece for piece in re.split(r"(\d+)", str(path))]
+
+
+def _in_folder(folder: Path, split: str | None, held_out: bool) -> tuple[list[Path], list[Path]]:
+    """The files to read, and other data files that are there."""
+    if (folder / "dataset_dict.json").is_file():
+        folder /= _choose_split(str(folder), read_json(folder / "dataset_dict.json").get("splits", []), split, held_out)
+    if (folder / "dataset_info.json").is_file() and (folder / "state.json").is_file():
+        return [folder / entry["filename"] for entry in read_json(folder / "state.json").get("_data_files", [])], []
+    visible = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
+    files = sorted((path for path in visible if _may_be_data(path) and path.is_file()), key=_naturally)
+    structured, plain = ([path for path in files if suffix_of(path) in kind] for kind in (DATA_SUFFIXES, TEXT_SUFFIXES))
+    taken = structured or plain
+    words = {path: re.split(r"[\W_\d]+", str(path.relative_to(folder)).lower()) for path in taken}
+    splits = [name for name in (*_TRAIN, *_HELD_OUT, split) if name and any(name in each for each in words.values())]
+    if split or (set(splits) & set(_TRAIN) and set(splits) & set(_HELD_OUT)):
+        chosen = _choose_split(str(folder), splits, split, held_out)
+        taken = [path for path in taken if chosen in words[path]]
+    return taken, sorted({*structured, *plain} - {*taken}, key=_naturally)
+
+
+def _choose_split(name: str, splits: Collection[str], asked: str | None, held_out: bool) -> str:
+    usual = [*(_HELD_OUT if held_out else _TRAIN), *(splits if len(splits) == 1 else ())]
+    if chosen := next((split for split in ([asked] if asked else usual) if split in splits), None):
+        return chosen
+    problem = f"has no split {asked}" if asked else "has several splits"
+    raise UserError(f"{name} {problem}. Write {name}:SPLIT, with one of: {', '.join(splits) or 'it has none'}.")
+
+
+def _from_hub(name: str, subset: str | None, split: str | None, held_out: bool) -> Files:
+    """`datasets` downloads it into Arrow files, which are then read like any others."""
+    import datasets
+
+    try:
+        splits = datasets.load_dataset(name, subset)
+    except Exception as error:
+        # No such data set, no access and no network each come as another type, some of them the HTTP client's.
+        reason = " ".join(str(error).split()[:60]) or type(error).__name__
+        raise UserError(
+            f"There is no file or folder {name}, and loading it from the hub failed ({reason}). "
+            "Check the name. If the data set has several configs, set the source's subset."
+        ) from error
+    chosen = _choose_split(name, list(splits), split, held_out)
+    paths = [Path(file["filename"]) for file in splits[chosen].cache_files]
+    label = f"{name}:{chosen}"
+    labels = [f"{label}, shard {number}" for number in range(1, len(paths) + 1)] if len(paths) > 1 else [label]
+    return Files(label, paths, labels, [])
