@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 
 from demo.pictures import QUESTION, Picture
-from finetune.chat.messages import Message
+from finetune.chat.messages import Attachment, Message
 from finetune.config.schema import ModelSection
 from finetune.data.batches import collate
 from finetune.models.pretrained import Pretrained
@@ -23,7 +23,7 @@ def answers(model_folder: Path, adapter: Path | None, pictures: Sequence[Picture
     model = pretrained.load(torch.float32, torch.device("cpu"))
     if adapter:
         model = PeftModel.from_pretrained(model, adapter, torch_device="cpu").get_base_model()
-    rows = [codec.prompt([Message("user", QUESTION, images=[picture.path])]) for picture in pictures]
+    rows = [codec.prompt([Message("user", QUESTION, images=[Attachment(picture.path)])]) for picture in pictures]
     for _ in range(_MOST_TOKENS):
         batch = collate(rows, codec.images)
         last_places = torch.tensor(batch.lengths).cumsum(0) - 1

@@ -8,6 +8,7 @@ from hypothesis import settings
 os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 _cache = tempfile.TemporaryDirectory(prefix="finetune-cache-")
 os.environ["FINETUNE_CACHE"] = _cache.name
+os.environ["HF_MODULES_CACHE"] = f"{_cache.name}/modules"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

@@ -60,7 +60,7 @@ def test_every_way_to_name_an_image(folder):
     table.cast_column("image", datasets.Image()).to_parquet(folder / "a.parquet")
     corpus = prepared(folder / "a.parquet", VISION_MODEL).train
     assert corpus.fingerprint == wanted
-    assert corpus.tokens(0).image.read_bytes() == PICTURE.read_bytes()
+    assert corpus.tokens(0).images[0].path.read_bytes() == PICTURE.read_bytes()
 
 
 def test_a_marker_without_images_is_text(folder):
@@ -112,7 +112,7 @@ def test_urls_are_fetched_only_when_asked_and_only_once(folder):
         corpus = prepared(path, VISION_MODEL, fetch_images="true").train
         assert sequences(corpus) == read(path, VISION_MODEL, fetch_images="true", max_length=99)
         assert asked == ["/a.png"]
-    assert corpus.tokens(1).image.read_bytes() == PICTURE.read_bytes()
+    assert corpus.tokens(1).images[0].path.read_bytes() == PICTURE.read_bytes()
 
 
 def _palette():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from finetune.chat.messages import Message
+from finetune.chat.messages import Attachment, Message
 from finetune.chat.template import TemplateFormat
 from finetune.chat.tokenizers import NativeTokenizer
 from finetune.config.schema import Reading
@@ -92,19 +92,19 @@ def test_long_conversations_follow_the_policy():
 def test_a_cut_spares_images_and_teaches_no_early_stop(codecs, texts, with_image, limit):
     codec = codecs["glm-4v"]
     messages = [
-        Message(("user", "assistant")[index % 2], text, images=["x.png"] * (index == 2 * with_image))
+        Message(("user", "assistant")[index % 2], text, images=[Attachment("x.png")] * (index == 2 * with_image))
         for index, text in enumerate(texts)
     ]
     (whole,) = codec.encode(messages)
-    fitting = [each for end in (2, 4, 6) for each in codec.encode(messages[:end]) if codec.length(each) <= limit]
-    assert cut_to_fit(whole, codec, limit, whole_turns=True) == (fitting[-1] if fitting else None)
-    if cut := cut_to_fit(whole, codec, limit, whole_turns=False):
+    fitting = [each for end in (2, 4, 6) for each in codec.encode(messages[:end]) if each.length <= limit]
+    assert cut_to_fit(whole, limit, whole_turns=True) == (fitting[-1] if fitting else None)
+    if cut := cut_to_fit(whole, limit, whole_turns=False):
         end = len(cut.input_ids)
         assert (cut.input_ids, cut.labels) == (whole.input_ids[:end], whole.labels[:end])
-        assert codec.length(cut) <= limit
+        assert cut.length <= limit
         assert cut.labels[-1] != -100
-        assert bool(cut.image) == (0 <= whole.image_at < end)
-        assert not whole.image_at < end < whole.image_at + 3 or not whole.image
+        assert cut.images == [image for image in whole.images if image.at + 1 < end]
+        assert not any(image.at <= end <= image.at + 1 for image in whole.images)
     else:
         assert not fitting
 

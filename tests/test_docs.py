@@ -29,7 +29,9 @@ def test_links_and_recipe_keys_exist():
         text = page.read_text()
         assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
         keys = set(re.findall(r"(?<![\w/.])((?:model|tune|lora|data|train|output)\.[a-z_]+)(?![\w.])", text))
-        assert {key for key in keys if not key.endswith((".py", ".jsonl", ".yaml"))} <= recipe_keys().keys(), page
+        assert {key for key in keys if not key.endswith((".py", ".md", ".jsonl", ".yaml"))} <= recipe_keys().keys(), (
+            page
+        )
 
 
 if __name__ == "__main__":

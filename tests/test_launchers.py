@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from finetune.runtime.launcher import free_port
+from tests.support.families import VISION_TYPES, write_data, write_family
 from tests.support.hooks import wait_for
 from tests.support.runs import REFERENCE, ROOT, arguments, assert_curve, expected, metrics, reference_settings, train
 
@@ -78,10 +79,31 @@ def test_the_deepspeed_command_on_a_folder_whose_code_must_not_run(tmp_path, ran
     assert (run / "adapter/adapter_model.safetensors").exists()
 
 
-@pytest.mark.parametrize("recipe", sorted(file.name for file in (ROOT / "recipes").iterdir()))
+LATER_RECIPES = {
+    "glm4_0414_lora.yaml": "glm4",
+    "glm41v_lora.yaml": "glm4v",
+    "glm_ocr_lora.yaml": "glm_ocr",
+    "glm45_air_lora.yaml": "glm4_moe",
+    "glm45v_lora.yaml": "glm4v_moe",
+    "glm47_flash_lora.yaml": "glm4_moe_lite",
+    "glm5_lora.yaml": "glm_moe_dsa",
+}
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param(file.name, marks=[pytest.mark.slow] * (file.name in LATER_RECIPES))
+        for file in sorted((ROOT / "recipes").iterdir())
+    ],
+)
 def test_every_shipped_recipe(tmp_path, recipe):
-    case = {"glm4v": "glm-4v", "glm4": "glm-4", "chatglm3": "chatglm3"}[recipe.split("_")[0]]
-    settings = {"model.path": REFERENCE / case / "model", "data.train": REFERENCE / case / "data.jsonl"}
+    if model_type := LATER_RECIPES.get(recipe):
+        write_family(tmp_path / "base", model_type)
+        settings = {"model.path": tmp_path / "base", "data.train": write_data(tmp_path, model_type in VISION_TYPES)[0]}
+    else:
+        case = {"glm4v": "glm-4v", "glm4": "glm-4", "chatglm3": "chatglm3"}[recipe.split("_")[0]]
+        settings = {"model.path": REFERENCE / case / "model", "data.train": REFERENCE / case / "data.jsonl"}
     train(tmp_path / "run", settings, recipe=recipe)
     first, _, last = metrics(tmp_path / "run")
     assert last["loss"] < first["loss"]

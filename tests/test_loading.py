@@ -53,13 +53,40 @@ def test_missing_unexpected_and_misshapen_tensors_are_all_named(tmp_path):
         (lambda folder: (folder / "tokenizer.model").unlink(), "tokenizer.model is missing"),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json:1: not valid JSON"),
         (lambda folder: edit_json(folder / "config.json", quantization_bit=4), "already quantized"),
-        (lambda folder: edit_json(folder / "config.json", model_type="mine"), "own code is never run"),
+        (lambda folder: edit_json(folder / "config.json", model_type="mine"), "trust_remote_code=true"),
     ],
 )
 def test_damaged_folders(tmp_path, damage, message):
     damage(folder := copy_of("glm-4", tmp_path))
     with pytest.raises(UserError, match=message):
         load_legacy(folder)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"config.json": {"model_type": "glm", "vision_config": {"a": 1}}}, "glm-edge-v.*GLM-4.1V"),
+        (
+            {"config.json": {"model_type": "glm4_moe", "quantization_config": {"quant_method": "fp8"}}},
+            r"\(fp8\).*16-bit",
+        ),
+        (
+            {"config.json": {"model_type": "glm4v", "text_config": {"quantization_config": {"quant_method": "awq"}}}},
+            "awq",
+        ),
+        ({"config.json": {"model_type": "chatglm", "pre_seq_len": 128}}, "P-tuning.*chatglm3-6b"),
+        ({"config.json": {"model_type": "chatglm", "_name_or_path": "THUDM/glm-4-voice-9b"}}, "speech.*glm-4-9b-chat"),
+        ({"config.json": {"model_type": "glmasr"}}, "speech.*GLM-4-9B-0414"),
+        ({"config.json": {"model_type": "glm_image"}}, "generates images.*GLM-4.1V"),
+        ({"model_index.json": {}}, "generates images.*GLM-4.1V"),
+        ({"config.json": {"model_type": "glm4"}, "q4.gguf": {}}, "GGUF.*16-bit"),
+    ],
+)
+def test_what_is_not_trained_is_refused_without_its_weights(tmp_path, files, message):
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    with pytest.raises(UserError, match=message):
+        open_model(tmp_path)
 
 
 class _Trap:

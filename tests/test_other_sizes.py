@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers import GlmConfig, GlmForCausalLM
 
 from demo.tiny_model import DECODER, write_model
-from finetune.chat.messages import Message
+from finetune.chat.messages import Attachment, Message
 from tests.support.oracle import encode_file, legacy_logits, legacy_loss, load_legacy, open_model, plain_curve
 from tests.support.runs import REFERENCE, assert_curve, tensors_in, train
 
@@ -85,7 +85,7 @@ def image_features(stored, pixels):
 def test_logits_with_an_image(folder, tmp_path):
     Image.radial_gradient("L").save(tmp_path / "image.png")
     pretrained, model = open_model(folder), load_legacy(folder)
-    tokens = pretrained.codec.prompt([Message("user", "What?", images=[tmp_path / "image.png"])])
+    tokens = pretrained.codec.prompt([Message("user", "What?", images=[Attachment(tmp_path / "image.png")])])
     logits, batch = legacy_logits(pretrained, model, tokens)
 
     native = as_native(folder, {"rope_type": "default", "rope_theta": 70000.0}).double()

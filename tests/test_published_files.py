@@ -1,12 +1,16 @@
 """The real tokenizers, templates, configs and weight indexes."""
 
 import json
+import re
 import shutil
 
 import pytest
 
-from finetune.chat.messages import Message
+from finetune.chat.messages import Attachment, Message
+from finetune.config.schema import ModelSection
 from finetune.errors import UserError
+from finetune.models.pretrained import Pretrained
+from finetune.models.registry import find_family
 from tests.support.oracle import open_model
 from tests.support.runs import REFERENCE
 
@@ -45,12 +49,12 @@ def test_token_vectors_and_prompts(published, name):
 
 def test_a_conversation_with_an_image(published):
     codec = open_model(published / "glm-4v-9b").codec
-    question = Message("user", "图中的狗是什么品种？", images=[REFERENCE / "glm-4v/images/0.png"])
+    question = Message("user", "图中的狗是什么品种？", images=[Attachment(REFERENCE / "glm-4v/images/0.png")])
     (tokens,) = codec.encode([question, Message("assistant", "图中是一只拉布拉多犬。")])
     prompt = numbers("151331 151333 151336 198 151339 151329 151340 98598 98992 100555 101052 101939 11314 151337")
     reply = numbers("198 111000 127102 98993 114571 98362 104343 1773 151336")
     assert (tokens.input_ids, tokens.labels) == (prompt + reply, [-100] * len(prompt) + reply)
-    assert codec.length(tokens) == len(tokens.input_ids) + 1599
+    assert tokens.length == len(tokens.input_ids) + 1599
 
 
 def test_only_the_text_model_encodes_the_newline_with_the_content(published):
@@ -93,6 +97,20 @@ def test_names_and_counts_on_the_meta_device(published, tmp_path, name, family, 
         assert index["metadata"]["total_size"] == 2 * parameters + 64
 
 
-def test_the_first_chatglm_is_refused(published):
-    with pytest.raises(UserError, match="another architecture"):
-        open_model(published / "chatglm-6b")
+def test_every_published_config_is_built_or_refused_by_name(published):
+    found = {}
+    for folder in (file.parent for file in published.glob("*/config.json")):
+        try:
+            family = find_family(folder, ModelSection(path=str(folder)))
+        except UserError as error:
+            found[folder.name] = re.search("first ChatGLM-6B.*Use zai-org/chatglm3-6b", str(error)) and "refused"
+            continue
+        model = Pretrained("", folder, family, family.load_config(folder), None).skeleton()
+        assert all(parameter.is_meta for parameter in model.parameters())
+        found[folder.name] = (family.name, sum(parameter.numel() for parameter in model.parameters()))
+        if family.name == "glm4v":
+            assert model.model.language_model.rotary_emb.inv_freq.shape == (32,)
+    assert [name for name, outcome in found.items() if not isinstance(outcome, tuple)] == ["chatglm-6b"]
+    assert found["chatglm-6b"] == "refused"
+    assert found["GLM-4.1V-9B-Thinking"] == ("glm4v", 10_292_777_472)
+    assert [found[name][0] for name in ("GLM-4.5", "GLM-5", "GLM-5.1", "GLM-5.2")] == ["glm4_moe", *["glm_moe_dsa"] * 3]

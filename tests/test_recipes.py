@@ -32,8 +32,15 @@ def load(text, *overrides):
 
 def test_defaults():
     recipe = portable(load(MINIMAL))
-    assert recipe["tune"] == {"language": "lora", "projector": "frozen", "vision": "frozen"}
-    assert recipe["lora"] == {"rank": 8, "alpha": 32, "dropout": 0, "targets": "all-linear", "init_from": None}
+    assert recipe["tune"] == {"language": "lora", "projector": "frozen", "vision": "frozen", "router": "frozen"}
+    assert recipe["lora"] == {
+        "rank": 8,
+        "alpha": 32,
+        "dropout": 0,
+        "targets": "all-linear",
+        "experts": False,
+        "init_from": None,
+    }
     assert recipe["train"] == {
         "epochs": 3,
         "steps": None,

@@ -37,7 +37,7 @@ def test_pixels_features_and_logits(case):
     for index, tokens in enumerate(rows):
         logits, batch = legacy_logits(pretrained, model, tokens)
         found[f"last_logits.{index}"] = logits[-1]
-        if tokens.image:
+        if tokens.images:
             found[f"pixels.{index}"] = batch.pixels[0]
             found[f"image_features.{index}"] = model.transformer.vision(batch.pixels)[0]
     torch.testing.assert_close(found, load_file(REFERENCE / name / "expected.safetensors"), **CLOSE)
@@ -55,7 +55,7 @@ def test_each_row_has_its_own_loss_when_packed(case):
 def test_transformers_generates_the_reference_text(case):
     name, pretrained, model, rows = case
     for tokens, row in zip(rows, expected(name)["rows"], strict=True):
-        if not tokens.image:
+        if not tokens.images:
             prompt = torch.tensor([row["input_ids"][: row["prompt_length"]]])
             stops = list(pretrained.codec.stop_ids)
             output = model.generate(prompt, max_new_tokens=8, do_sample=False, eos_token_id=stops)

@@ -45,7 +45,6 @@ class RoleFormat:
             # The header and the content are encoded in separate calls, as the model's own code does.
             tokens.add(self.tokenizer.encode(f"{message.metadata}\n"), supervised=replying)
             if message.images:
-                tokens.image, tokens.image_at = message.images[0], len(tokens.input_ids)
                 tokens.add(self.image_ids)
             tokens.add(self.tokenizer.encode(self._content(message)), supervised=replying)
         return tokens

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from finetune.chat.images import ImageInput
-from finetune.chat.messages import NO_LOSS, UNLIMITED, ChatFormat, Message, RowError, Tokens
+from finetune.chat.image_inputs import ImageInput
+from finetune.chat.messages import NO_LOSS, UNLIMITED, ChatFormat, Message, PlacedImage, RowError, Tokens
 from finetune.chat.tokenizers import Tokenizer
 from finetune.errors import UserError
 
@@ -23,10 +23,21 @@ class ChatCodec:
     """The most tokens that the model takes."""
 
     def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
-        return self._format_for(messages).encode(messages, limit)
+        sequences = self._format_for(messages).encode(messages, limit)
+        if any(message.images for message in messages):
+            images = self.prompt(messages).images
+            for tokens in sequences:
+                # A sequence may end before the last images.
+                tokens.images = [image._replace(at=at) for image, at in zip(images, self._places(tokens), strict=False)]
+        return sequences
 
     def prompt(self, messages: Sequence[Message]) -> Tokens:
-        return self._format_for(messages).prompt(messages)
+        tokens = self._format_for(messages).prompt(messages)
+        if self.images and (paths := [image.path for message in messages for image in message.images]):
+            if len(places := self._places(tokens)) != len(paths):
+                raise RowError("the chat template does not give each image one image token. Check model.chat_template.")
+            tokens.images = [PlacedImage(p, at, self.images.vectors(p)) for p, at in zip(paths, places, strict=True)]
+        return tokens
 
     def document(self, text: str, limit: int) -> Iterator[Tokens]:
         """Plain text in pieces of at most `limit` tokens. Only the last one teaches the end of a text."""
@@ -42,9 +53,8 @@ class ChatCodec:
             opening, body = prefix or ids[start - 1 : start], ids[start : start + room]
             yield Tokens([*opening, *body], [NO_LOSS] * len(opening) + body)
 
-    def length(self, tokens: Tokens) -> int:
-        """The length that the decoder sees, an image's vectors included."""
-        return len(tokens.input_ids) + (self.images.added_tokens if self.images and tokens.image else 0)
+    def _places(self, tokens: Tokens) -> list[int]:
+        return [index for index, token in enumerate(tokens.input_ids) if self.images and token == self.images.token]
 
     def _format_for(self, messages: Sequence[Message]) -> ChatFormat:
         if not self.format:
@@ -54,9 +64,13 @@ class ChatCodec:
             )
         count = sum(len(message.images) for message in messages)
         if count and not self.images:
-            raise RowError("it has an image, but this model takes only text. Use a vision model, or remove the image.")
-        if count > 1:
-            raise RowError(f"it has {count} images, but this model takes one in a conversation. Split the row.")
+            raise RowError(
+                "it has an image, but this model takes only text. Remove it, or use a vision model's built-in code."
+            )
+        if self.images and count > self.images.most:
+            raise RowError(
+                f"it has {count} images, but this model takes one in a conversation. Split the row, or use GLM-4.1V."
+            )
         return self.format
 
 

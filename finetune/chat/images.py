@@ -1,22 +1,43 @@
-"""From an image file to the pixels, and the places in a sequence, that glm-4v-9b expects."""
+"""Image files, as a viewer shows them."""
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from finetune.chat.messages import RowError
 
-_MEAN = np.array([0.48145466, 0.4578275, 0.40821073], dtype=np.float32)
-_STD = np.array([0.26862954, 0.26130258, 0.27577711], dtype=np.float32)
-PLACEHOLDER_IDS = 3
 MOST_PIXELS = 120_000_000
+_QUARTER_TURNS = (5, 6, 7, 8)
 
 
 def open_image(path: Path, name: str | None = None) -> Image.Image:
-    """The picture as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
+    """Upright, in 8-bit RGB, and on white where it is transparent. `name` is what an error calls it."""
+    with _opened(path, name) as stored:
+        ImageOps.exif_transpose(stored, in_place=True)
+        image = _in_8_bits(stored) if stored.mode.startswith(("I", "F")) else stored
+        if not image.has_transparency_data:
+            return image.convert("RGB")
+        image, page = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        page.paste(image, mask=image)
+        return page
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """The width and height that `open_image` gives."""
+    with _opened(path) as stored:
+        # Pillow turns a TIFF by itself when it loads it, and then removes the tag.
+        if stored.format == "TIFF":
+            stored.load()
+        is_turned = stored.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        return (stored.height, stored.width) if is_turned else stored.size
+
+
+@contextmanager
+def _opened(path: Path, name: str | None = None) -> Iterator[Image.Image]:
     name = name or f"the image {str(path)!r}"
     try:
         with (
@@ -26,13 +47,7 @@ def open_image(path: Path, name: str | None = None) -> Image.Image:
             # So far only the header has been read.
             if stored.width * stored.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            ImageOps.exif_transpose(stored, in_place=True)
-            image = _in_8_bits(stored) if stored.mode.startswith(("I", "F")) else stored
-            if not image.has_transparency_data:
-                return image.convert("RGB")
-            image, page = image.convert("RGBA"), Image.new("RGB", image.size, "white")
-            page.paste(image, mask=image)
-            return page
+            yield stored
     except Image.DecompressionBombError as error:
         raise RowError(f"{name} has over {MOST_PIXELS:,} pixels. Scale it down.") from error
     except Exception as error:
@@ -49,34 +64,3 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     elif image.mode == "F" and values.max() <= 1:
         values = values * 255
     return Image.fromarray(values.clip(0, 255).astype(np.uint8))
-
-
-@dataclass(frozen=True)
-class ImageInput:
-    """Every image is resized to one square, and becomes `patches` vectors between an opening and a closing one."""
-
-    size: int
-    patches: int
-
-    @property
-    def vectors(self) -> int:
-        return self.patches + 2
-
-    @property
-    def added_tokens(self) -> int:
-        """How much longer a sequence gets when the vectors replace the placeholder ids."""
-        return self.vectors - PLACEHOLDER_IDS
-
-    def pixels(self, path: Path) -> np.ndarray:
-        """Normalised float32 values, [3, size, size]."""
-        image = open_image(path).resize((self.size, self.size), Image.Resampling.BICUBIC)
-        return ((np.asarray(image, dtype=np.float32) / 255 - _MEAN) / _STD).transpose(2, 0, 1)
-
-    def origins(self, length: int, image_at: int) -> np.ndarray:
-        """For each place in the expanded sequence, the index that it had before.
-
-        This is its position too: all the patches share the position of the middle placeholder.
-        """
-        repeats = np.ones(length, dtype=np.int64)
-        repeats[image_at + 1] = self.patches
-        return np.repeat(np.arange(length), repeats)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from finetune.config.schema import Role
 from finetune.errors import UserError
@@ -23,6 +23,19 @@ class Call:
     arguments: dict[str, Any]
 
 
+class Attachment(NamedTuple):
+    path: Path
+    offset: int = 0
+    """How many characters of the message come before the image."""
+
+
+class PlacedImage(NamedTuple):
+    path: Path
+    at: int
+    """The index of the id that stands for its vectors."""
+    vectors: int
+
+
 @dataclass(frozen=True)
 class Message:
     role: Role
@@ -31,7 +44,7 @@ class Message:
     """GLM-4's way to write a call: the tool's name here, and its arguments as the content."""
     tools: Sequence[dict[str, Any]] = ()
     """Definitions, as OpenAI writes them."""
-    images: Sequence[Path] = ()
+    images: Sequence[Attachment] = ()
     calls: Sequence[Call] = ()
     """Made after the content."""
     reasoning: str = ""
@@ -41,6 +54,12 @@ class Message:
     def supervised(self) -> bool:
         return self.role == "assistant" and self.has_loss
 
+    @property
+    def thinks(self) -> bool:
+        """Whether it has reasoning, apart or in tags."""
+        thought, tag, _ = self.content.partition("</think>")
+        return bool(self.reasoning.strip() or (tag and thought.replace("<think>", "").strip()))
+
 
 @dataclass
 class Tokens:
@@ -48,13 +67,16 @@ class Tokens:
 
     input_ids: list[int] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
-    image: Path | None = None
-    image_at: int = -1
-    """The index of the first of the image's placeholder ids."""
+    images: list[PlacedImage] = field(default_factory=list)
 
     def add(self, ids: Sequence[int], *, supervised: bool = False) -> None:
         self.input_ids += ids
         self.labels += ids if supervised else [NO_LOSS] * len(ids)
+
+    @property
+    def length(self) -> int:
+        """What the decoder sees, the images' vectors included."""
+        return len(self.input_ids) + sum(image.vectors - 1 for image in self.images)
 
     @property
     def supervised(self) -> int:

@@ -1,46 +1,75 @@
 """Labels for a conversation that a template renders, which match what generation will do."""
 
 from collections.abc import Collection, Sequence
+from itertools import accumulate, groupby
 
 from finetune.chat.jinja import Template, Turn
 from finetune.chat.messages import NO_LOSS, UNLIMITED, Message, RowError, Tokens
 from finetune.chat.tokenizers import Memo, Tokenizer
+from finetune.config.schema import Thinking
 
 _PARTS = {"content": "text", "metadata": "tool call", "tool_calls": "tool call", "tools": "tools"}
 
 
 class TemplateFormat:
-    """A reply is everything after the generation prompt, up to and including the first stop token."""
+    """A reply is everything after the generation prompt, up to and including the token that ends the turn."""
 
-    def __init__(self, tokenizer: Tokenizer, source: str, stop_ids: Collection[int]) -> None:
-        self._tokenizer, self._template, self._stop_ids = tokenizer, Template(tokenizer, source), stop_ids
+    def __init__(self, tokenizer: Tokenizer, source: str, stop_ids: Sequence[int], thinking: Thinking = True) -> None:
+        self._tokenizer, self._template, self._thinking = tokenizer, Template(tokenizer, source, thinking), thinking
+        # GLM-4.1V also stops at </answer>. A server that knows only the usual stop tokens needs one after it.
+        self._stop_ids = [token for token in stop_ids if token != tokenizer.controls.get("</answer>")] or stop_ids
         self._known_to_render: set[tuple[str, str]] = set()
         self.keeps_reasoning = self._template.keeps_reasoning
 
     def prompt(self, messages: Sequence[Message]) -> Tokens:
         turns = [self._template.turn(message) for message in self._template.adapt(messages)]
         tokens = Tokens()
-        tokens.add(self._ids(turns, {}, generation_prompt=True))
+        tokens.add(self._ids(turns, {}, thinks=bool(self._thinking), generation_prompt=True))
         return tokens
 
     def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
+        """One sequence if the template leaves every reply as the model wrote it. Otherwise, one for each user turn."""
         messages = self._template.adapt(messages)
         turns = [self._template.turn(message) for message in messages]
         self._check_nothing_is_dropped(turns)
         memo: Memo = {}
-        if messages[-1].supervised:
-            shared = self._ending_in_reply(turns, memo)
+        replies = [index for index, message in enumerate(messages) if message.supervised]
+        questions = list(accumulate(message.role == "user" for message in messages))
+        rounds = [list(group) for _, group in groupby(replies, questions.__getitem__)]
+
+        def thinks(indices: list[int]) -> bool:
+            return any(messages[index].thinks for index in indices) if self._thinking == "mixed" else self._thinking
+
+        if len(set(map(thinks, rounds))) == 1:
+            whole = self._sequences(turns, replies, thinks(replies), memo, limit)
+            if len(whole) == 1 or len(rounds) == 1:
+                return whole
+        sequences = []
+        for indices in rounds:
+            sequences += self._sequences(turns[: indices[-1] + 1], indices, thinks(indices), memo, limit)
+            if len(sequences[-1].input_ids) > limit:
+                break
+        return sequences
+
+    def _sequences(self, turns: list[Turn], replies: list[int], thinks: bool, memo: Memo, limit: int) -> list[Tokens]:
+        """All the turns with loss on `replies`, after a sequence for each of those that the template rewrites there."""
+        if replies[-1] == len(turns) - 1:
+            shared, replies = self._ending_in_reply(turns, memo, thinks), replies[:-1]
         else:
             shared = Tokens()
-            shared.add(self._ids(turns, memo))
+            shared.add(self._ids(turns, memo, thinks=thinks))
         apart = []
-        for index, message in enumerate(messages[:-1]):
-            if message.supervised:
-                turn = self._ending_in_reply(turns[: index + 1], memo)
-                if not self._mark(turn, shared, goes_on=messages[index + 1].role == "assistant"):
-                    apart.append(turn)
-                if len(turn.input_ids) > limit:
-                    break
+        for index in replies:
+            turn = self._ending_in_reply(turns[: index + 1], memo, thinks)
+            goes_on = turns[index + 1]["role"] == "assistant"
+            # GLM-5.1 writes an earlier reply that has no reasoning as it would with thinking off. That loses nothing.
+            if not self._mark(turn, shared, goes_on) and not (
+                self._template.has_switch
+                and self._mark(self._ending_in_reply(turns[: index + 1], memo, False), shared, goes_on)
+            ):
+                apart.append(turn)
+            if len(turn.input_ids) > limit:
+                break
         return [*apart, shared] if shared.supervised else apart
 
     def _check_nothing_is_dropped(self, turns: list[Turn]) -> None:
@@ -60,11 +89,15 @@ class TemplateFormat:
                         )
                     self._known_to_render.add((role, key))
 
-    def _ending_in_reply(self, turns: list[Turn], memo: Memo) -> Tokens:
+    def _ending_in_reply(self, turns: list[Turn], memo: Memo, thinks: bool) -> Tokens:
         """A conversation that ends in an assistant turn, with that turn supervised."""
-        ids = self._ids(turns, memo)
-        start = _common_start(self._ids(turns[:-1], memo, generation_prompt=True), ids)
-        if start in (0, len(ids)):
+        ids = self._ids(turns, memo, thinks=thinks)
+        prompt = self._ids(turns[:-1], memo, thinks=thinks, generation_prompt=True)
+        if ids[: len(prompt)] != prompt and self._template.has_switch:
+            # GLM-4.7 writes a reply that has no reasoning after the prompt that turns thinking off.
+            other = self._ids(turns[:-1], memo, thinks=False, generation_prompt=True)
+            prompt = other if ids[: len(other)] == other else prompt
+        if (start := _common_start(prompt, ids)) in (0, len(ids)):
             raise RowError("the model's chat template gives a reply no place after its prompt. Check the roles' order.")
         end = min((ids.index(stop, start) + 1 for stop in set(self._stop_ids).intersection(ids[start:])), default=None)
         if end is None:
@@ -72,12 +105,12 @@ class TemplateFormat:
             end = len(ids)
         return Tokens(ids, [NO_LOSS] * start + ids[start:end] + [NO_LOSS] * (len(ids) - end))
 
-    def _mark(self, turn: Tokens, shared: Tokens, *, goes_on: bool) -> bool:
+    def _mark(self, turn: Tokens, shared: Tokens, goes_on: bool) -> bool:
         """Supervise an earlier turn inside the whole conversation, if the template left it there as it was."""
         last = next(index for index in reversed(range(len(turn.labels))) if turn.labels[index] != NO_LOSS)
         start = last + 1 - turn.supervised
         # The role that follows decides which token ends the turn, and a second reply follows with no stop at all.
-        endings = self._tokenizer.controls.values() if goes_on else self._stop_ids
+        endings: Collection[int] = self._tokenizer.controls.values() if goes_on else self._stop_ids
         if (
             shared.input_ids[:last] != turn.input_ids[:last]
             or last >= len(shared.input_ids)
@@ -94,8 +127,9 @@ class TemplateFormat:
         candidates = [next_role, self._tokenizer.eos, *self._stop_ids]
         return next(token for token in candidates if token is not None and token in self._stop_ids)
 
-    def _ids(self, turns: list[Turn], memo: Memo, *, generation_prompt: bool = False) -> list[int]:
-        return self._tokenizer.encode_pieces(self._template.pieces(turns, generation_prompt=generation_prompt), memo)
+    def _ids(self, turns: list[Turn], memo: Memo, *, thinks: bool, generation_prompt: bool = False) -> list[int]:
+        text = self._template.render(turns, thinks=thinks, generation_prompt=generation_prompt)
+        return self._tokenizer.encode_pieces(self._template.pieces(text), memo)
 
 
 def _common_start(first: list[int], second: list[int]) -> int:

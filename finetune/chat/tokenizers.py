@@ -29,6 +29,7 @@ _GLM4_SPLIT = (
 # tiktoken's regular expression overflows its stack on a million blanks in a row, so such a run is cut.
 _MOST_BLANKS = 100_000
 _BLANKS = re.compile(r"\s{64,}")
+_REPLY_TAGS = "<think></think><answer></answer>"
 # No file lists these: the ChatGLM tokenizer numbers them on from SentencePiece's last id.
 _CHATGLM_CONTROLS = (
     *("[MASK]", "[gMASK]", "[sMASK]", "sop", "eop"),
@@ -188,7 +189,7 @@ class NativeTokenizer(Tokenizer):
 def _is_control(token: AddedToken, template: str) -> bool:
     """GLM-4.5 does not mark `<|image|>` or `<tool_call>` as special, although they are structure."""
     is_tag = token.content.startswith("<") and token.content.endswith(">")
-    return token.special or (is_tag and (token.content.startswith("<|") or token.content in template))
+    return token.special or (is_tag and (token.content.startswith("<|") or token.content in template + _REPLY_TAGS))
 
 
 def _like(token: AddedToken, spelling: str) -> AddedToken:

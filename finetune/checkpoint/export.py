@@ -71,7 +71,11 @@ def _write_adapter(
         dtype = next(dtype for name, dtype in DTYPES.items() if name == checkpoint.manifest.progress.precision)
         if not specs:
             config["target_modules"] = NO_TARGETS
-        specs |= {name: TensorSpec(base.specs[stored].shape, dtype) for name, stored in stored_names.items()}
+        for name, stored in stored_names.items():
+            # What was not trained stays as it is: a router's bias must not be rounded.
+            specs[name] = (
+                TensorSpec(base.specs[stored].shape, dtype) if tuned.is_changed(stored) else base.specs[stored]
+            )
     tensors = (
         tuned.tensor(stored_names[name], spec.dtype) if name in stored_names else read_whole(checkpoint, name)
         for name, spec in specs.items()

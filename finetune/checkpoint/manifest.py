@@ -31,6 +31,11 @@ class Data(BaseModel):
     seed: int
 
 
+class AdaptedParameter(BaseModel):
+    name: str
+    experts: int
+
+
 class Adapter(BaseModel):
     config: dict[str, Any]
     """peft's `adapter_config.json`."""
@@ -38,6 +43,11 @@ class Adapter(BaseModel):
     """The factor on B @ A in each LoRA layer."""
     transposed: list[str]
     """The LoRA layers whose base weight is stored as [in, out]."""
+    parameters: dict[str, AdaptedParameter] = {}
+    """The LoRA layers that adapt a bare parameter, such as fused experts, and not their own weight."""
+
+    def weight_of(self, module: str) -> str:
+        return self.parameters[module].name if module in self.parameters else f"{module}.weight"
 
 
 class Identity(BaseModel):

@@ -1,10 +1,14 @@
 """The base's tensors with a checkpoint's changes in them, one tensor at a time."""
 
+from collections.abc import Iterator
+from functools import lru_cache
+
 import torch
 
 from finetune.checkpoint.shards import Checkpoint
+from finetune.models.experts import Piece, piece_of
 from finetune.models.weights import StoredWeights
-from finetune.storage.tensors import read_whole, scratch
+from finetune.storage.tensors import TensorSource, read_whole, scratch
 
 _PIECE_ELEMENTS = 1 << 22
 
@@ -17,32 +21,63 @@ class TunedWeights:
         identity = checkpoint.manifest.identity
         self._adapter = identity.adapter
         self._model_names = {stored: name for name, names in identity.base.stored_as.items() for stored in names}
+        adapter = self._adapter
+        self._adapted = {adapter.weight_of(module): module for module in adapter.scales} if adapter else {}
 
     def model_name(self, stored_name: str) -> str:
         return self._model_names.get(stored_name, stored_name)
 
+    def is_changed(self, stored_name: str) -> bool:
+        return any(name in self._checkpoint.specs or name in self._adapted for name, _ in self._places(stored_name))
+
     def tensor(self, stored_name: str, dtype: torch.dtype) -> torch.Tensor:
         """Worked out in fp32 a few rows at a time, and rounded to `dtype` once."""
-        name = self.model_name(stored_name)
-        module = name.removesuffix(".weight")
-        scale = self._adapter.scales.get(module) if self._adapter else None
-        if scale is None and name not in self._checkpoint.specs:
-            return read_whole(self._base, stored_name).to(dtype)
-        source, key = (self._checkpoint, name) if name in self._checkpoint.specs else (self._base, stored_name)
+        for name, piece in self._places(stored_name):
+            if name in self._checkpoint.specs or name in self._adapted:
+                return self._changed(stored_name, name, piece, dtype)
+        return read_whole(self._base, stored_name).to(dtype)
+
+    def _places(self, stored_name: str) -> Iterator[tuple[str, Piece | None]]:
+        """Where the model may hold a stored tensor: as it is, or inside a fused one."""
+        yield self.model_name(stored_name), None
+        if piece := piece_of(stored_name):
+            yield self.model_name(piece.fused), piece
+
+    def _changed(self, stored_name: str, name: str, piece: Piece | None, dtype: torch.dtype) -> torch.Tensor:
         spec = self._base.specs[stored_name]
+        source: TensorSource = self._base
+        key, offset = stored_name, 0
+        if name in self._checkpoint.specs:
+            source, key = self._checkpoint, name
+            offset = (piece.expert * piece.blocks + piece.block) * spec.numel if piece else 0
         result = scratch(spec.shape, dtype)
-        rows = result.view(-1, spec.shape[-1] if spec.shape else 1)
-        left, right = self._factors(module, scale) if scale is not None else (None, None)
-        width = rows.shape[1]
-        for start in range(0, len(rows), count := max(_PIECE_ELEMENTS // width, 1)):
-            stop = min(start + count, len(rows))
-            piece = scratch([stop - start, width], torch.float32)
-            piece.view(-1).copy_(source.read(key, start * width, stop * width))
-            rows[start:stop] = piece if left is None or right is None else piece.addmm_(left[start:stop], right)
+        width = spec.shape[-1] if spec.shape else 1
+        # A file that stores the experts fused has one matrix for each of them.
+        matrices = result.view(spec.shape[0] if len(spec.shape) == 3 and name in self._adapted else 1, -1, width)
+        for index, rows in enumerate(matrices):
+            left, right = (
+                self._factors(name, piece.expert if piece else index) if name in self._adapted else (None, None)
+            )
+            if piece and left is not None:
+                left = left.chunk(piece.blocks)[piece.block]
+            for start in range(0, len(rows), count := max(_PIECE_ELEMENTS // width, 1)):
+                stop, first = min(start + count, len(rows)), offset + index * rows.numel()
+                part = scratch([stop - start, width], torch.float32)
+                part.view(-1).copy_(source.read(key, first + start * width, first + stop * width))
+                rows[start:stop] = part if left is None or right is None else part.addmm_(left[start:stop], right)
         return result
 
-    def _factors(self, module: str, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
-        """Two matrices whose product is what LoRA adds to the stored weight."""
-        a, b = (read_whole(self._checkpoint, f"{module}.lora_{side}.weight") for side in "AB")
-        transposed = self._adapter and module in self._adapter.transposed
-        return (a.T * scale, b.T) if transposed else (b * scale, a)
+    def _factors(self, name: str, expert: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Two matrices whose product is what LoRA adds to the stored weight, or to one expert's."""
+        assert self._adapter
+        module = self._adapted[name]
+        (a, b), scale = self._pair(module), self._adapter.scales[module]
+        if adapted := self._adapter.parameters.get(module):
+            # peft lays A out by expert, and B by rank.
+            a, b = a.chunk(adapted.experts)[expert], b[:, expert :: adapted.experts]
+        return (a.T * scale, b.T) if module in self._adapter.transposed else (b * scale, a)
+
+    # Every expert of a layer takes its factors from the same two tensors.
+    @lru_cache(maxsize=2)  # noqa: B019
+    def _pair(self, module: str) -> list[torch.Tensor]:
+        return [read_whole(self._checkpoint, f"{module}.lora_{side}.weight") for side in "AB"]

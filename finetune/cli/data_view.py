@@ -25,7 +25,7 @@ def as_json(prepared: Prepared, show: int) -> dict[str, Any]:
     shared, shared_examples = shared_rows(train, evaluation) if evaluation else (0, [])
     examples = [
         {"conversation": number, "place": train.place_of(sequence), "input_ids": tokens.input_ids}
-        | {"labels": tokens.labels, "image": tokens.image and str(tokens.image)}
+        | {"labels": tokens.labels, "images": [str(image.path) for image in tokens.images]}
         for number, sequence, tokens in _first(train, show)
     ]
     return figures(train) | {
@@ -53,8 +53,8 @@ def _problems(prepared: Prepared) -> list[str]:
 def print_conversations(console: Console, corpus: Corpus, codec: "ChatCodec", count: int) -> None:
     """The mark is in a margin, where no text can imitate it."""
     for number, sequence, tokens in _first(corpus, count):
-        counts = f"{counted(codec.length(tokens), 'token')}, {tokens.supervised:,} supervised"
-        image = f", image {tokens.image}" if tokens.image else ""
+        counts = f"{counted(tokens.length, 'token')}, {tokens.supervised:,} supervised"
+        image = "".join(f", image {each.path}" for each in tokens.images)
         console.print(printable(f"Conversation {number}, {corpus.place_of(sequence)}: {counts}{image}"), style="bold")
         for has_loss, pairs in groupby(zip(tokens.input_ids, tokens.labels, strict=True), lambda p: p[1] != NO_LOSS):
             for line in _spelt([token for token, _ in pairs], codec).split():
@@ -94,7 +94,7 @@ def _describe(name: str, found: dict[str, Any], *, with_sources: bool) -> list[t
         lines += [(name, source["path"] + extras), ("  format", formats)]
     counts = [f"{found['rows']:,}"]
     counts += [f"{found['conversations']:,} conversations in an epoch"] * (found["conversations"] != found["rows"])
-    counts += [f"{found['images']:,} with an image"] * bool(found["images"])
+    counts += [counted(found["images"], "image")] * bool(found["images"])
     counts += [f"{found[key]:,} {key}" for key in ("dropped", "cut") if with_sources]
     lines += [
         ("  rows", ", ".join(counts)),

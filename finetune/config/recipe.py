@@ -82,7 +82,7 @@ def _missing_files(recipe: Recipe) -> dict[str, str]:
         files["lora.init_from"] = recipe.lora.init_from / "adapter_config.json"
     problems = {key: absent("file", path) for key, path in files.items() if path and not path.is_file()}
     model = expand_home(recipe.model.path)
-    if not model.is_dir() and not HUB_ID.fullmatch(recipe.model.path):
+    if not model.is_dir() and model.suffix != ".gguf" and not HUB_ID.fullmatch(recipe.model.path):
         problems["model.path"] = absent("folder", model) + " Give a model folder, or a hub id (owner/name)."
     if recipe.data.image_folder and not recipe.data.image_folder.is_dir():
         problems["data.image_folder"] = absent("folder", recipe.data.image_folder)

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Precision = Literal["bf16", "fp16", "fp32"]
-Part = Literal["language", "projector", "vision"]
+Part = Literal["language", "projector", "vision", "router"]
+Thinking = bool | Literal["mixed"]
 Mode = Literal["lora", "full", "frozen"]
 ALL_LINEAR = "all-linear"
 Column = Literal[
@@ -103,6 +104,12 @@ class ModelSection(Section):
     """The model's family, for a folder that does not tell: `chatglm2` or `chatglm3`, say."""
     chat_template: Location | None = None
     """A Jinja file that replaces the model's chat format, or gives a base model one."""
+    thinking: Thinking = True
+    """`false` renders with thinking off, and leaves reasoning out. `mixed` does so for replies without reasoning."""
+    max_pixels: Count = 1_254_400
+    """GLM-4.1V and later: a larger image is scaled down to this area. Each 784 pixels are a token."""
+    trust_remote_code: bool = False
+    """Run the model folder's own Python code, in place of the built-in implementation."""
 
 
 class TuneSection(Section):
@@ -112,6 +119,8 @@ class TuneSection(Section):
     """The same, for the modules between the vision tower and the decoder."""
     vision: Mode = "frozen"
     """The same, for the vision tower."""
+    router: Literal["full", "frozen"] = "frozen"
+    """`full` or `frozen`, for the routers of a mixture of experts."""
 
     def mode(self, part: Part) -> Mode:
         return getattr(self, part)
@@ -126,6 +135,8 @@ class LoraSection(Section):
     """Dropout on the adapter's input."""
     targets: Targets = "all-linear"
     """`all-linear` (all but the output head), or names of linear layers inside the parts set to `lora`."""
+    experts: bool = False
+    """Adapt the routed experts too."""
     init_from: Location | None = None
     """A PEFT adapter folder to continue. Its own rank, alpha and targets apply."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from finetune.chat.images import ImageInput
+from finetune.chat.image_inputs import ImageInput, Pixels
 from finetune.chat.messages import NO_LOSS, Tokens
 
 # What a rank with nothing to do runs, so that it still takes part in every collective.
@@ -19,12 +19,14 @@ class Batch:
 
     input_ids: torch.Tensor
     positions: torch.Tensor
+    """[axes, tokens]. Only the later vision models have more than one axis."""
     lengths: list[int]
     """Of each sequence. They stay on the host, where attention is split by them."""
     predicting: torch.Tensor
     """The places whose next token is supervised."""
     targets: torch.Tensor
     pixels: torch.Tensor | None = None
+    image_grids: torch.Tensor | None = None
     image_places: torch.Tensor | None = None
     """The places that image vectors take. Empty when `pixels` is only a stand-in."""
 
@@ -37,27 +39,45 @@ def collate(sequences: Sequence[Tokens], images: ImageInput | None, *, stand_in_
     """With `stand_in_image`, a batch without images gets a blank one, which goes through the tower and no further."""
     ids, labels, positions, pixels = [], [], [], []
     image_places: list[int] = []
-    offset = 0
+    offset, axes, margin = (0, images.axes, images.margin) if images else (0, 1, 0)
     for tokens in sequences or [_IDLE]:
-        origins = np.arange(len(tokens.input_ids))
-        if images and tokens.image:
-            origins = images.origins(len(tokens.input_ids), tokens.image_at)
-            pixels.append(images.pixels(tokens.image))
-            image_places += range(offset + tokens.image_at, offset + tokens.image_at + images.vectors)
-        ids.append(np.array(tokens.input_ids)[origins])
-        labels.append(np.append(np.array(tokens.labels)[origins][1:], NO_LOSS))
-        positions.append(origins)
-        offset += len(origins)
+        repeats = np.ones(len(tokens.input_ids), dtype=np.int64)
+        for image in tokens.images:
+            repeats[image.at] = image.vectors
+            start = offset + repeats[: image.at].sum()
+            image_places += range(start - margin, start + image.vectors + margin)
+        own = [images.pixels(image.path) for image in tokens.images] if images else []
+        ids.append(np.repeat(tokens.input_ids, repeats))
+        labels.append(np.append(np.repeat(tokens.labels, repeats)[1:], NO_LOSS))
+        positions.append(_positions(tokens, own, axes))
+        pixels += own
+        offset += tokens.length
     if images and stand_in_image and not pixels:
-        pixels.append(np.zeros((3, images.size, images.size), dtype=np.float32))
+        pixels.append(images.pixels(None))
     next_labels = np.concatenate(labels)
     predicting = np.flatnonzero(next_labels != NO_LOSS)
-    return Batch(
+    batch = Batch(
         input_ids=torch.from_numpy(np.concatenate(ids)),
-        positions=torch.from_numpy(np.concatenate(positions)),
-        lengths=[len(origins) for origins in positions],
+        positions=torch.from_numpy(np.concatenate(positions, axis=1)),
+        lengths=list(map(len, ids)),
         predicting=torch.from_numpy(predicting),
         targets=torch.from_numpy(next_labels[predicting]),
-        pixels=torch.from_numpy(np.stack(pixels)) if pixels else None,
-        image_places=torch.tensor(image_places, dtype=torch.int64) if pixels else None,
     )
+    if not pixels:
+        return batch
+    return replace(
+        batch,
+        pixels=torch.from_numpy(np.concatenate([each.values for each in pixels])),
+        image_grids=torch.tensor([each.grid for each in pixels]),
+        image_places=torch.tensor(image_places, dtype=torch.int64),
+    )
+
+
+def _positions(tokens: Tokens, pixels: Sequence[Pixels], axes: int) -> np.ndarray:
+    """Text counts on along every axis. After an image it goes on from the image's largest position."""
+    pieces, done, position = [], 0, 0
+    for image, found in zip(tokens.images, pixels, strict=True):
+        pieces.append(np.tile(position + np.arange(image.at - done), (axes, 1)))
+        pieces.append(position + image.at - done + found.positions)
+        done, position = image.at + 1, pieces[-1].max() + 1
+    return np.concatenate([*pieces, np.tile(position + np.arange(len(tokens.input_ids) - done), (axes, 1))], axis=1)

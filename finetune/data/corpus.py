@@ -57,7 +57,7 @@ class Corpus:
         self._entries = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
         self.lengths: np.ndarray = column_of(pool.table, "length")[self._entries]
         self.supervised: np.ndarray = column_of(pool.table, "supervised")[self._entries]
-        self.has_image: np.ndarray = column_of(pool.table, "image_at")[self._entries] >= 0
+        self.images: np.ndarray = column_of(pool.table, "image_count")[self._entries]
         self._first_sequence = np.append(np.flatnonzero(pool.opens[self._entries] != GOES_ON), len(self._entries))
 
     def __len__(self) -> int:

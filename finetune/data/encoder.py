@@ -51,7 +51,7 @@ class Encoder:
         return min(self.data.max_length, self.codec.context or self.data.max_length)
 
     def __call__(self, chunk: Chunk) -> Encoded:
-        table, findings = TableBuilder(self.codec), Findings()
+        table, findings = TableBuilder(), Findings()
         pictures = Pictures(chunk.folder, self.reading, self.image_store)
         for record in chunk.records:
             place = Place(chunk.file, record.line, record.row)
@@ -81,7 +81,7 @@ class Encoder:
             pieces = [[tokens] for tokens in self.codec.document(row.document, self.max_length)]
             return pieces, events.SPLIT * (len(pieces) > 1)
         whole = self.codec.encode(_supervised(row.messages, self.data), self.max_length)
-        if (length := max(map(self.codec.length, whole))) <= self.max_length:
+        if (length := max(tokens.length for tokens in whole)) <= self.max_length:
             return [whole], ""
         if self.data.overlong == "error":
             raise RowError(
@@ -89,13 +89,13 @@ class Encoder:
                 "Shorten it, raise data.max_length if the model's context allows, or change data.overlong."
             )
         turns = self.data.overlong == "turns"
-        cut = [each for tokens in whole if (each := cut_to_fit(tokens, self.codec, self.max_length, whole_turns=turns))]
+        cut = [each for tokens in whole if (each := cut_to_fit(tokens, self.max_length, whole_turns=turns))]
         return ([cut], events.CUT_TO_TURNS if turns else events.TRUNCATED) if cut else ([], events.DROPPED)
 
     def _remarks(self, row: Row) -> list[str]:
         remarks = []
         if self.codec.format and not self.codec.format.keeps_reasoning and any(m.reasoning for m in row.messages):
-            remarks.append("reasoning is left out, because the model's chat format has no place for it")
+            remarks.append("reasoning is left out, because thinking is off or the chat format has no place for it")
         texts = (row.document, *(message.content for message in row.messages))
         if not all(unicodedata.is_normalized("NFC", text) for text in texts):
             remarks.append("the text is not in Unicode's usual form (separate accents, say), and is kept so")
@@ -128,6 +128,6 @@ def _digest(conversations: list[list[Tokens]], pictures: Pictures) -> int:
     digest = hashlib.sha256()
     for tokens in (tokens for sequences in conversations for tokens in sequences):
         digest.update(np.array([len(tokens.input_ids), *tokens.input_ids, *tokens.labels], dtype="<i4").data)
-        if tokens.image:
-            digest.update(pictures.digest(tokens.image).encode())
+        for image in tokens.images:
+            digest.update(f"{pictures.digest(image.path)}{image.vectors}".encode())
     return int.from_bytes(digest.digest()[:8], "little")

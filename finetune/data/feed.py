@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from finetune.chat.images import ImageInput
+from finetune.chat.image_inputs import ImageInput
 from finetune.data.batches import Batch, collate
 from finetune.data.corpus import Corpus
 from finetune.data.packing import plan_passes
@@ -37,7 +37,7 @@ class Feed:
         sequences = corpus.sequences_of(conversations)
         passes = plan_passes({index: int(corpus.lengths[index]) for index in sequences}, self.ranks, self.budget)
         # If one rank runs the tower, all must: its weights are gathered from all of them.
-        runs_tower = [any(corpus.has_image[own].any() for own in ranks) for ranks in passes]
+        runs_tower = [any(corpus.images[own].any() for own in ranks) for ranks in passes]
         runs_tower[0] |= self.always_run_tower and not any(runs_tower)
         batches = [
             collate([corpus.tokens(index) for index in ranks[self.rank]], self.images, stand_in_image=needed)

@@ -29,7 +29,7 @@ def figures(corpus: Corpus) -> dict[str, Any]:
         "conversations": len(corpus),
         "tokens": int(corpus.lengths.sum()),
         "supervised_tokens": int(corpus.supervised.sum()),
-        "images": int(corpus.has_image.sum()),
+        "images": int(corpus.images.sum()),
         "dropped": happened[events.DROPPED],
         "cut": happened[events.CUT_TO_TURNS] + happened[events.TRUNCATED],
         "split": happened[events.SPLIT],

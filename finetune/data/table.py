@@ -1,18 +1,14 @@
 """Token sequences in Arrow: written in batches, and read through a memory map that the ranks of a machine share."""
 
-import os
+import json
 from array import array
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
-from finetune.chat.messages import NO_LOSS, Tokens
+from finetune.chat.messages import NO_LOSS, PlacedImage, Tokens
 from finetune.data.findings import Place
-
-if TYPE_CHECKING:
-    from finetune.chat.codec import ChatCodec
 
 GOES_ON, OPENS_CONVERSATION, OPENS_ROW = range(3)
 _FACTS = {
@@ -23,25 +19,25 @@ _FACTS = {
     "row": pa.int64(),
     "length": pa.int32(),
     "supervised": pa.int32(),
-    "image_at": pa.int32(),
-    "image": pa.binary(),
+    "image_count": pa.int32(),
+    "images": pa.string(),
 }
 SCHEMA = pa.schema(_FACTS | {"input_ids": pa.list_(pa.int32()), "has_loss": pa.list_(pa.bool_())})
 """An entry for each sequence. A row is one conversation, or the pieces of a document. The digest is the row's."""
 
 
 class TableBuilder:
-    def __init__(self, codec: "ChatCodec") -> None:
-        self._codec = codec
-        self._facts: list[tuple[int | bytes, ...]] = []
+    def __init__(self) -> None:
+        self._facts: list[tuple[int | str, ...]] = []
         self._ids, self._labels, self._offsets = array("i"), array("i"), [0]
 
     def add(self, place: Place, digest: int, conversations: list[list[Tokens]]) -> None:
         for number, sequences in enumerate(conversations):
             for index, tokens in enumerate(sequences):
                 opens = GOES_ON if index else OPENS_CONVERSATION if number else OPENS_ROW
-                counts = (self._codec.length(tokens), tokens.supervised, tokens.image_at)
-                self._facts.append((opens, digest, *place, *counts, os.fsencode(tokens.image or "")))
+                counts = (tokens.length, tokens.supervised, len(tokens.images))
+                images = json.dumps(tokens.images, default=str) if tokens.images else ""
+                self._facts.append((opens, digest, *place, *counts, images))
                 self._ids.fromlist(tokens.input_ids)
                 self._labels.fromlist(tokens.labels)
                 self._offsets.append(len(self._ids))
@@ -73,4 +69,4 @@ def tokens_at(table: pa.Table, index: int) -> Tokens:
     (entry,) = table.slice(index, 1).to_pylist()
     ids = entry["input_ids"]
     labels = [token if has_loss else NO_LOSS for token, has_loss in zip(ids, entry["has_loss"], strict=True)]
-    return Tokens(ids, labels, Path(os.fsdecode(entry["image"])) if entry["image"] else None, entry["image_at"])
+    return Tokens(ids, labels, [PlacedImage(Path(path), *rest) for path, *rest in json.loads(entry["images"] or "[]")])

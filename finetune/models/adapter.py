@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from finetune.errors import UserError
+from finetune.models.pretrained import plain_name
 from finetune.storage.tensors import TensorSource, TensorSpec, open_tensor_file
 from finetune.storage.text import read_json
 
@@ -18,7 +19,7 @@ NO_TARGETS = "dummy-target-modules"
 """peft's `target_modules` for an adapter that has only `modules_to_save`."""
 LORA_TENSOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 _SHAPE_KEYS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
-_VARIANT_KEYS = ("use_dora", "lora_bias", "layer_replication", "target_parameters", "trainable_token_indices")
+_VARIANT_KEYS = ("use_dora", "lora_bias", "layer_replication", "trainable_token_indices")
 
 
 class SavedAdapter:
@@ -28,7 +29,8 @@ class SavedAdapter:
         self.folder, self._tensors = folder, tensors
         self.shape: dict[str, Any] = {key: config[key] for key in _SHAPE_KEYS if config.get(key) is not None}
         self.saved_modules: list[str] = config.get("modules_to_save") or []
-        self._names = {name.removeprefix(PEFT_PREFIX).replace(".base_layer.", "."): name for name in tensors.specs}
+        self.parameters: list[str] = sorted(config.get("target_parameters") or ())
+        self._names = {plain_name(name.removeprefix(PEFT_PREFIX)): name for name in tensors.specs}
         self.specs = {name: tensors.specs[stored] for name, stored in self._names.items()}
         self.targets = sorted({match["module"] for name in self.specs if (match := LORA_TENSOR.fullmatch(name))})
 

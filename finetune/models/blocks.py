@@ -11,11 +11,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The outermost modules that transformers marks as blocks. They take their hidden states first, by position."""
+    """The outermost modules that transformers marks as blocks. They take their hidden states first."""
+    modules = dict(model.named_modules())
+    marked = [name for name, module in modules.items() if isinstance(module, GradientCheckpointingLayer)]
+    # In code from before that mark, they are the members of a list.
+    listed = [name for name in modules if isinstance(modules[name.rpartition(".")[0]], nn.ModuleList)]
     blocks: dict[str, nn.Module] = {}
-    for name, module in model.named_modules():
-        if isinstance(module, GradientCheckpointingLayer) and not name.startswith(tuple(f"{b}." for b in blocks)):
-            blocks[name] = module
+    for name in marked or listed:
+        if not name.startswith(tuple(f"{block}." for block in blocks)):
+            blocks[name] = modules[name]
     return blocks
 
 
@@ -24,10 +28,10 @@ def recompute_in_backward(block: nn.Module) -> None:
     block.forward = partial(_checkpointed, block.forward)
 
 
-def _checkpointed(forward: Callable[..., Any], hidden: torch.Tensor, *inputs: Any, **options: Any) -> Any:
+def _checkpointed(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
-        return forward(hidden, *inputs, **options)
-    return checkpoint(partial(forward, **options), hidden, *inputs, use_reentrant=False)
+        return forward(*inputs, **options)
+    return checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
 
 
 def activation_elements(block: nn.Module) -> int:

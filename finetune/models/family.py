@@ -1,5 +1,6 @@
 """What the rest of the toolkit needs to know about a family of models."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,34 +9,46 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune.chat.codec import ChatCodec
-from finetune.config.schema import Part
+from finetune.config.schema import ModelSection, Part
 from finetune.data.batches import Batch
 from finetune.storage.text import read_json
+
+_NOTHING = "(?!)"
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
     load_config: Callable[[Path], PreTrainedConfig]
-    load_codec: Callable[[Path, PreTrainedConfig, str | None], ChatCodec]
-    """From the folder, the config and the user's own chat template, if any."""
+    load_codec: Callable[[Path, PreTrainedConfig, ModelSection], ChatCodec]
     construct: Callable[[PreTrainedConfig, torch.dtype], PreTrainedModel]
     hidden_states: Callable[[PreTrainedModel, Batch], torch.Tensor]
     """What goes into the output head, [tokens, width]."""
     enable_packing: Callable[[PreTrainedConfig, int], bool] = lambda _config, _max_length: True
     """Set the config up for packed sequences of up to that length, or return False if the model cannot take them."""
     parts: Mapping[str, Part] = field(default_factory=dict)
-    """Module prefixes, the most specific first. Whatever matches none is the language part."""
+    """By patterns of names, the most specific first. Whatever matches none is the language part."""
+    without_gradient: str = _NOTHING
+    """A pattern of what no gradient reaches, and so is never trained."""
+    gathered_whole: str = _NOTHING
+    """A pattern of the modules that do not call each of their children once, and so are gathered with them."""
+    has_prediction_layers: bool = False
+    """The files may hold layers after the last, for multi-token prediction. They only pass through an export."""
+    own_logits: Callable[[PreTrainedModel, Batch], torch.Tensor] | None = None
+    """For code that may do anything after its decoder: [tokens, vocabulary], in place of `hidden_states`."""
     verified: bool = True
     """False for architectures that we know only through transformers, which are checked when a run starts."""
 
     def part_of(self, name: str) -> Part:
-        return next((part for prefix, part in self.parts.items() if f"{name}.".startswith(f"{prefix}.")), "language")
+        return next((part for pattern, part in self.parts.items() if re.search(pattern, f"{name}.")), "language")
+
+    def is_trainable(self, name: str) -> bool:
+        return not re.search(self.without_gradient, f"{name}.")
 
 
 def stop_ids(folder: Path, config: PreTrainedConfig, tokenizer_eos: int | None) -> list[int]:
-    """The ids at which a server stops: the generation config's, the config's and the tokenizer's."""
-    generation = read_json(folder / "generation_config.json", optional=True)
-    named = (generation.get("eos_token_id"), getattr(config, "eos_token_id", None), tokenizer_eos)
-    ids = [token for entry in named if entry is not None for token in (entry if isinstance(entry, list) else [entry])]
-    return list(dict.fromkeys(ids))
+    """The ids at which every server stops: the generation config's, or else the config's, or else the tokenizer's."""
+    named = [read_json(folder / "generation_config.json", optional=True).get("eos_token_id")]
+    named += [getattr(each, "eos_token_id", None) for each in (config, getattr(config, "text_config", None))]
+    found: int | list[int] = next((entry for entry in (*named, tokenizer_eos) if entry not in (None, [])), [])
+    return found if isinstance(found, list) else [found]

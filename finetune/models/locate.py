@@ -24,12 +24,28 @@ WEIGHT_SUFFIXES = (
 )
 TEMPLATE_FOLDER = "additional_chat_templates"
 _LAYOUTS = ("model.safetensors", "pytorch_model.bin")
-_CODEC_FILES = ("config.json", "generation_config.json", "*token*", "vocab*", "merges*", "*.jinja")
+_CODEC_FILES = (
+    "config.json",
+    "generation_config.json",
+    "*token*",
+    "vocab*",
+    "merges*",
+    "*.jinja",
+    "*template*",
+    "*processor*",
+)
 
 
 def model_folder(path: str) -> Path:
     """A folder with the config and the tokenizer."""
     folder = expand_home(path)
+    # On the hub, such a repository says so in its name.
+    is_gguf = any(folder.glob("*.gguf")) if folder.is_dir() else path.lower().endswith("gguf")
+    if is_gguf and not any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "*.bin")):
+        raise UserError(
+            f"model.path: {path} is in GGUF, a format for inference that cannot be trained. "
+            "Use the 16-bit model that it was made from, such as zai-org/GLM-4-9B-0414."
+        )
     if not folder.is_dir():
         from huggingface_hub.utils import disable_progress_bars
 
@@ -39,6 +55,11 @@ def model_folder(path: str) -> Path:
         return folder
     if (folder / "adapter_config.json").is_file():
         raise UserError(f"model.path: {path} is an adapter. Give its base as model.path, and it as lora.init_from.")
+    if (folder / "model_index.json").is_file():
+        raise UserError(
+            f"model.path: {path} generates images or video. To train a model that reads images, "
+            "use zai-org/GLM-4.1V-9B-Thinking."
+        )
     raise UserError(f"model.path: {path} has no config.json. Give the folder that holds the config and the weights.")
 
 
@@ -47,7 +68,9 @@ def codec_fingerprint(section: ModelSection, folder: Path) -> str:
     files = {file for pattern in _CODEC_FILES for file in folder.glob(pattern) if file.is_file()}
     digests = {file.name: file_digest(file) for file in files if file.suffix not in WEIGHT_SUFFIXES}
     template = section.chat_template and file_digest(section.chat_template)
-    return json_digest([section.family, folder.resolve().name, template, digests])
+    return json_digest(
+        [section.model_dump(exclude={"path", "dtype", "chat_template"}), folder.resolve().name, template, digests]
+    )
 
 
 def weight_files(path: str, folder: Path) -> list[Path]:

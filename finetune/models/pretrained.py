@@ -19,7 +19,6 @@ from finetune.models.registry import find_family
 from finetune.models.weights import ModelWeights, StoredWeights
 from finetune.runtime.zero.slices import fill
 from finetune.storage.tensors import TensorSource, read_whole
-from finetune.storage.text import read_text
 
 
 @dataclass(frozen=True)
@@ -34,11 +33,10 @@ class Pretrained:
     def open(cls, section: ModelSection) -> "Pretrained":
         """Needs the config and the tokenizer, not the weights."""
         folder = model_folder(section.path)
-        family = find_family(folder, section.family)
+        family = find_family(folder, section)
         config = family.load_config(folder)
-        template = read_text(section.chat_template) if section.chat_template else None
-        codec = family.load_codec(folder, config, template)
-        context = getattr(config, "max_position_embeddings", None)
+        codec = family.load_codec(folder, config, section)
+        context = getattr(config.get_text_config(), "max_position_embeddings", None)
         return cls(section.path, folder, family, config, replace(codec, context=context))
 
     def construct(self, dtype: torch.dtype) -> PreTrainedModel:
@@ -51,10 +49,12 @@ class Pretrained:
     def skeleton(self) -> PreTrainedModel:
         """Names and shapes only, on the meta device."""
         with torch.device("meta"):
-            return self.construct(torch.float32)
+            return self.construct(torch.float32).to("meta")
 
     def weights(self, skeleton: PreTrainedModel) -> ModelWeights:
-        return ModelWeights(StoredWeights(self.folder, weight_files(self.path, self.folder)), skeleton)
+        stored = StoredWeights(self.folder, weight_files(self.path, self.folder))
+        layers = self.config.get_text_config().num_hidden_layers if self.family.has_prediction_layers else None
+        return ModelWeights(stored, skeleton, layers)
 
     def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         """The whole model on one device, for inference."""
@@ -65,7 +65,10 @@ class Pretrained:
 
 def plain_name(name: str) -> str:
     """A tensor's name without what peft adds in memory: as in the base's files, or in an adapter's."""
-    return name.replace(".base_layer.", ".").replace(".default.", ".")
+    if ".lora_" in name:
+        # Adapters on two parameters of one module wrap each other, and `base_layer` tells them apart.
+        return name.replace(".default.", ".")
+    return ".".join(word for word in name.split(".") if word != "base_layer")
 
 
 def first_holding(sources: Sequence[TensorSource], name: str) -> TensorSource:
@@ -83,5 +86,6 @@ def load_values(model: nn.Module, sources: Sequence[TensorSource], dtype: torch.
     if pending:
         raise RuntimeError(f"no values for {', '.join(pending)}")
     for name, buffer in model.named_buffers():
+        name = plain_name(name)
         stored = next((read_whole(source, name) for source in sources if name in source.specs), buffer)
         buffer.data = stored.to(device, buffer.dtype)

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from finetune.config.schema import ALL_LINEAR
 from finetune.errors import UserError, did_you_mean
+from finetune.models.experts import expert_parameters
 
 
 def adaptable(skeleton: PreTrainedModel) -> list[str]:
@@ -25,6 +26,9 @@ def choose_targets(skeleton: PreTrainedModel, candidates: Sequence[str], wanted:
     if wanted == ALL_LINEAR:
         return [name for name in candidates if skeleton.get_submodule(name) is not skeleton.get_output_embeddings()]
     for target in wanted:
+        if target in ("experts", "gate") and expert_parameters(skeleton):
+            setting = "lora.experts=true" if target == "experts" else "tune.router=full"
+            raise UserError(f"lora.targets: {target} is no linear layer. Remove it, and set {setting}.")
         if not any(_ends_with(name, target) for name in candidates):
             there = _last_names(candidates)
             raise UserError(
@@ -36,6 +40,9 @@ def choose_targets(skeleton: PreTrainedModel, candidates: Sequence[str], wanted:
 
 def describe_targets(skeleton: PreTrainedModel, targets: Collection[str]) -> list[str] | str:
     """The shortest `target_modules` that selects exactly these. The tower reuses the decoder's module names."""
+    if expert_parameters(skeleton):
+        # peft would widen a bare `down_proj`, or any pattern, to the routed experts.
+        return sorted(targets)
     chosen = set(targets)
     others = [name for name, _ in skeleton.named_modules() if name not in chosen]
     names = _last_names(targets)

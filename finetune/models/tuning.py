@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from finetune.config.schema import Part, Recipe
 from finetune.errors import UserError, listing
 from finetune.models.adapter import LORA_TENSOR, NO_TARGETS, FreshAdapter, SavedAdapter
+from finetune.models.experts import expert_parameters
 from finetune.models.family import Family
 from finetune.models.pretrained import plain_name
 from finetune.models.targets import adaptable, choose_targets, describe_targets, modules_holding
@@ -29,6 +30,7 @@ class Tuning:
     """As `adapter_config.json` will hold it."""
     saved: SavedAdapter | None
     notes: list[str]
+    frozen_routers: list[str]
 
     def apply(self, model: PreTrainedModel) -> dict[str, nn.Parameter]:
         """Add the LoRA layers and freeze the rest. Returns the trained parameters by their plain names."""
@@ -39,6 +41,12 @@ class Tuning:
                     inject_adapter_in_model(LoraConfig(**self.adapter_config | {"modules_to_save": None}), model)
             except ValueError as error:
                 raise UserError(f"lora.targets: peft cannot adapt these layers, so name others. {error}") from error
+        for router in map(model.get_submodule, self.frozen_routers):
+            # The engine has one precision, and a rounded router picks other experts. As a buffer it stays in fp32.
+            if not isinstance(router, LoraLayer):
+                weight = torch.empty(full_shape(router.weight), dtype=torch.float32)
+                del router.weight
+                router.register_buffer("weight", weight)
         named = {plain_name(name): parameter for name, parameter in model.named_parameters()}
         for name, parameter in named.items():
             parameter.requires_grad_(name in self.full or bool(LORA_TENSOR.fullmatch(name)))
@@ -72,7 +80,7 @@ class Tuning:
 
 def plan_tuning(recipe: Recipe, family: Family, skeleton: PreTrainedModel, saved: SavedAdapter | None) -> Tuning:
     """`saved` is the adapter to continue."""
-    parameters = [name for name, _ in skeleton.named_parameters()]
+    parameters = [name for name, _ in skeleton.named_parameters() if family.is_trainable(name)]
     present = {family.part_of(name) for name in parameters}
     modes = {part: recipe.tune.mode(part) for part in get_args(Part) if recipe.tune.mode(part) != "frozen"}
     notes = [f"tune.{part} has no effect: this model has no such part." for part in modes if part not in present]
@@ -80,19 +88,28 @@ def plan_tuning(recipe: Recipe, family: Family, skeleton: PreTrainedModel, saved
         raise UserError("Every part of this model is frozen. Set tune.language to lora or full.")
     lora_parts = [part for part, mode in modes.items() if mode == "lora" and part in present]
     full = {name for name in parameters if modes.get(family.part_of(name)) == "full"}
+    routers = [
+        name for name, _ in skeleton.named_modules() if name.endswith(".gate") and family.part_of(name) == "router"
+    ]
+    routers = [] if "router" in modes else routers
     if not lora_parts and not saved:
-        return Tuning(frozenset(full), None, None, notes)
+        return Tuning(frozenset(full), None, None, notes, routers)
 
-    candidates = [name for name in adaptable(skeleton) if family.part_of(name) in lora_parts]
+    candidates = [
+        name for name in adaptable(skeleton) if family.part_of(name) in lora_parts and family.is_trainable(name)
+    ]
+    fused = saved.parameters if saved else _expert_targets(recipe, skeleton)
+    if fused and recipe.lora.dropout:
+        raise UserError("peft's LoRA on experts has no dropout. Set lora.dropout=0.")
     if saved:
         _check_saved(saved, skeleton, candidates, family)
-        targets, shape = saved.targets, saved.shape
+        targets, shape = [name for name in saved.targets if name in candidates], saved.shape
         full |= {name for name in parameters if family.part_of(name) in modes and _saved_whole(saved, name)}
     else:
         targets = choose_targets(skeleton, candidates, recipe.lora.targets)
         alpha = float(recipe.lora.alpha)
         shape = {"r": recipe.lora.rank, "lora_alpha": int(alpha) if alpha.is_integer() else alpha}
-    for part in set(lora_parts) - {family.part_of(name) for name in (*targets, *full)}:
+    for part in set(lora_parts) - {family.part_of(name) for name in (*targets, *full, *fused)}:
         source = "the adapter in lora.init_from has" if saved else "lora.targets matches"
         there = sorted({name.rpartition(".")[2] for name in candidates if family.part_of(name) == part})
         raise UserError(
@@ -109,7 +126,26 @@ def plan_tuning(recipe: Recipe, family: Family, skeleton: PreTrainedModel, saved
         "fan_in_fan_out": any(isinstance(skeleton.get_submodule(name), Conv1D) for name in targets),
         "bias": "none",
     }
-    return Tuning(frozenset(full), config, saved, notes)
+    if fused:
+        config |= {"target_parameters": fused} | ({} if targets else {"target_modules": []})
+    return Tuning(frozenset(full), config, saved, notes, routers)
+
+
+def _expert_targets(recipe: Recipe, skeleton: PreTrainedModel) -> list[str]:
+    if not recipe.lora.experts:
+        return []
+    if recipe.tune.language != "lora" or not (names := expert_parameters(skeleton)):
+        raise UserError("lora.experts needs a model with routed experts, and tune.language=lora. Remove it.")
+    return sorted({".".join(name.split(".")[-2:]) for name in names})
+
+
+def adapted_parameters(model: nn.Module) -> dict[str, Any]:
+    """The LoRA layers that sit on a bare parameter, each with that parameter's name and number of experts."""
+    wrappers = ((name, module) for name, module in model.named_modules() if isinstance(module, ParamWrapper))
+    return {
+        name: {"name": plain_name(f"{name}.{module.parameter_name}"), "experts": module.num_experts}
+        for name, module in wrappers
+    }
 
 
 def lora_scales(model: nn.Module) -> dict[str, float]:
@@ -127,15 +163,17 @@ def _saved_whole(saved: SavedAdapter, name: str) -> bool:
 
 
 def _check_saved(saved: SavedAdapter, skeleton: PreTrainedModel, candidates: list[str], family: Family) -> None:
-    linears, tensors = set(adaptable(skeleton)), dict(skeleton.named_parameters())
-    problems = [f"{name} is not a linear layer of this model" for name in saved.targets if name not in linears]
+    linears, tensors = set(adaptable(skeleton)), dict(skeleton.named_parameters()) | dict(skeleton.named_buffers())
+    owners = {name.rpartition(".")[0] for name in tensors if name.endswith(tuple(saved.parameters))}
+    targets = {name for name in saved.targets if plain_name(name) not in owners}
+    problems = [f"{name} is not a linear layer of this model" for name in sorted(targets - linears)]
     problems += [
         f"{name} is not a weight of its own in this model"
         for name in saved.specs
         if name not in tensors and not LORA_TENSOR.fullmatch(name)
     ]
     _refuse_misfits(saved, problems)
-    for name in set(saved.targets) - set(candidates):
+    for name in targets - set(candidates):
         part = family.part_of(name)
         raise UserError(f"lora.init_from: {saved.folder} has LoRA layers in the {part} part. Set tune.{part}=lora.")
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from finetune.errors import UserError, listing
+from finetune.models.experts import FusedExperts, piece_of
 from finetune.storage.digests import json_digest
 from finetune.storage.tensors import TensorSource, TensorSpec, open_tensor_file, raw_bytes
 from finetune.storage.text import read_json
@@ -54,7 +55,8 @@ def sample_digest(source: TensorSource, name: str) -> str:
     if spec.numel <= _WINDOWS * _WINDOW:
         digest.update(raw_bytes(source.read(name, 0, spec.numel)))
     else:
-        for window in range(_WINDOWS):
+        # A large model has tens of thousands of experts' matrices.
+        for window in range(1 if piece_of(name) else _WINDOWS):
             start = (spec.numel - _WINDOW) * window // (_WINDOWS - 1)
             digest.update(raw_bytes(source.read(name, start, start + _WINDOW)))
     return digest.hexdigest()
@@ -63,20 +65,25 @@ def sample_digest(source: TensorSource, name: str) -> str:
 class ModelWeights:
     """Stored weights under the model's own names. Making one checks that each tensor has its place and shape."""
 
-    def __init__(self, stored: StoredWeights, skeleton: "PreTrainedModel") -> None:
+    def __init__(self, stored: StoredWeights, skeleton: "PreTrainedModel", extra_layer: int | None = None) -> None:
+        """A stored layer with the index `extra_layer` is passed over."""
         self.stored = stored
+        self.parameters = sum(parameter.numel() for parameter in skeleton.parameters())
         tensors = skeleton.state_dict(keep_vars=True)
+        self._fused = fused = FusedExperts(stored, kept_apart=tensors)
+        unused = [*_OBSOLETE, *(skeleton._keys_to_ignore_on_load_unexpected or ())]
+        unused += [rf"\.layers\.{extra_layer}\."] * (extra_layer is not None)
         # Tied weights are one tensor with several names, of which the first is the one that we use.
         first_names: dict[int, str] = {}
         own_name = {name: first_names.setdefault(id(tensor), name) for name, tensor in tensors.items()}
         found = defaultdict(list)
         problems = []
-        for stored_name, name in _model_names(list(stored.specs), skeleton).items():
+        for stored_name, name in _model_names(list(fused.specs), skeleton).items():
             if name in tensors:
                 found[own_name[name]].append(stored_name)
-                if (shape := stored.specs[stored_name].shape) != tuple(tensors[name].shape):
+                if (shape := fused.specs[stored_name].shape) != tuple(tensors[name].shape):
                     problems.append(f"{stored_name} has the shape {list(shape)}, not {list(tensors[name].shape)}")
-            elif not _matches(name, [*_OBSOLETE, *(skeleton._keys_to_ignore_on_load_unexpected or ())]):
+            elif not _matches(name, unused):
                 problems.append(f"{stored_name} is unexpected")
         buffers = dict(skeleton.named_buffers())
         for name in first_names.values():
@@ -84,18 +91,16 @@ class ModelWeights:
                 problems.append(f"{name} is missing")
             elif len(found.get(name, ())) > 1 and len({sample_digest(stored, copy) for copy in found[name]}) > 1:
                 problems.append(f"{' and '.join(found[name])} differ, but tie_word_embeddings is true")
-        if any(".experts." in problem for problem in problems):
-            raise UserError(f"{stored.folder} stores each of its experts apart, which is not supported.")
         if problems:
             raise UserError(
                 f"The weights in {stored.folder} do not match its config.json:\n{listing(problems)}\n"
                 "Fetch or copy the model again, with the config that belongs to it."
             )
         self.stored_as: Mapping[str, list[str]] = dict(found)
-        self.specs: Mapping[str, TensorSpec] = {name: stored.specs[names[0]] for name, names in found.items()}
+        self.specs: Mapping[str, TensorSpec] = {name: fused.specs[names[0]] for name, names in found.items()}
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        return self.stored.read(self.stored_as[name][0], start, stop)
+        return self._fused.read(self.stored_as[name][0], start, stop)
 
 
 def _model_names(stored_names: Sequence[str], skeleton: "PreTrainedModel") -> dict[str, str]:

@@ -13,11 +13,14 @@ class Scorer(nn.Module):
     def __init__(self, model: PreTrainedModel, family: Family) -> None:
         super().__init__()
         self.model = model
-        self.head = ChunkedHead(model.get_output_embeddings(), LogitRule.of(model.config))
-        self._hidden_states = family.hidden_states
+        self._hidden_states, self._own_logits = family.hidden_states, family.own_logits
+        if not self._own_logits:
+            self.head = ChunkedHead(model.get_output_embeddings(), LogitRule.of(model.config))
 
     def forward(self, *, batch: Batch, unassisted: bool = False) -> torch.Tensor:
         """With `unassisted`, the model's own forward pass and attention score the sequences one at a time."""
+        if self._own_logits:
+            return _of_targets(self._own_logits(self.model, batch), batch)
         if unassisted:
             return self._unassisted(batch)
         return self.head(self._hidden_states(self.model, batch)[batch.predicting], batch.targets)
@@ -30,4 +33,8 @@ class Scorer(nn.Module):
             logits = [self.model(ids[None], use_cache=False).logits[0] for ids in batch.input_ids.split(batch.lengths)]
         finally:
             config._attn_implementation = ours
-        return torch.cat(logits)[batch.predicting].float().log_softmax(1).gather(1, batch.targets[:, None])[:, 0]
+        return _of_targets(torch.cat(logits), batch)
+
+
+def _of_targets(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+    return logits[batch.predicting].float().log_softmax(1).gather(1, batch.targets[:, None])[:, 0]

@@ -1,5 +1,6 @@
 """From a checked job to an engine that holds this rank's share of the model, fresh or from a checkpoint."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from finetune.data.batches import collate
 from finetune.errors import UserError
 from finetune.models.blocks import find_blocks, recompute_in_backward
 from finetune.models.pretrained import first_holding, load_values
+from finetune.models.tuning import adapted_parameters
 from finetune.objectives.scorer import Scorer
 from finetune.runtime.group import Group
 from finetune.runtime.precision import DTYPES, choose_precision, has_bf16
@@ -63,8 +65,10 @@ def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | Non
     dtype = DTYPES[setup.precision]
     sources: list[TensorSource] = [*([checkpoint] if checkpoint else []), job.first_values, job.weights]
     with linear_restored():
-        with partitioned_construction(setup.config):
+        with partitioned_construction(setup.config) as partition:
             model = job.pretrained.construct(dtype)
+            for module in model.modules():
+                partition(module)
             trained = job.tuning.apply(model)
         load_values(model, sources, dtype, group.device)
         check_materialized(model, partitioned=job.zero.stage == 3)
@@ -80,9 +84,15 @@ def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | Non
 
 def _arrange_blocks(model: PreTrainedModel, job: Job, setup: Setup) -> None:
     blocks = find_blocks(model)
-    # From NVMe, each tensor in flight takes one of a few large pinned buffers, and a block has too many.
-    if job.zero.stage == 3 and job.zero.offload("param") != "nvme":
-        gather_by_block(blocks.values())
+    if job.zero.stage == 3:
+        # From NVMe, each tensor in flight takes one of a few large pinned buffers, and a block has too many.
+        units = {} if job.zero.offload("param") == "nvme" else dict(blocks)
+        adapted = adapted_parameters(model)
+        for name, module in model.named_modules():
+            must = name in adapted or re.search(job.pretrained.family.gathered_whole, name)
+            if must and not name.startswith(tuple(f"{unit}." for unit in units)):
+                units[name] = module
+        gather_by_block(units.values())
     trained_parts = {job.pretrained.family.part_of(name) for name in job.identity.tensors}
     for name, block in blocks.items():
         # No gradient reaches a frozen tower, so it keeps no activations anyway.

@@ -16,9 +16,10 @@ from finetune.data.prepare import Prepared, Progress, prepare
 from finetune.errors import UserError
 from finetune.models.adapter import SavedAdapter
 from finetune.models.blocks import activation_elements, find_blocks
+from finetune.models.experts import expert_parameters
 from finetune.models.locate import codec_fingerprint
 from finetune.models.pretrained import Pretrained
-from finetune.models.tuning import Tuning, lora_scales, plan_tuning, transposed_layers
+from finetune.models.tuning import Tuning, adapted_parameters, lora_scales, plan_tuning, transposed_layers
 from finetune.models.weights import ModelWeights
 from finetune.storage.tensors import TensorSource
 
@@ -54,7 +55,7 @@ class Job:
 
     @property
     def trains_vision(self) -> bool:
-        return any(self.pretrained.family.part_of(name) != "language" for name in self.identity.tensors)
+        return any(self.pretrained.family.part_of(name) in ("projector", "vision") for name in self.identity.tensors)
 
     def sizes(self) -> ModelSizes:
         parameters = list(self.skeleton.parameters())
@@ -71,6 +72,9 @@ class Job:
         """Whether to checkpoint activations."""
         if (asked := self.recipe.train.activation_checkpointing) != "auto":
             return asked
+        # Autograd would keep views of every layer's gathered experts, which is nearly the whole model.
+        if expert_parameters(self.skeleton):
+            return True
         tokens = max(min(self.pass_tokens, int(self.data.train.lengths.sum())), int(self.data.train.lengths.max()))
         tokens_in = {"language": tokens}
         if self.trains_vision:
@@ -106,7 +110,10 @@ def plan_job(
     adapter = None
     if tuning.adapter_config:
         adapter = Adapter(
-            config=tuning.adapter_config, scales=lora_scales(skeleton), transposed=transposed_layers(skeleton)
+            config=tuning.adapter_config,
+            scales=lora_scales(skeleton),
+            transposed=transposed_layers(skeleton),
+            parameters=adapted_parameters(skeleton),
         )
     identity = Identity(
         base=Base(
@@ -149,5 +156,5 @@ def _check_data(recipe: Recipe, skeleton: PreTrainedModel, data: Prepared) -> No
             f"The tokenizer in {recipe.model.path} gives the id {largest:,}, but the embedding has {rows:,} rows. "
             "Use the tokenizer files that belong to these weights."
         )
-    if recipe.tune.language == "frozen" and not data.train.has_image.any():
+    if recipe.tune.language == recipe.tune.router == "frozen" and not data.train.images.any():
         raise UserError("tune.language is frozen and data.train has no image, so nothing would be learnt.")

@@ -15,8 +15,7 @@ from finetune.training.run_folder import RunFolder
 def summary(job: Job, setup: Setup, group: Group) -> str:
     recipe, family = job.recipe, job.pretrained.family
     trained = job.sizes().trained
-    buffers = dict(job.skeleton.named_buffers())
-    total = sum(spec.numel for name, spec in job.weights.specs.items() if name not in buffers)
+    total = job.weights.parameters
     parts = {family.part_of(name) for name in job.identity.tensors}
     modes = ", ".join(f"{part} {recipe.tune.mode(part)}" for part in get_args(Part) if part in parts)
     passes = f"packed into passes of {job.pass_tokens:,} tokens" if job.packs else "one in each pass"
@@ -45,7 +44,7 @@ def summary(job: Job, setup: Setup, group: Group) -> str:
 def _data(corpus: Corpus, *, held_out: bool = False) -> str:
     names = "held out" if held_out else ", ".join(part.files.name for part in corpus.pool.parts)
     tokens, supervised = corpus.lengths.sum(), corpus.supervised.sum()
-    images = f" ({corpus.has_image.sum():,} with an image)" * bool(corpus.has_image.any())
+    images = f", {counted(int(corpus.images.sum()), 'image')}" * bool(corpus.images.any())
     return f"{names}: {counted(len(corpus), 'conversation')}{images}, {tokens:,} tokens, {supervised:,} supervised"
 
 
@@ -53,9 +52,11 @@ def _notes(job: Job, setup: Setup) -> list[str]:
     notes = [*job.tuning.notes, *job.zero.notes()]
     if job.zero.offload("optimizer") and not setup.cpu_adam:
         notes.append("DeepSpeed's cpu_adam did not compile (see the log), so we fall back to torch's AdamW on the CPU.")
-    if job.recipe.data.packing and not job.packs:
+    if job.pretrained.family.own_logits:
+        notes.append("The model's own code runs conversations one at a time, and holds all their logits.")
+    elif job.recipe.data.packing and not job.packs:
         notes.append("This architecture cannot be packed safely, so conversations run one at a time.")
-    if job.trains_vision and not job.data.train.has_image.any():
+    if job.trains_vision and not job.data.train.images.any():
         notes.append("No conversation has an image, so the vision parts learn nothing. Freeze them to save time.")
     notes += data_notes(job.data)
     if job.data.skipped:

@@ -48,10 +48,14 @@ def write_native(folder, model_type, template=TEMPLATE, tags=(), **fields):
 def expected_tokens(tokenizer, texts):
     """The template's ids and the closing `<|user|>`, supervised from after each `<|assistant|>` to the next role."""
     messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+    ids = [*tokenizer.apply_chat_template(messages, return_dict=False), tokenizer.convert_tokens_to_ids("<|user|>")]
+    return Tokens(ids, labels_for(tokenizer, ids))
+
+
+def labels_for(tokenizer, ids):
     user, assistant = tokenizer.convert_tokens_to_ids(["<|user|>", "<|assistant|>"])
-    ids = [*tokenizer.apply_chat_template(messages, return_dict=False), user]
     labels, replying = [], False
     for token in ids:
         labels.append(token if replying else -100)
         replying = token == assistant or (replying and token != user)
-    return Tokens(ids, labels)
+    return labels

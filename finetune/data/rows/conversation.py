@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
-from finetune.chat.messages import Message, RowError
+from finetune.chat.messages import Attachment, Message, RowError
 from finetune.data.limits import CONVERSATION_CHARACTERS
 from finetune.data.rows.turns import Turn
 
@@ -27,10 +27,11 @@ def assemble(
         CONVERSATION_CHARACTERS
     ):
         raise RowError(f"its text is over the limit of {CONVERSATION_CHARACTERS:,} characters. Split the row.")
-    return [
-        Message(t.role, t.content, t.metadata, t.tools, list(map(find, t.images)), t.calls, t.reasoning, t.has_loss)
-        for t in turns
-    ]
+    messages = []
+    for t in turns:
+        found = [Attachment(find(image), offset) for image, offset in t.images]
+        messages.append(Message(t.role, t.content, t.metadata, t.tools, found, t.calls, t.reasoning, t.has_loss))
+    return messages
 
 
 def _place_images(turns: list[Turn], listed: list[Any]) -> None:
@@ -39,19 +40,19 @@ def _place_images(turns: list[Turn], listed: list[Any]) -> None:
         return
     questions = [turn for turn in turns if turn.role == "user"]
     for turn in questions:
-        markers = turn.content.count("<image>")
-        if markers and (listed or markers == len(turn.images)):
-            turn.content = _MARKER.sub("", turn.content)
-            turn.images += [None] * (markers - len(turn.images))
-    places = sum(turn.images.count(None) for turn in turns)
+        *before, _ = texts = _MARKER.split(turn.content)
+        if before and len(turn.images) in ((0, len(before)) if listed else (len(before),)):
+            own = [image for image, _ in turn.images] or [None] * len(before)
+            turn.content, turn.images = "".join(texts), list(zip(own, accumulate(map(len, before)), strict=True))
+    places = sum(image is None for turn in turns for image, _ in turn.images)
     if not places and questions:
-        questions[0].images += listed
+        questions[0].images[:0] = [(image, 0) for image in listed]
     elif places != len(listed):
         raise RowError(f"it has {places} <image> markers, and {len(listed)} images in its list. Make them agree.")
     else:
         remaining = iter(listed)
         for turn in turns:
-            turn.images = [next(remaining) if image is None else image for image in turn.images]
+            turn.images = [(next(remaining) if image is None else image, offset) for image, offset in turn.images]
 
 
 def _check(turn: Turn, place: str, before: Turn | None) -> None:

@@ -32,8 +32,8 @@ class Turn:
     metadata: str = ""
     reasoning: str = ""
     tools: list[dict[str, Any]] = field(default_factory=list)
-    images: list[Any] = field(default_factory=list)
-    """None stands for the next one of the row's list."""
+    images: list[tuple[Any, int]] = field(default_factory=list)
+    """Each with its offset in the content. None stands for the next one of the row's list."""
     calls: list[Call] = field(default_factory=list)
     ids: list[Any] = field(default_factory=list)
     """Of the calls that it makes, or of the one that it answers."""
@@ -74,7 +74,7 @@ def read_turn(entry: dict[str, Any], place: str, reading: Reading, unused: list[
         turn.metadata = as_text(take("metadata"), f'the "metadata" of {place}').strip()
         turn.reasoning += as_text(take("reasoning_content", "reasoning", "thinking"), f"the reasoning of {place}")
         turn.tools = read_tools(take("tools"), f'the "tools" of {place}')
-        turn.images += image_list(take("image", "images"), place)
+        turn.images[:0] = [(image, 0) for image in image_list(take("image", "images"), place)]
         turn.add_calls(take("tool_calls", "function_call"), f"the calls of {place}")
         turn.ids += [rest["tool_call_id"]] if "tool_call_id" in rest else []
         turns[0].has_loss = _has_loss(take(*_LOSS_KEYS), place)
@@ -137,7 +137,7 @@ def _read_content(turn: Turn, content: Any, place: str) -> None:
         elif kind in ("reasoning", "thinking"):
             turn.reasoning += as_text(value, f"the reasoning of {place}")
         elif kind in ("image", "image_url", "input_image"):
-            turn.images.append(None if is_absent(value) else value)
+            turn.images.append((None if is_absent(value) else value, len(turn.content)))
         elif kind in ("tool_call", "tool_use"):
             turn.add_calls(value or part, place)
         else:

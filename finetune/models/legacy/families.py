@@ -9,11 +9,12 @@ import torch
 
 from finetune.chat.builtin import RoleFormat, RoundsFormat
 from finetune.chat.codec import ChatCodec
-from finetune.chat.images import ImageInput
+from finetune.chat.image_inputs import SquareImages
 from finetune.chat.jinja import find_template
 from finetune.chat.messages import ChatFormat
 from finetune.chat.template import TemplateFormat
 from finetune.chat.tokenizers import ChatGlmTokenizer, Glm4Tokenizer, Tokenizer
+from finetune.config.schema import ModelSection
 from finetune.errors import UserError
 from finetune.models.family import Family, stop_ids
 from finetune.models.legacy.config import ChatGLMConfig, load_config
@@ -35,25 +36,25 @@ def _role_stops(folder: Path, config: ChatGLMConfig, tokenizer: Tokenizer) -> li
     return list(dict.fromkeys([*stop_ids(folder, config, tokenizer.eos), *next_roles]))
 
 
-def _glm4_codec(folder: Path, config: ChatGLMConfig, template: str | None) -> ChatCodec:
+def _glm4_codec(folder: Path, config: ChatGLMConfig, section: ModelSection) -> ChatCodec:
     tokenizer = Glm4Tokenizer(folder)
     stops = _role_stops(folder, config, tokenizer)
-    template = template or find_template(folder) or _GLM4_TEMPLATE
-    return ChatCodec(tokenizer, TemplateFormat(tokenizer, template, stops), stops)
+    template = find_template(folder, section.chat_template) or _GLM4_TEMPLATE
+    return ChatCodec(tokenizer, TemplateFormat(tokenizer, template, stops, section.thinking), stops)
 
 
-def _glm4v_codec(folder: Path, config: ChatGLMConfig, template: str | None) -> ChatCodec:
-    _refuse_template(template, "glm-4v")
+def _glm4v_codec(folder: Path, config: ChatGLMConfig, section: ModelSection) -> ChatCodec:
+    _refuse_template(section, "glm-4v")
     if not (vision := config.vision_config):
         raise UserError(f"{folder / 'config.json'} has no vision_config, so model.family cannot be glm-4v.")
     tokenizer = Glm4Tokenizer(folder)
     image_ids = [tokenizer.control(name) for name in ("<|begin_of_image|>", "<|endoftext|>", "<|end_of_image|>")]
-    images = ImageInput(vision["image_size"], (vision["image_size"] // vision["patch_size"] // 2) ** 2)
+    images = SquareImages(image_ids[1], vision["image_size"], vision["image_size"] // vision["patch_size"] // 2)
     return ChatCodec(tokenizer, RoleFormat(tokenizer, image_ids), _role_stops(folder, config, tokenizer), images)
 
 
-def _chatglm_codec(family: str, folder: Path, config: ChatGLMConfig, template: str | None) -> ChatCodec:
-    _refuse_template(template, family)
+def _chatglm_codec(family: str, folder: Path, config: ChatGLMConfig, section: ModelSection) -> ChatCodec:
+    _refuse_template(section, family)
     tokenizer = ChatGlmTokenizer(folder)
     chat: ChatFormat
     if family == "chatglm3":
@@ -65,8 +66,8 @@ def _chatglm_codec(family: str, folder: Path, config: ChatGLMConfig, template: s
     return ChatCodec(tokenizer, chat, stops)
 
 
-def _refuse_template(template: str | None, family: str) -> None:
-    if template:
+def _refuse_template(section: ModelSection, family: str) -> None:
+    if section.chat_template:
         raise UserError(f"{family} has a fixed chat format that no template can express. Remove model.chat_template.")
 
 
@@ -82,9 +83,8 @@ LEGACY_FAMILIES = (
         name="glm-4v",
         load_codec=_glm4v_codec,
         parts={
-            "transformer.vision.conv": "projector",
-            "transformer.vision.linear_proj": "projector",
-            "transformer.vision": "vision",
+            r"^transformer\.vision\.(conv|linear_proj)\.": "projector",
+            r"^transformer\.vision\.": "vision",
         },
     ),
     replace(_GLM4, name="chatglm3", load_codec=partial(_chatglm_codec, "chatglm3")),

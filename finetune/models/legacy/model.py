@@ -84,7 +84,7 @@ class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
 def hidden_states(model: ChatGLMForConditionalGeneration, batch: Batch) -> torch.Tensor:
     return model.transformer(
         batch.input_ids[None],
-        positions=batch.positions[None],
+        positions=batch.positions,
         lengths=batch.lengths,
         pixels=batch.pixels,
         image_places=batch.image_places,

@@ -1,6 +1,6 @@
 """Building a partitioned model whose parameters have no values yet."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,9 @@ class _HollowInit(deepspeed.zero.Init):
     it. Here constructors allocate on the host, where memory that is never written costs nothing.
     """
 
+    # DeepSpeed counts constructors given `device="meta"`, and waits for a `to_empty` that the guard has made idle.
+    skip_init_depth = property(lambda _self: 0, lambda _self, _depth: None)
+
     def _post_init_method(self, module: nn.Module) -> None:
         for parameter in module.parameters(recurse=False):
             if not is_zero_param(parameter):
@@ -28,14 +31,17 @@ class _HollowInit(deepspeed.zero.Init):
 
 
 @contextmanager
-def partitioned_construction(config: dict[str, Any]) -> Iterator[None]:
-    """At stage 3, modules built in this block are partitioned. At stage 2 each rank holds them whole."""
+def partitioned_construction(config: dict[str, Any]) -> Iterator[Callable[[nn.Module], None]]:
+    """At stage 3, modules built in this block are partitioned. At stage 2 each rank holds them whole.
+
+    Yields a function for the parameters that a module was given after its own constructor had ended.
+    """
     if config["zero_optimization"]["stage"] < 3:
-        yield
+        yield lambda _module: None
         return
     # Without tensor overrides, buffers such as rotary frequencies keep the dtype that their constructor chose.
-    with _HollowInit(config_dict_or_path=config, tensor_overrides=[]):
-        yield
+    with (init := _HollowInit(config_dict_or_path=config, tensor_overrides=[])):
+        yield init._post_init_method
 
 
 @contextmanager
@@ -62,12 +68,17 @@ def gather_by_block(blocks: Iterable[nn.Module]) -> None:
     for block in blocks:
         set_z3_leaf_module(block, True)
         if any(parameter.requires_grad for parameter in block.parameters()):
-            block.register_forward_pre_hook(_demand_input_gradient)
+            block.register_forward_pre_hook(_demand_input_gradient, with_kwargs=True)
 
 
-def _demand_input_gradient(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """DeepSpeed reduces a block's gradients when its input's arrives. With none to wait for, it would go first."""
-    hidden, *others = inputs
-    if torch.is_grad_enabled() and not hidden.requires_grad:
-        hidden = hidden.detach().requires_grad_()
-    return (hidden, *others)
+def _demand_input_gradient(_block: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+    """DeepSpeed reduces a block's gradients when its input's arrives. With none to wait for, it would go first.
+
+    It watches only what is passed by position.
+    """
+    if not inputs and "hidden_states" in options:
+        options = dict(options)
+        inputs = (options.pop("hidden_states"),)
+    if inputs and torch.is_grad_enabled() and not inputs[0].requires_grad and inputs[0].is_floating_point():
+        inputs = (inputs[0].detach().requires_grad_(), *inputs[1:])
+    return inputs, options

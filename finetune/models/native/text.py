@@ -1,13 +1,14 @@
-"""Decoder-only models that transformers implements: `glm`, `glm4` and any other."""
+"""Decoder-only text models that transformers implements, dense or with experts."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import (
+    CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_MAPPING,
     AttentionInterface,
     AutoConfig,
     AutoModelForCausalLM,
@@ -19,6 +20,7 @@ from finetune.chat.codec import ChatCodec
 from finetune.chat.jinja import find_template
 from finetune.chat.template import TemplateFormat
 from finetune.chat.tokenizers import NativeTokenizer
+from finetune.config.schema import ModelSection
 from finetune.data.batches import Batch
 from finetune.errors import UserError
 from finetune.models.attention import attend_within
@@ -28,31 +30,40 @@ from finetune.models.family import Family, stop_ids
 _PACKED_ATTENTION = "finetune_packed"
 
 
-def _load_config(folder: Path) -> PreTrainedConfig:
+def read_config(folder: Path, fields: dict[str, Any] | None = None) -> PreTrainedConfig:
+    """`fields` stand in for what the file holds."""
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if fields:
+            return CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         # Config validation raises ValueError, TypeError, KeyError and types of huggingface_hub's own.
         raise UserError(f"transformers cannot read {folder / 'config.json'}: {str(error).strip()}") from error
+
+
+def _load_config(folder: Path) -> PreTrainedConfig:
+    config = read_config(folder)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or hasattr(config, "vision_config"):
         raise UserError(
             f"{folder} holds a {config.model_type} model, which is not a decoder-only text model. "
-            "For images, use zai-org/glm-4v-9b."
+            "For images, use zai-org/GLM-4.1V-9B-Thinking."
         )
     return config
 
 
-def _load_codec(folder: Path, config: PreTrainedConfig, template: str | None) -> ChatCodec:
-    template = template or find_template(folder)
+def _load_codec(folder: Path, config: PreTrainedConfig, section: ModelSection) -> ChatCodec:
+    template = find_template(folder, section.chat_template)
     tokenizer = NativeTokenizer(folder, template or "")
     if not (stops := stop_ids(folder, config, tokenizer.eos)):
         raise UserError(f"{folder} names no stop token. Set eos_token_id in its generation_config.json.")
-    return ChatCodec(tokenizer, TemplateFormat(tokenizer, template, stops) if template else None, stops)
+    return ChatCodec(
+        tokenizer, TemplateFormat(tokenizer, template, stops, section.thinking) if template else None, stops
+    )
 
 
 def _enable_packing(config: PreTrainedConfig, max_length: int) -> bool:
     """Only plain causal attention can be run per sequence: no window, no recurrence, no length-dependent rotary."""
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None) or MODEL_MAPPING[type(config)]
     windows = [getattr(config, name, None) or max_length for name in ("sliding_window", "attention_chunk_size")]
     rotary = str(getattr(config, "rope_parameters", ""))
     packs = (
@@ -84,16 +95,27 @@ def _packed_attention(
     return attend_within(query, key, value, sequence_lengths, scaling, dropout).contiguous(), None
 
 
+def choose_experts_kernel(config: PreTrainedConfig) -> str | None:
+    """transformers' default, a grouped product, needs rows of a multiple of 16 bytes. Only toy sizes lack them."""
+    widths = (config.hidden_size, getattr(config, "moe_intermediate_size", getattr(config, "intermediate_size", 0)))
+    return "eager" if any(isinstance(width, int) and width % 8 for width in widths) else None
+
+
 def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    kernel = choose_experts_kernel(config)
+    return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, experts_implementation=kernel)
+
+
+def packing_arguments(config: PreTrainedConfig, batch: Batch) -> dict[str, Any]:
+    is_packed = config._attn_implementation == _PACKED_ATTENTION
+    return {"position_ids": batch.positions, "sequence_lengths": batch.lengths} if is_packed else {}
 
 
 def _hidden_states(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
-    packed = {}
-    if model.config._attn_implementation == _PACKED_ATTENTION:
-        packed = {"position_ids": batch.positions[None], "sequence_lengths": batch.lengths}
+    packed = packing_arguments(model.config, batch)
     return model.get_decoder()(input_ids=batch.input_ids[None], use_cache=False, **packed)[0][0]
 
 
-_GLM = Family("glm", _load_config, _load_codec, _construct, _hidden_states, _enable_packing)
-NATIVE_FAMILIES = (_GLM, replace(_GLM, name="glm4"), replace(_GLM, name="transformers", verified=False))
+TEXT = Family(
+    "glm", _load_config, _load_codec, _construct, _hidden_states, _enable_packing, parts={r"\.mlp\.gate\.": "router"}
+)

@@ -1,0 +1,39 @@
+"""Models that are not trained here, known by their config alone."""
+
+from typing import Any
+
+from transformers import CONFIG_MAPPING
+
+_OTHER_TASKS = {
+    "glm_image": "it generates images. To train a model that reads them, use zai-org/GLM-4.1V-9B-Thinking.",
+    "glmasr": "it is a speech model. For text, use zai-org/GLM-4-9B-0414.",
+    "glm5_next": "GLM-5.3's linear attention is not supported. Use zai-org/GLM-5, or zai-org/GLM-4.5V for images.",
+}
+
+
+def refusal(config: dict[str, Any], *, runs_own_code: bool) -> str | None:
+    """The reason, and the nearest model that works."""
+    model_type, origin = config.get("model_type"), str(config.get("_name_or_path", "")).lower()
+    method = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if method or config.get("quantization_bit"):
+        kind = method.get("quant_method", "an unknown method") if method else f"int{config['quantization_bit']}"
+        return (
+            f"its weights are already quantized ({kind}). Use the 16-bit model that it was made from: "
+            "as a rule, the same name without -int4, -FP8, -GPTQ or -AWQ."
+        )
+    if config.get("pre_seq_len"):
+        return "it is a P-tuning checkpoint. Use the model that it was tuned from, such as zai-org/chatglm3-6b."
+    if model_type == "chatglm" and ("position_encoding_2d" in config or "inner_hidden_size" in config):
+        return "the first ChatGLM-6B has another architecture. Use zai-org/chatglm3-6b."
+    if model_type == "glm" and config.get("vision_config"):
+        return "glm-edge-v has a vision tower that transformers lacks. Use zai-org/GLM-4.1V-9B-Thinking."
+    if "glm-4-voice" in origin:
+        return "it generates speech. For text, use zai-org/glm-4-9b-chat."
+    if model_type in _OTHER_TASKS:
+        return _OTHER_TASKS[model_type]
+    if model_type != "chatglm" and model_type not in CONFIG_MAPPING and not runs_own_code:
+        return (
+            f"transformers does not know its model_type, {model_type!r}. Upgrade transformers, "
+            "or set model.trust_remote_code=true to run the model's own code."
+        )
+    return None

@@ -1,0 +1,23 @@
+# deepspeed finetune/train.py --recipe glm45_air_lora.yaml data.train=train.jsonl
+#
+# LoRA on GLM-4.5-Air, without its routed experts. With another model.path it serves GLM-4.5 to 4.7.
+model:
+  path: zai-org/GLM-4.5-Air
+tune:
+  language: lora
+  router: frozen
+lora:
+  rank: 8
+  alpha: 32
+  targets: all-linear
+  experts: false
+data:
+  train: data/train.jsonl
+  max_length: 4096
+train:
+  epochs: 3
+  batch_size: 16
+  learning_rate: 1e-4
+deepspeed: zero3_offload.json
+output:
+  dir: runs/glm45_air_lora

@@ -1,0 +1,26 @@
+# deepspeed finetune/train.py --recipe glm45v_lora.yaml data.train=train.jsonl
+#
+# LoRA on the decoder of GLM-4.5V, without its routed experts. With another model.path it serves GLM-4.6V.
+model:
+  path: zai-org/GLM-4.5V
+  max_pixels: 1254400
+tune:
+  language: lora
+  projector: frozen
+  vision: frozen
+  router: frozen
+lora:
+  rank: 8
+  alpha: 32
+  targets: all-linear
+  experts: false
+data:
+  train: data/train.jsonl
+  max_length: 4096
+train:
+  epochs: 3
+  batch_size: 16
+  learning_rate: 1e-4
+deepspeed: zero3_offload.json
+output:
+  dir: runs/glm45v_lora

@@ -1,0 +1,23 @@
+# deepspeed finetune/train.py --recipe glm47_flash_lora.yaml data.train=train.jsonl
+#
+# LoRA on GLM-4.7-Flash, without its routed experts.
+model:
+  path: zai-org/GLM-4.7-Flash
+tune:
+  language: lora
+  router: frozen
+lora:
+  rank: 8
+  alpha: 32
+  targets: all-linear
+  experts: false
+data:
+  train: data/train.jsonl
+  max_length: 4096
+train:
+  epochs: 3
+  batch_size: 16
+  learning_rate: 1e-4
+deepspeed: zero3_offload.json
+output:
+  dir: runs/glm47_flash_lora

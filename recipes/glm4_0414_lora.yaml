@@ -1,0 +1,21 @@
+# deepspeed finetune/train.py --recipe glm4_0414_lora.yaml data.train=train.jsonl
+#
+# LoRA on GLM-4-9B-0414. With another model.path it serves the 32B and the Z1 models.
+model:
+  path: zai-org/GLM-4-9B-0414
+tune:
+  language: lora
+lora:
+  rank: 8
+  alpha: 32
+  targets: all-linear
+data:
+  train: data/train.jsonl
+  max_length: 4096
+train:
+  epochs: 3
+  batch_size: 16
+  learning_rate: 1e-4
+deepspeed: zero3_offload.json
+output:
+  dir: runs/glm4_0414_lora

@@ -1,0 +1,23 @@
+# deepspeed finetune/train.py --recipe glm5_lora.yaml data.train=train.jsonl
+#
+# LoRA on GLM-5, without its routed experts. Its weights alone take about 1.5 TB over all ranks.
+model:
+  path: zai-org/GLM-5
+tune:
+  language: lora
+  router: frozen
+lora:
+  rank: 8
+  alpha: 32
+  targets: all-linear
+  experts: false
+data:
+  train: data/train.jsonl
+  max_length: 4096
+train:
+  epochs: 3
+  batch_size: 16
+  learning_rate: 1e-4
+deepspeed: zero3_offload.json
+output:
+  dir: runs/glm5_lora
