@@ -114,7 +114,7 @@ def test_a_run_refuses_bad_rows_then_skips_them_and_outwaits_a_slow_rank(tmp_pat
         "file": str(path),
         "line": 601,
         "row": None,
-        "problem": "it has no response. Fill it in, or remove the row.",
+        "problem": "it has no response, only {'prompt': 'a'}. Fill it in, or remove the row.",
     }
     assert "eval_loss" in metrics(run)[-1]
 

@@ -106,11 +106,37 @@ def test_what_skipping_cannot_mend(tmp_path, name, content, fragment):
     assert fragment in refusal(write(tmp_path / name, content), on_error="skip")
 
 
+@pytest.mark.parametrize(
+    ("table", "fragment"),
+    [
+        ("question,answer,source\nq,a,wiki\n,a,wiki", ":3: it has no prompt, only {'response': 'a'}"),
+        ("question,answer,context\nq,a,wiki\n,a,wiki", ":3: it has no prompt"),
+        ("question,answer,summary\nq,a,s\nq,,s", ":3: it has no response"),
+        ("text,response\nq,a\nq,", ":3: it has no response"),
+        ("content,summary\nq,a\nq,", ":3: "),
+        ("prompt,completion,label\nq,a,True\nq,a,False", ":3: it is marked as a bad answer"),
+        ("messages\n\"[{'role': 'user', 'content': 'a'}]\"", "Python's notation"),
+    ],
+)
+def test_an_empty_or_odd_cell_is_not_made_up_for(tmp_path, table, fragment):
+    assert fragment in refusal(write(tmp_path / "a.csv", table))
+
+
+@pytest.mark.parametrize("orient", ["columns", "split", "index"])
+def test_pandas_is_told_how_to_write_rows(tmp_path, orient):
+    text = pa.table({"prompt": ["a", "b"], "response": ["c", "d"]}).to_pandas().to_json(orient=orient)
+    assert 'orient="records"' in refusal(write(tmp_path / "a.json", text))
+
+
 def test_a_mapped_column_is_never_replaced_by_a_usual_one(tmp_path):
     rows = [{"prompt": "a", "answer": "short", "worked": text} for text in ("long", None)]
     path = write(tmp_path / "a.jsonl", rows)
     assert "a.jsonl:2: it has no response" in refusal(path, columns="{response: worked}")
-    assert "'workd', but no row has" in refusal(path, columns="{response: workd}")
+    assert "'workd', but no row of" in refusal(path, columns="{response: workd}")
+    other = write(tmp_path / "b.csv", "prompt,answer\na,b")
+    assert f"no row of {other}" in refusal(
+        f"[{{path: {other}, columns: {{response: worked}}}}, {path}]", columns="{response: worked}", on_error="skip"
+    )
 
 
 @pytest.mark.parametrize(

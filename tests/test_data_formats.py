@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+from datetime import datetime
 
 import datasets
 import pyarrow as pa
@@ -70,6 +71,9 @@ SHAPES = {
     "input": pair("input", "output"),
     "AdvertiseGen": pair("content", "summary"),
     "untidy": untidy,
+    "lists": lambda messages: (
+        {"prompt": [*messages[:-1]], "completion": messages[-1:]} if len(messages) < 4 else {"messages": messages}
+    ),
 }
 
 
@@ -90,6 +94,7 @@ TEXT_FILES = {
     "a.csv": as_table,
     "a.tsv": lambda rows: as_table(rows, delimiter="\t"),
     "semicolons.csv": lambda rows: as_table(rows, delimiter=";", quoting=csv.QUOTE_ALL),
+    "tabs.txt": lambda rows: as_table([row | {"id": "1"} for row in rows], delimiter="\t"),
     "tabs.csv": lambda rows: as_table(rows, delimiter="\t"),
     "titled.csv": lambda rows: f"[Export], 2026\nText\n\n{as_table(rows)},,\n",
 }
@@ -162,6 +167,42 @@ def test_numbers_are_the_text_that_was_written(tmp_path):
     assert read(tmp_path / "a.parquet") == read(write(tmp_path / "b.jsonl", [chat("1", "42"), chat("2", "0.1")]))
 
 
+def test_parquet_numbers_dates_and_classes(tmp_path):
+    columns = {"prompt": pa.array([datetime(2020, 1, 2)] * 2), "response": [13800138000.0, 1e-7], "kind": [1, 0]}
+    table = datasets.Dataset(pa.table(columns)).cast_column("kind", datasets.ClassLabel(names=["no", "yes"]))
+    table.to_parquet(path := tmp_path / "a.parquet")
+    for column, texts in {"response": ("13800138000", "0.0000001"), "kind": ("yes", "no")}.items():
+        wanted = read(write(tmp_path / "a.jsonl", [chat("2020-01-02", text) for text in texts]))
+        assert read(path, columns=f"{{response: {column}}}") == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "First.\nText, like speech, is linear.\nLast."),
+        ("a.txt", "Question, answer, repeat.\nThat is all.\nThe end."),
+        ("a.txt", "[[Category]] pages\n{so}"),
+        ("a.md", '# Config\n```json\n{"a": 1}\n```\n| Question | Answer |\n| a | b |'),
+    ],
+)
+def test_prose_is_not_taken_for_a_table_or_for_json(tmp_path, name, text):
+    assert read(write(tmp_path / name, text)) == read(
+        write(tmp_path / "b.jsonl", [{"text": t} for t in text.split("\n")])
+    )
+
+
+@pytest.mark.parametrize(
+    ("table", "remark"),
+    [
+        ('prompt\tresponse\nq\t"open\nq\tb\nq\t5"\n', "data.quotes=false"),
+        ("prompt,response,system\nq,line one\nline two,sys\n", "fewer cells"),
+        ("Export\nprompt,response,note,note\nq,a,1,2\n", "the lines above that are not read"),
+    ],
+)
+def test_doubtful_tables_get_a_remark(tmp_path, table, remark):
+    assert remark in "".join(prepared(write(tmp_path / "a.csv", table)).parts[0].findings.events)
+
+
 def test_spaces_and_quotes_in_tables(tmp_path):
     wanted = read(write(tmp_path / "clean.jsonl", [chat('"Hi", he said', " indented")]))
     assert read(write(tmp_path / "a.csv", 'prompt, response\n"""Hi"", he said", " indented"\n')) == wanted
@@ -178,6 +219,7 @@ def test_spaces_and_quotes_in_tables(tmp_path):
         ("cp1251", "Мену Зерупи"),
         ("shift_jis", "今日はいい天気ですね"),
         ("euc_kr", "오늘 날씨가 좋네요"),
+        ("euc_jp", "こんにちは、日本語です"),
         ("big5", "今天天氣很好，我們去公園散步"),
     ],
 )
@@ -186,6 +228,12 @@ def test_another_encoding_is_not_taken_for_gb18030(tmp_path, encoding, text):
     assert "a.csv:3: " in refusal(path)
     assert "data.encoding" in refusal(path)
     assert read(path, encoding=encoding) == read(write(tmp_path / "b.jsonl", [chat("x", "y"), chat(text, "z")]))
+
+
+@pytest.mark.parametrize("words", [["学习"], ["学习", "小时", "谢谢", "你好"]])
+def test_gb18030_that_is_nearly_valid_utf8(tmp_path, words):
+    text = as_lines([chat("a", word) for word in words])
+    assert read(write(tmp_path / "a.jsonl", text.encode("gb18030"))) == read(write(tmp_path / "b.jsonl", text))
 
 
 def test_one_damaged_byte_spoils_one_row(tmp_path):

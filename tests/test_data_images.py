@@ -41,6 +41,7 @@ def test_every_way_to_name_an_image(folder):
         asking("<image>What?") | {"images": [name]},
         asking("What?\n<image>") | {"images": [name]},
         asking("What?") | {"image": name},
+        asking("What?", image=name) | {"images": [name]},
         {"conversations": turns, "image": name},
         {"prompt": "What?", "response": "A cat.", "Image": name},
         asking([{"type": "image_url", "image_url": {"url": url, "detail": "low"}}, text]),
@@ -61,6 +62,11 @@ def test_every_way_to_name_an_image(folder):
     corpus = prepared(folder / "a.parquet", VISION_MODEL).train
     assert corpus.fingerprint == wanted
     assert corpus.tokens(0).images[0].path.read_bytes() == PICTURE.read_bytes()
+
+
+def test_words_around_an_image_that_moves_to_the_front_stay_apart(folder):
+    marked, clean = (asking(text) | {"image": "img/a b.png"} for text in ("Is<image>it?", "Is\nit?"))
+    assert fingerprint(write(folder / "a.jsonl", [marked])) == fingerprint(write(folder / "b.jsonl", [clean]))
 
 
 def test_a_marker_without_images_is_text(folder):

@@ -64,6 +64,14 @@ def test_chosen_replies(tmp_path, folders, family):
     assert of(apart) == of(row, supervise="last")
 
 
+@pytest.mark.parametrize("family", ["glm-4v", "glm-4", "chatglm3", "native"])
+def test_a_reply_before_a_system_turn_still_learns_to_stop(tmp_path, folders, family):
+    first, second = chat("a", "one"), chat("b", "two")
+    row = {"messages": [*first["messages"], {"role": "system", "content": "s"}, *second["messages"]]}
+    apart = read(write(tmp_path / "b.jsonl", [first, second]), folders[family])
+    assert taught(read(write(tmp_path / "a.jsonl", [row]), folders[family])) == taught(apart)
+
+
 def test_an_opening_greeting_is_context(tmp_path):
     greeting = {"role": "assistant", "content": "Hi", "weight": 0}
     found = read(write(tmp_path / "a.jsonl", [{"messages": [greeting, *chat("q", "a")["messages"]]}]))

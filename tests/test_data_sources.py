@@ -27,7 +27,7 @@ def test_folders_and_globs(tmp_path):
     for name, content in {
         "part-2.jsonl": numbered(0, 1),
         "part-10.CSV": "prompt,response\nq1,a\n",
-        "sub/part-1.json": numbered(2, 3),
+        "state/part-1.json": numbered(2, 3),
         "README.md": "About",
         "notes.txt": "To do",
         ".cache/part-1.jsonl": "{",
@@ -43,6 +43,9 @@ def test_a_folder_of_splits_does_not_train_on_its_test_set(tmp_path):
     train, dev = write(tmp_path / "set/train.jsonl", numbered(0, 2)), write(tmp_path / "set/dev.jsonl", numbered(2, 3))
     data = prepared(tmp_path / "set", eval=tmp_path / "set")
     assert (sequences(data.train), sequences(data.eval)) == (read(train), read(dev))
+    write(tmp_path / "other/state.jsonl", numbered(0, 2))
+    write(tmp_path / "other/test.jsonl", numbered(2, 3))
+    assert read(tmp_path / "other") == read(train)
     assert "one of: train, dev" in refusal(f"{tmp_path}/set:test")
 
 

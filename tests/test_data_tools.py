@@ -124,6 +124,19 @@ def test_arrow_lends_no_tool_or_call_the_keys_of_another(tmp_path, glm4):
     assert read(write(tmp_path / "filled.jsonl", filled), folder) == [oracle(GLM4)]
 
 
+def test_a_call_is_the_same_beside_calls_of_other_shapes(tmp_path, glm4):
+    def row(arguments, schema):
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+        return {"messages": [ASK, call], "tools": [{"name": "f", "parameters": {"properties": {"n": schema}}}]}
+
+    rows = [row({"n": 3}, {"type": "integer"}), row({"n": 2.5, "city": "Oslo"}, {"type": "number", "default": 1})]
+    table, wanted = pa.Table.from_pylist(rows), read(write(tmp_path / "clean.jsonl", rows), glm4[0])
+    pq.write_table(table, tmp_path / "a.parquet")
+    assert (
+        read(tmp_path / "a.parquet", glm4[0]) == read(write(tmp_path / "a.jsonl", table.to_pylist()), glm4[0]) == wanted
+    )
+
+
 def test_the_sharegpt_sample(glm4, samples):
     folder, oracle = glm4
     roles, wanted = {"human": "user", "gpt": "assistant", "observation": "observation"}, []

@@ -114,7 +114,9 @@ def test_glm_4_1v(tmp_path, published):
     wanted = [(model.ids(tagged), ["<think>R</think><answer>b</answer><|user|>", "d<|user|>"])]
     assert model.read(tagged) == model.read([ask("a"), say("b", "R"), *tagged[2:]]) == wanted
     result = [ask("a"), say("{}", metadata="f"), {"role": "tool", "content": "O"}, say("b")]
-    assert "leaves out the text of turn 3" in refusal(write(tmp_path / "b.jsonl", [{"messages": result}]), tmp_path)
+    assert "leaves out the text of a turn (observation: 'O')" in refusal(
+        write(tmp_path / "b.jsonl", [{"messages": result}]), tmp_path
+    )
 
 
 def test_generation_decides_which_token_stops(tmp_path):

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from finetune.chat.calls import as_named_turns
 from finetune.chat.messages import UNLIMITED, Message, RowError, Tokens
@@ -22,10 +23,21 @@ class RoleFormat:
     keeps_reasoning = False
 
     def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
+        # No reply may learn to end in <|system|>, at which nothing stops. So a sequence ends with such a reply.
+        ends = [end for end, (a, b) in enumerate(pairwise(messages), 1) if a.supervised and b.role == "system"]
+        sequences = []
+        for start, end in pairwise([0, *ends, len(messages)]):
+            context = [replace(message, has_loss=False) for message in messages[:start]]
+            sequences.append(self._closed([*context, *messages[start:end]]))
+            if len(sequences[-1].input_ids) > limit:
+                break
+        return [tokens for tokens in sequences if tokens.supervised]
+
+    def _closed(self, messages: Sequence[Message]) -> Tokens:
         tokens, last = self._render(messages), messages[-1]
         if last.role == "assistant":
             tokens.add([self._role("observation" if last.metadata or last.calls else "user")], supervised=last.has_loss)
-        return [tokens]
+        return tokens
 
     def prompt(self, messages: Sequence[Message]) -> Tokens:
         tokens = self._render(messages)
@@ -36,10 +48,12 @@ class RoleFormat:
         return self.tokenizer.control(f"<|{role}|>")
 
     def _render(self, messages: Sequence[Message]) -> Tokens:
+        if not self.takes_tools and any(message.tools or message.calls or message.metadata for message in messages):
+            raise RowError("this model has no format for tools. Remove them, or describe them in the text.")
         tokens = Tokens()
         tokens.add(self.tokenizer.prefix)
         replying = False
-        for message in as_named_turns(messages, "python" if self.takes_tools else "json"):
+        for message in as_named_turns(messages, "python"):
             tokens.add([self._role(message.role)], supervised=replying)
             replying = message.supervised
             # The header and the content are encoded in separate calls, as the model's own code does.
@@ -50,10 +64,12 @@ class RoleFormat:
         return tokens
 
     def _content(self, message: Message) -> str:
+        if message.images:
+            # The image goes first, and the words on both sides of its place must not run together.
+            before, after = message.content[: message.images[0].offset], message.content[message.images[0].offset :]
+            return before + "\n" * bool(before[-1:].strip() and after[:1].strip()) + after
         if not message.tools:
             return message.content
-        if not self.takes_tools:
-            raise RowError('this model has no format for tools. Remove "tools", or describe them in the text.')
         functions = [tool.get("function", tool) for tool in message.tools]
         return f"{message.content or _TOOLS_PREAMBLE}\n{json.dumps(functions, indent=4, ensure_ascii=False)}"
 

@@ -7,6 +7,7 @@ from finetune.chat.jinja import Template, Turn
 from finetune.chat.messages import NO_LOSS, UNLIMITED, Message, RowError, Tokens
 from finetune.chat.tokenizers import Memo, Tokenizer
 from finetune.config.schema import Thinking
+from finetune.errors import brief
 
 _PARTS = {"content": "text", "metadata": "tool call", "tool_calls": "tool call", "tools": "tools"}
 
@@ -84,8 +85,8 @@ class TemplateFormat:
                     changed = turn | {key: f"{value}." if isinstance(value, str) else value * 2}
                     if render([*before, changed, *after]) == render(turns):
                         raise RowError(
-                            f"the model's chat template leaves out the {wording} of turn {index + 1} ({role}). "
-                            "Remove that, or set model.chat_template to a template that renders it."
+                            f"the model's chat template leaves out the {wording} of a turn "
+                            f"({role}: {brief(value, 40)}). Remove that, or set model.chat_template to another."
                         )
                     self._known_to_render.add((role, key))
 

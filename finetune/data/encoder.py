@@ -3,6 +3,7 @@
 import hashlib
 import unicodedata
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,9 @@ class Encoder:
         remarks = []
         if self.codec.format and not self.codec.format.keeps_reasoning and any(m.reasoning for m in row.messages):
             remarks.append("reasoning is left out, because thinking is off or the chat format has no place for it")
+        pairs = pairwise(row.messages)
+        if any(b.role == "observation" and a.role == "assistant" and not (a.calls or a.metadata) for a, b in pairs):
+            remarks.append("a tool's result follows a reply that is plain text, not a call in the model's format")
         texts = (row.document, *(message.content for message in row.messages))
         if not all(unicodedata.is_normalized("NFC", text) for text in texts):
             remarks.append("the text is not in Unicode's usual form (separate accents, say), and is kept so")

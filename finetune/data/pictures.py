@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 import urllib.request
 from dataclasses import dataclass, field
 from http.client import HTTPException
@@ -62,6 +63,8 @@ class Pictures:
                 self.stamps[str(path)] = stamp = stamp_of(path)
                 if stamp and path.is_file():
                     return path
+        if len(name) > 200 and re.fullmatch(r"[\w+/=\s-]+", name):
+            raise RowError(f"the image {brief(name)} seems to be base64. Put data:image/png;base64, in front of it.")
         searched = " or ".join(dict.fromkeys(str(folder.absolute()) for folder in folders))
         raise RowError(f"there is no image {brief(name, 200)} in {searched}. Correct it, or set data.image_folder.")
 

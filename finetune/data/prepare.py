@@ -62,7 +62,7 @@ def prepare(
     held = [tokenized(source, held_out=True) for source in data.eval or ()]
     parts = list({part.entry.folder: part for part in (*train, *held)}.values())
     _refuse_bad_rows(parts, data)
-    _check_columns_exist([*data.train, *(data.eval or ())], parts, data)
+    _check_columns_exist(list(zip((*data.train, *(data.eval or ())), (*train, *held), strict=True)), data)
     for part in parts:
         _refuse_empty(part)
     pool = Pool(train)
@@ -124,12 +124,17 @@ def _refuse_bad_rows(parts: Sequence[Part], data: DataSection) -> None:
     raise UserError(f"The data has {counted(count, what)}:\n{listing(lines, count)}{advice}")
 
 
-def _check_columns_exist(sources: Sequence[Source], parts: Sequence[Part], data: DataSection) -> None:
+def _check_columns_exist(sources: Sequence[tuple[Source, Part]], data: DataSection) -> None:
     """A misspelt name would leave the usual columns in use."""
-    seen = {name for part in parts for name in part.findings.mapped}
-    for field, name in (pair for source in sources for pair in data.reading_of(source).columns.items()):
-        if field not in ("role", "content") and name not in seen and any(part.findings.formats for part in parts):
-            raise UserError(f"data.columns.{field} is {brief(name)}, but no row has that column. Correct the name.")
+    for source, part in sources:
+        own = "columns" in source.model_fields_set
+        seen = {name for _, other in sources if other is part or not own for name in other.findings.mapped}
+        for field, name in data.reading_of(source).columns.items():
+            if field not in ("role", "content") and name not in seen and part.findings.formats:
+                raise UserError(
+                    f"data.columns.{field} is {brief(name)}, but no row of {part.files.name} has that column. "
+                    "Correct the name."
+                )
 
 
 def _refuse_empty(part: Part) -> None:
@@ -138,7 +143,7 @@ def _refuse_empty(part: Part) -> None:
     if part.findings.events[DROPPED]:
         raise UserError(
             f"{part.files.name} has no supervised token: no conversation has a reply that fits in "
-            f"{part.entry.summary.max_length:,} tokens. Raise data.max_length, if the model's context is longer "
-            "than that, or see data.overlong."
+            f"{counted(part.entry.summary.max_length, 'token')}. Raise data.max_length, "
+            "if the model's context is longer than that, or see data.overlong."
         )
     raise UserError(f"{part.files.name} holds no rows. Check the path, and how the file was made.")

@@ -10,9 +10,9 @@ from finetune.config.schema import Source
 from finetune.errors import UserError
 from finetune.storage.text import read_json
 
-_TRAIN = ("train", "training")
+_TRAIN = ("train",)
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?|dataset_dict|state)(\..*)?", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)([._-]\w\w)?(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -64,17 +64,25 @@ def _in_folder(folder: Path, split: str | None, held_out: bool) -> tuple[list[Pa
     if (folder / "dataset_dict.json").is_file():
         folder /= _choose_split(str(folder), read_json(folder / "dataset_dict.json").get("splits", []), split, held_out)
     if (folder / "dataset_info.json").is_file() and (folder / "state.json").is_file():
-        return [folder / entry["filename"] for entry in read_json(folder / "state.json").get("_data_files", [])], []
+        listed = read_json(folder / "state.json").get("_data_files")
+        if not isinstance(listed, list) or not all(isinstance(each, dict) and "filename" in each for each in listed):
+            raise UserError(f"{folder / 'state.json'} does not list the data set's files. Save the data set again.")
+        return [folder / str(entry["filename"]) for entry in listed], []
     visible = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
     files = sorted((path for path in visible if _may_be_data(path) and path.is_file()), key=_naturally)
     structured, plain = ([path for path in files if suffix_of(path) in kind] for kind in (DATA_SUFFIXES, TEXT_SUFFIXES))
-    taken = structured or plain
-    words = {path: re.split(r"[\W_\d]+", str(path.relative_to(folder)).lower()) for path in taken}
-    splits = [name for name in (*_TRAIN, *_HELD_OUT, split) if name and any(name in each for each in words.values())]
-    if split or (set(splits) & set(_TRAIN) and set(splits) & set(_HELD_OUT)):
+    split_of = {path: _split_in(path.relative_to(folder), split) for path in structured or plain}
+    splits = [name for name in dict.fromkeys((*_TRAIN, *_HELD_OUT, split)) if name and name in split_of.values()]
+    if split or (len(splits) > 1 and not held_out) or (held_out and set(splits) & set(_HELD_OUT)):
         chosen = _choose_split(str(folder), splits, split, held_out)
-        taken = [path for path in taken if chosen in words[path]]
-    return taken, sorted({*structured, *plain} - {*taken}, key=_naturally)
+        split_of = {path: name for path, name in split_of.items() if name == chosen}
+    return list(split_of), sorted({*structured, *plain} - {*split_of}, key=_naturally)
+
+
+def _split_in(path: Path, asked: str | None) -> str:
+    """The first word of the path that names a split. A file that names none is for training."""
+    words = re.split(r"[\W_\d]+", str(path).lower())
+    return next((word for word in words if word in (asked, "train", *_HELD_OUT)), "train")
 
 
 def _choose_split(name: str, splits: Collection[str], asked: str | None, held_out: bool) -> str:

@@ -15,6 +15,8 @@ _BLOCK = 1 << 20
 _SAMPLE = 1 << 16
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _HANZI = re.compile("[\u4e00-\u9fff]")
+_ARCHAIC = re.compile("[\u03d8-\u03f3\u0460-\u0489]")
+_KANA = re.compile("[\u3041-\u30fa]")
 _SPACED_HANZI = re.compile("[\u4e00-\u9fff] [\u4e00-\u9fff]")
 _LEAST_COMMON_SHARE = 0.7
 
@@ -34,9 +36,15 @@ def detect_encoding(file: IO[bytes]) -> str:
     start = _NOT_ASCII.search(block.decode("latin-1"))
     sample = (block[start.start() :] + file.read(_SAMPLE))[:_SAMPLE] if start else b""
     text = codecs.getincrementaldecoder("utf-8")("replace").decode(sample, final=len(sample) < _SAMPLE)
-    # About one in six pairs of GB18030 bytes happens to be valid UTF-8.
-    is_utf8 = 2 * text.count("\ufffd") <= len(_NOT_ASCII.findall(text))
-    return "utf-8" if is_utf8 or not _is_chinese(sample) else "gb18030"
+    return "utf-8" if _is_utf8(text) or not _is_chinese(sample) else "gb18030"
+
+
+def _is_utf8(text: str) -> bool:
+    """About one in six pairs of GB18030 bytes happens to be valid UTF-8, mostly as Greek, Cyrillic or Hebrew."""
+    characters = _NOT_ASCII.findall(text)
+    doubtful = text.count("\ufffd") + len(_ARCHAIC.findall(text))
+    convincing = sum(not "\u0180" <= character < "\u0800" and character != "\ufffd" for character in characters)
+    return doubtful <= max(convincing, len(characters) / 10)
 
 
 def _utf16(head: bytes) -> str | None:
@@ -57,6 +65,9 @@ def _is_chinese(sample: bytes) -> bool:
     # Korean's EUC-KR lands on common ones, but only on the first 60% of them, and with spaces between its words.
     leads = [character.encode("gb18030")[0] for character in _HANZI.findall(text)]
     if leads and max(leads) <= 0xC8 and (len(leads) > 20 or _SPACED_HANZI.search(text)):
+        return False
+    # So do the kana of Japanese's EUC-JP, while its kanji turn into other characters.
+    if 3 * len(_KANA.findall(text)) > len(characters):
         return False
     return sum(map(_is_common, characters)) >= _LEAST_COMMON_SHARE * len(characters)
 

@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Literal, cast
 
 from finetune.config.places import TEXT_SUFFIXES
 from finetune.config.schema import Reading
@@ -16,7 +16,7 @@ from finetune.data.files.arrow import is_arrow, read_arrow
 from finetune.data.files.json_text import read_json_rows
 from finetune.data.files.plain import read_documents
 from finetune.data.files.records import Record, UnreadableFile
-from finetune.data.files.tables import find_header, read_table
+from finetune.data.files.tables import find_header, is_regular, read_table
 from finetune.data.sources import suffix_of
 from finetune.errors import brief
 from finetune.storage.encodings import detect_encoding
@@ -32,6 +32,9 @@ _REFUSED = {
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _JSON_START = re.compile(r'\A(?:[ \t]*(?://.*|#.*|```.*)?\n){0,50}+\s*(?:\{\s*["\'}]|\[\s*[{\[\]])')
+_PLAINLY_JSON = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
+
+Kind = Literal["json", "csv", "text"]
 
 
 def read_file(path: Path, raw: IO[bytes], reading: Reading) -> Iterator[Record]:
@@ -75,7 +78,9 @@ def _records(path: Path, raw: IO[bytes], reading: Reading) -> Iterator[Record]:
         text.seek(0)
         if text.read(1) != "\ufeff":
             text.seek(0)
-        yield from _text_records(text, head, suffix_of(path), reading)
+        for record in _text_records(text, head, suffix_of(path), reading):
+            is_usual = encoding.startswith("utf-8")
+            yield record if is_usual else record._replace(container=f"{record.container} in {encoding}")
     finally:
         text.detach()
 
@@ -92,23 +97,36 @@ def _text_records(text: IO[str], head: str, suffix: str, reading: Reading) -> It
     if "\0" in head and _UNDECODED.search(head):
         raise UnreadableFile("it is not text, Parquet or Arrow. Check the path; if it is text, set data.encoding.")
     kind = reading.format
-    if kind == "json" or (kind == "auto" and _JSON_START.match(head)):
+    if kind == "auto":
+        kind = _kind_of_plain(head, suffix, reading) if suffix in TEXT_SUFFIXES else _kind(head, suffix, reading)
+    if kind == "json":
         return read_json_rows(text, head)
-    is_table = kind == "csv" or (kind == "auto" and suffix in (".csv", ".tsv"))
-    if kind != "text" and (header := find_header(head, reading, suffix, required=is_table)):
-        return read_table(text, header, reading)
-    if kind == "auto" and suffix in TEXT_SUFFIXES and _has_columns(head):
+    header = find_header(head, reading, suffix, required=True) if kind == "csv" else None
+    return read_table(text, header, reading) if header else read_documents(text, reading)
+
+
+def _kind(head: str, suffix: str, reading: Reading) -> Kind:
+    if _JSON_START.match(head):
+        return "json"
+    if suffix in (".csv", ".tsv") or find_header(head, reading, suffix, required=False):
+        return "csv"
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return "json"
+    raise UnreadableFile("neither its content nor its name tells its format. Set data.format to json, csv or text.")
+
+
+def _kind_of_plain(head: str, suffix: str, reading: Reading) -> Kind:
+    """Prose may hold anything, so under such a name only an unmistakable start counts."""
+    if reading.document != "line" or suffix == ".md":
+        return "text"
+    if _PLAINLY_JSON.match(head):
+        return "json"
+    if (header := find_header(head, reading, suffix, required=False)) and is_regular(head, header):
+        return "csv"
+    tabs = [line.strip().count("\t") for line in head.split("\n")[:-1] if line.strip()]
+    if len(tabs) > 1 and min(tabs) == max(tabs) > 0:
         raise UnreadableFile(
             "every line has as many tabs, so it may be a table, but no header names a format. "
             "Set data.format=csv and data.columns, or data.format=text."
         )
-    if kind == "text" or suffix in TEXT_SUFFIXES:
-        return read_documents(text, reading)
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        return read_json_rows(text, head)
-    raise UnreadableFile("neither its content nor its name tells its format. Set data.format to json, csv or text.")
-
-
-def _has_columns(head: str) -> bool:
-    tabs = [line.strip().count("\t") for line in head.split("\n")[:-1] if line.strip()]
-    return len(tabs) > 1 and min(tabs) == max(tabs) > 0
+    return "text"

@@ -1,17 +1,21 @@
 """Parquet and Arrow files, without the nulls that a table fills in for the keys of other rows."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 
 from finetune.data.files.records import Record, UnreadableFile
 from finetune.data.limits import NESTING, ROW_CHARACTERS, ROW_TOO_LARGE
+from finetune.data.rows.values import without_filling
 from finetune.errors import brief
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _BATCH_ROWS, _BATCH_BYTES = 64, 1 << 24
+_NO_TIME = re.compile(r" 00:00:00(\.0+)?$|\.0+$")
 
 Converter = Callable[[Any], Any]
 
@@ -27,8 +31,13 @@ def read_arrow(raw: IO[bytes], magic: bytes) -> Iterator[Record]:
     try:
         for batch in _batches(raw, magic):
             converters = {field.name: _converter(field.type) for field in batch.schema}
-            batch = pa.RecordBatch.from_arrays(list(map(_as_written, batch.columns)), batch.schema.names)
+            if len(converters) < len(names := batch.schema.names):
+                raise UnreadableFile(
+                    f"two columns are named {brief(max(names, key=names.count))}. Rename or remove one."
+                )
             batch.validate(full=True)
+            labels = map(_class_labels(batch.schema).get, names)
+            batch = pa.RecordBatch.from_arrays(list(map(_as_written, batch.columns, labels)), names)
             step = _BATCH_ROWS if batch.nbytes < _BATCH_BYTES else 1
             for start in range(0, len(batch), step):
                 piece = batch.slice(start, step)
@@ -62,13 +71,28 @@ def _batches(raw: IO[bytes], magic: bytes) -> Iterator[pa.RecordBatch]:
             yield from parquet.iter_batches(rows, [index], use_threads=False)
 
 
-def _as_written(column: pa.Array) -> pa.Array:
-    """Numbers and dates as Arrow prints them: 42 for a float that a null made of it, and 0.1 for a float32."""
+def _as_written(column: pa.Array, labels: list[str] | None) -> pa.Array:
+    """Numbers and dates as a person would write them: 42 for the float that a null made of it."""
+    if labels and pa.types.is_integer(column.type):
+        return pa.array([dict(enumerate(labels)).get(index) for index in column.to_pylist()], pa.string())
     if pa.types.is_floating(column.type):
-        column = pa.array(column.to_numpy(zero_copy_only=False), from_pandas=True)
-    elif not (pa.types.is_temporal(column.type) or pa.types.is_decimal(column.type)):
-        return column
-    return column.cast(pa.string())
+        numbers = column.to_numpy(zero_copy_only=False)
+        return pa.array(
+            [None if np.isnan(n) else np.format_float_positional(n, trim="-") for n in numbers], pa.string()
+        )
+    if pa.types.is_temporal(column.type):
+        texts = column.cast(pa.string()).to_pylist()
+        return pa.array([text and _NO_TIME.sub("", text) for text in texts], pa.string())
+    return column.cast(pa.string()) if pa.types.is_decimal(column.type) else column
+
+
+def _class_labels(schema: pa.Schema) -> dict[str, list[str]]:
+    """`datasets` stores a class as its number, and the names beside the table."""
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        return {name: kind["names"] for name, kind in features.items() if isinstance(kind, dict) and "names" in kind}
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return {}
 
 
 def _converter(kind: pa.DataType, depth: int = 0) -> Converter:
@@ -86,5 +110,7 @@ def _converter(kind: pa.DataType, depth: int = 0) -> Converter:
         return lambda value: [None if item is None else inner(item) for item in value]
     if getattr(kind, "extension_name", "") == "arrow.json":
         return json.loads
+    if depth and pa.types.is_floating(kind):
+        return without_filling
     is_foreign = depth and (pa.types.is_temporal(kind) or pa.types.is_decimal(kind))
     return str if is_foreign else lambda value: value

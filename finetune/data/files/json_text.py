@@ -9,6 +9,7 @@ from finetune.data.limits import NESTING, ROW_CHARACTERS, ROW_TOO_LARGE
 from finetune.data.rows.values import json_mistake
 
 _BLOCK = 1 << 20
+_TOO_LARGE = f"{ROW_TOO_LARGE} If the rows are inside one object, save their list alone."
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"'
 # Matches up to a bracket, to a quote that its line does not close, or to the end.
 _TO_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]++|{_STRING})*+([\[\]{{}}"]?)')
@@ -30,7 +31,7 @@ def read_json_rows(text: IO[str], head: str) -> Iterator[Record]:
 def _lines(text: IO[str]) -> Iterator[Record]:
     for number, line in bounded_lines(text):
         if line is None:
-            yield Record(line=number, problem=ROW_TOO_LARGE)
+            yield Record(line=number, problem=_TOO_LARGE)
         # Joining files leaves their byte-order marks in the middle.
         elif line := line.lstrip("\ufeff").strip():
             yield Record("JSON Lines", number, 0, line, len(line))
@@ -60,7 +61,7 @@ class _Scanner:
         """Doubles what is held of the current row, so that scanning it again stays linear."""
         held = len(self._buffer) - self._at
         if held > ROW_CHARACTERS:
-            raise self._broken(f"{ROW_TOO_LARGE} If the rows are inside one object, save their list alone.")
+            raise self._broken(_TOO_LARGE)
         block = self._text.read(min(max(_BLOCK, held), ROW_CHARACTERS + 1 - held))
         self._buffer, self._at = self._buffer[self._at :] + block, 0
         return bool(block)

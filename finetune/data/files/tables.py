@@ -1,6 +1,7 @@
 """CSV and TSV. Every cell is text, as it was written."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any
@@ -8,8 +9,8 @@ from typing import IO, Any
 from finetune.config.schema import Reading
 from finetune.data.files.records import Record, UnreadableFile, bounded_lines
 from finetune.data.limits import ROW_CHARACTERS, ROW_TOO_LARGE, VALUES
-from finetune.data.rows.columns import how_to_map, names_a_format, plain_name
-from finetune.errors import brief
+from finetune.data.rows.columns import how_to_map, is_known, names_a_format, plain_name
+from finetune.errors import brief, counted
 
 _DELIMITERS = ",\t;|"
 _MOST_TITLE_LINES = 50
@@ -37,7 +38,11 @@ def find_header(head: str, reading: Reading, suffix: str, *, required: bool) -> 
     ]
     if not splits:
         return None
-    widest = max(splits, key=lambda split: (len(split.names) > 1, -split.line, len(split.names)))
+    # Of the ways to split the lines, the one that most of them agree on.
+    votes = Counter((split.delimiter, len(split.names)) for split in splits)
+    widest = max(
+        splits, key=lambda split: (len(split.names) > 1, votes[split.delimiter, len(split.names)], -split.line)
+    )
     if reading.columns and all(name.isdecimal() for name in reading.columns.values()):
         return replace(widest, line=0, names=[str(number) for number in range(1, len(widest.names) + 1)], padded=False)
     # One word on a line is a header only in a file that is known to be a table.
@@ -57,30 +62,50 @@ def find_header(head: str, reading: Reading, suffix: str, *, required: bool) -> 
 def _likelihood(header: Header, reading: Reading) -> tuple[bool, bool]:
     """A title may be the one word "Text" or "Messages"."""
     names = [name for name in header.names if name.strip()]
-    return len(names) > 1, names_a_format([name for name in names if plain_name(name) != "text"], reading)
+    return len(names) > 1, names_a_format(names, reading, or_text=False)
 
 
 def read_table(text: IO[str], header: Header, reading: Reading) -> Iterator[Record]:
-    names = [name.strip() or f"column {number}" for number, name in enumerate(header.names, 1)]
-    plain = list(map(plain_name, names))
-    if repeated := next((name for index, name in enumerate(plain) if name in plain[:index]), None):
-        raise UnreadableFile(f"two columns are named {brief(repeated)}. Rename or remove one.", header.line)
+    names: list[str] = []
+    for number, name in enumerate(map(str.strip, header.names), 1):
+        if (is_repeat := plain_name(name) in map(plain_name, names)) and is_known(name, reading):
+            raise UnreadableFile(f"two columns are named {brief(plain_name(name))}. Rename or remove one.", header.line)
+        names.append(f"column {number}" if is_repeat or not name else name)
+    title = f"the table begins, under a header on line {header.line}; the lines above that are not read"
+    remark = title * (header.line > 1)
     container = "TSV" if header.delimiter == "\t" else "CSV"
     for line, last_line, cells in _rows(text, header, reading):
         if isinstance(cells, csv.Error):
             yield Record(line=line, problem=_quote_problem(cells, line, last_line), fatal=last_line > line)
         elif any(cell.strip() for cell in cells[len(names) :]):
             problem = (
-                f"it has {len(cells)} cells under {len(names)} columns: {brief(cells, 100)}. "
-                f"Put quotes around a cell that holds {header.delimiter!r}."
+                f"it has {len(cells)} cells under {counted(len(names), 'column')}: {brief(cells, 100)}. "
+                f"Put quotes around a cell that holds {header.delimiter!r}, or see data.delimiter."
             )
             yield Record(line=line, problem=problem)
         # Joining tables leaves their headers in the middle.
         elif any(cell.strip() for cell in cells) and [cell.lstrip("\ufeff") for cell in cells] != header.names:
             row: dict[str, Any] = dict.fromkeys(names) | dict(zip(names, cells, strict=False))
-            padded = any(cell.strip() and cell != cell.strip(" ") for cell in cells)
-            remark = "a cell begins or ends with a space, which is kept" * padded
+            remark = _remark(cells, header) or remark
             yield Record(container, line, 0, row, sum(map(len, cells)), remark)
+            remark = ""
+
+
+def is_regular(head: str, header: Header) -> bool:
+    """Whether the header opens the text, and the rows below have as many cells."""
+    lines = head.split("\n")[: -1 if head.count("\n") > _MOST_TITLE_LINES else None]
+    rows = [row for row in csv.reader(lines, delimiter=header.delimiter) if row]
+    fitting = sum(len(row) == len(header.names) for row in rows[1:])
+    return not any(map(str.strip, lines[: max(header.line - 1, 0)])) and fitting > 0.8 * len(rows[1:])
+
+
+def _remark(cells: list[str], header: Header) -> str:
+    if len(cells) < len([name for name in header.names if name.strip()]):
+        return "there are fewer cells than columns (a cell with a line break needs quotes)"
+    if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+        return "a quoted cell holds lines with tabs (if those are rows, set data.quotes=false)"
+    is_padded = any(cell.strip() and cell != cell.strip(" ") for cell in cells)
+    return "a cell begins or ends with a space, which is kept" * is_padded
 
 
 def _rows(text: IO[str], header: Header, reading: Reading) -> Iterator[tuple[int, int, list[str] | csv.Error]]:

@@ -1,6 +1,7 @@
 """From a row in any known format to a conversation or a document. Each row is judged alone."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,15 @@ from finetune.data.rows.columns import Fields, find_fields, how_to_map, plain_ke
 from finetune.data.rows.conversation import assemble
 from finetune.data.rows.tools import read_tools
 from finetune.data.rows.turns import Turn, has_role, image_list, read_turn
-from finetune.data.rows.values import as_list, as_structure, as_text, check_characters, is_absent, parse_json
+from finetune.data.rows.values import (
+    as_list,
+    as_structure,
+    as_text,
+    check_characters,
+    is_absent,
+    parse_json,
+    without_filling,
+)
 from finetune.errors import brief
 
 
@@ -28,7 +37,8 @@ class Row:
 
 def read_row(value: Any, line: int, reading: Reading, find_image: Callable[[Any], Path]) -> Row | None:
     """`value` is a record's: JSON text or columns. An empty row gives None."""
-    if isinstance(value, str):
+    is_from_table = not isinstance(value, str)
+    if not is_from_table:
         value = parse_json(value, line)
     else:
         for text in (*value, *value.values()):
@@ -42,6 +52,10 @@ def read_row(value: Any, line: int, reading: Reading, find_image: Callable[[Any]
     fields, unused = find_fields(row, reading)
     if not fields:
         return None
+    if is_from_table:
+        _parse_cells_of_messages(fields, reading)
+    if _has_filled_calls(fields.get("messages")):
+        fields |= {key: without_filling(fields[key]) for key in ("messages", "tools") if key in fields}
     images = image_list(fields.get("images"), "the row")
     if "text" in fields:
         if images:
@@ -61,6 +75,23 @@ def read_row(value: Any, line: int, reading: Reading, find_image: Callable[[Any]
     return Row(_format_name(row, fields), messages, unused=unused, keys=frozenset(row))
 
 
+def _parse_cells_of_messages(fields: Fields, reading: Reading) -> None:
+    for key in ("prompt", "response"):
+        cell, parsed = fields.get(key), None
+        if isinstance(cell, str) and cell.startswith("[{"):
+            with suppress(RowError):
+                parsed = parse_json(cell)
+        if not _holds_messages(parsed, reading):
+            return
+        fields[key] = parsed
+
+
+def _has_filled_calls(messages: Any) -> bool:
+    """Only a table gives the opening message a null for its calls."""
+    first = messages[0] if isinstance(messages, list) and messages else None
+    return isinstance(first, dict) and first.get("tool_calls", ...) is None
+
+
 def _format_name(row: dict[str, Any], fields: Fields) -> str:
     if "messages" not in fields:
         return "prompt and response" if is_absent(row.get("instruction")) else "Alpaca"
@@ -68,11 +99,11 @@ def _format_name(row: dict[str, Any], fields: Fields) -> str:
     return "ShareGPT" if isinstance(first, dict) and first.get("from") else "messages"
 
 
-def _read_turns(value: Any, reading: Reading, unused: list[str]) -> list[Turn]:
+def _read_turns(value: Any, reading: Reading, unused: list[str], name: str = "message") -> list[Turn]:
     """Besides messages, a list may hold `[question, answer]` or `{"input": ..., "output": ...}` for each round."""
     turns = []
-    for number, entry in enumerate(as_list(value, "the list of messages")[: MESSAGES + 1], 1):
-        place = f"message {number}"
+    for number, entry in enumerate(as_list(value, f"the {name} list")[: MESSAGES + 1], 1):
+        place = f"{name} {number}"
         if isinstance(entry, str) and entry.startswith("{"):
             entry = as_structure(entry, place)
         if isinstance(entry, list) and len(entry) == 2:
@@ -83,8 +114,8 @@ def _read_turns(value: Any, reading: Reading, unused: list[str]) -> list[Turn]:
             turns += pair
         elif not is_absent(entry):
             raise RowError(
-                f'{place} is {brief(entry)}. It should be an object with "role" and "content". '
-                "For other names, set data.columns.role and data.columns.content."
+                f'{place} is {brief(entry)}. It should be ["question", "answer"], or an object with '
+                '"role" and "content". For other names, set data.columns.role and data.columns.content.'
             )
     return turns
 
@@ -101,10 +132,10 @@ def _as_round(entry: dict[str, Any], place: str, reading: Reading) -> list[Turn]
 
 def _read_pair(fields: Fields, reading: Reading, unused: list[str]) -> list[Turn]:
     if is_absent(fields.get("prompt")) and is_absent(fields.get("input")):
-        raise _missing("prompt", unused)
+        raise _missing("prompt", fields, unused)
     if is_absent(response := fields.get("response")):
-        raise _missing("response", unused)
-    turns = _read_turns(fields.get("history"), reading, unused)
+        raise _missing("response", fields, unused)
+    turns = _read_turns(fields.get("history"), reading, unused, "history entry")
     if _holds_messages(prompt := fields.get("prompt"), reading):
         # Where the completion is given apart, it alone is what to learn.
         turns += _read_turns(prompt, reading, unused)
@@ -124,6 +155,7 @@ def _holds_messages(value: Any, reading: Reading) -> bool:
     return isinstance(first, dict) and has_role(first, reading)
 
 
-def _missing(name: str, unused: list[str]) -> RowError:
+def _missing(name: str, fields: Fields, unused: list[str]) -> RowError:
     elsewhere = f" If it is in one of {brief(unused, 100)}, set data.columns.{name}." * bool(unused)
-    return RowError(f"it has no {name}. Fill it in, or remove the row.{elsewhere}")
+    rest = {key: value for key, value in fields.items() if not is_absent(value)}
+    return RowError(f"it has no {name}, only {brief(rest)}. Fill it in, or remove the row.{elsewhere}")

@@ -2,13 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
 from finetune.chat.messages import RowError
 from finetune.config.schema import Column, Reading
-from finetune.data.rows.values import is_absent
+from finetune.data.rows.values import WHOLE_TABLE, is_absent
 from finetune.errors import brief
 
 _NAMES: dict[Column, tuple[str, ...]] = {
@@ -26,10 +26,11 @@ _NAMES: dict[Column, tuple[str, ...]] = {
     "reasoning": ("reasoning_content", "reasoning"),
     "text": ("text",),
 }
-# These often mean something else, so they count only where no usual name does.
+# Alone, these often mean something else.
+_PAIRS = (("content", "summary"), ("source", "target"), ("src", "tgt"), ("q", "a"))
 _LAST_RESORTS: dict[Column, tuple[str, ...]] = {
-    "response": ("summary", "target", "tgt", "a"),
-    "prompt": ("content", "source", "src", "q", "text"),
+    "prompt": (*(prompt for prompt, _ in _PAIRS), "text"),
+    "response": tuple(response for _, response in _PAIRS),
 }
 _CONVERSATION_PARTS: tuple[Column, ...] = ("system", "tools", "images")
 _ROW_NUMBERS = ("id", "idx", "index", "column_1", "unnamed:_0", "__index_level_0__")
@@ -62,9 +63,9 @@ def find_fields(row: Mapping[str, Any], reading: Reading) -> tuple[Fields, list[
     present = tuple(name for name, value in row.items() if not is_absent(value))
     if all(name in _ROW_NUMBERS for name in present):
         return {}, []
-    mapped = {field: plain_name(name) for field, name in reading.columns.items() if plain_name(name) in row}
-    columns = _choose({field: name for field, name in mapped.items() if field in _NAMES}, present)
-    _refuse_other_tasks(row, present, is_mapped=bool(mapped))
+    mapped = _mapped(row, reading)
+    columns = _choose(mapped, present, row)
+    _refuse_other_tasks(row, present, columns, mapped)
     fields = {}
     for field, (name, *others) in columns.items():
         if differing := [other for other in others if row[other] != row[name]]:
@@ -72,72 +73,102 @@ def find_fields(row: Mapping[str, Any], reading: Reading) -> tuple[Fields, list[
                 f"both {brief(name)} and {brief(differing[0])} could be the {field}. "
                 f"Set data.columns.{field} to one of them."
             )
-        fields[field] = row[name]
+        fields[field] = row.get(name)
     if not fields.keys() & {"messages", "prompt", "input", "response", "text"}:
-        lists = [name for name in present if isinstance(row[name], list) and isinstance(row[name][0], dict)]
-        if lists:
-            raise RowError(
-                f"no format has the keys {brief(list(present), 200)}. If {brief(lists[0])} holds one conversation, "
-                "set data.columns.messages to it. If it holds all the rows, save that list as the file."
-            )
-        raise RowError(f"no format has the keys {brief(list(present), 200)}. {how_to_map(present)}")
+        raise RowError(f"no format has the keys {brief(list(present), 200)}. {_advice(row, present)}")
     used = {name for names in columns.values() for name in names}
     return fields, [name for name in present if name not in used and name not in _ROW_NUMBERS]
 
 
-def names_a_format(names: Iterable[str], reading: Reading) -> bool:
+def names_a_format(names: Iterable[str], reading: Reading, *, or_text: bool = True) -> bool:
     """Whether a table's line can be its header."""
     present = tuple(map(plain_name, names))
-    mapped = {field: plain_name(name) for field, name in reading.columns.items() if plain_name(name) in present}
-    fields = _choose(mapped, present).keys()
-    return bool(fields & {"messages", "text"} or ("response" in fields and fields & {"prompt", "input"}))
-
-
-def how_to_map(names: Iterable[str]) -> str:
-    prompt, response, *_ = [*(name for name in names if name.isidentifier() and name not in _ROW_NUMBERS), "A", "B"]
+    fields = _choose(_mapped(present, reading), present, present).keys()
     return (
-        'A row has "messages", "prompt" and "response", or "text". For other names, set data.columns: '
-        f"data.columns.prompt={prompt[:40]} data.columns.response={response[:40]}, say."
+        "messages" in fields
+        or (or_text and "text" in fields)
+        or ("response" in fields and bool(fields & {"prompt", "input"}))
     )
 
 
-def _choose(mapped: Mapping[Column, str], present: tuple[str, ...]) -> dict[Column, list[str]]:
-    """A mapped column is the only candidate for its field, even where it is empty."""
+def is_known(name: str, reading: Reading) -> bool:
+    lists = (*_NAMES.values(), *_LAST_RESORTS.values(), map(plain_name, reading.columns.values()))
+    return any(plain_name(name) in names for names in lists)
+
+
+def how_to_map(names: Iterable[str]) -> str:
+    own = [name[:40] for name in names if name.isidentifier() and name not in _ROW_NUMBERS]
+    example = f": data.columns.prompt={own[0]} data.columns.response={own[1]}, say" if len(own) > 1 else ""
+    return f'A row has "messages", "prompt" and "response", or "text". For other names, set data.columns{example}.'
+
+
+def _advice(row: Mapping[str, Any], present: tuple[str, ...]) -> str:
+    if {"role", "content"} <= row.keys() or {"from", "value"} <= row.keys():
+        return 'It is one message. Put the messages of each conversation into one row: {"messages": [...]}.'
+    if {"columns", "data"} <= row.keys() or all(name.isdecimal() and isinstance(row[name], dict) for name in present):
+        return WHOLE_TABLE
+    if lists := [name for name in present if isinstance(row[name], list) and isinstance(row[name][0], dict)]:
+        return (
+            f"If {brief(lists[0])} holds one conversation, set data.columns.messages to it. "
+            "If it holds all the rows, save that list as the file."
+        )
+    return how_to_map(present)
+
+
+def _mapped(keys: Container[str], reading: Reading) -> dict[Column, str]:
+    """All of `data.columns` if the row has one of them. Otherwise it is of another shape, with the usual names."""
+    mapped = {field: plain_name(name) for field, name in reading.columns.items() if field in _NAMES}
+    return mapped if any(name in keys for name in mapped.values()) else {}
+
+
+def _choose(mapped: Mapping[Column, str], present: tuple[str, ...], keys: Container[str]) -> dict[Column, list[str]]:
+    """`present` are the keys that hold something. An empty column is never made up for by another."""
     free = [name for name in present if name not in mapped.values()]
-    found = {field: [name for name in free if name in names] for field, names in _NAMES.items()}
-    found = {field: names for field, names in found.items() if names} | {
-        field: [name] for field, name in mapped.items()
-    }
-    is_pair = mapped.keys() & {"prompt", "response"}
-    if "text" in mapped and not is_pair and mapped["text"] in present:
+    found = {field: own for field, names in _NAMES.items() if (own := [name for name in free if name in names])}
+    found |= {field: [name] for field, name in mapped.items()}
+    is_pair = any(mapped.get(field) in present for field in _LAST_RESORTS) or (
+        mapped.keys() & _LAST_RESORTS.keys() and not mapped.keys() & {"messages", "text"}
+    )
+    if not is_pair and mapped.get("text") in present:
         return {"text": found["text"]}
-    if "messages" in found and not is_pair:
+    if not is_pair and "messages" in found:
         return {field: found[field] for field in ("messages", *_CONVERSATION_PARTS) if field in found}
-    for field, names in _LAST_RESORTS.items():
-        asks = field == "prompt" and "response" in found and "input" not in found
-        answers = field == "response" and ("text" not in found or "prompt" in found)
-        if field not in found and (asks or answers) and (name := next((n for n in names if n in free), None)):
-            found[field] = [name]
+    if not found.keys() & {"prompt", "input", "response"} and (pairs := [p for p in _PAIRS if {*p} <= {*free}]):
+        found |= {"prompt": [pairs[0][0]], "response": [pairs[0][1]]}
+    usual = {field: next((name for name in _NAMES[field] if name in keys), None) for field in _LAST_RESORTS}
+    if "prompt" not in found and usual["prompt"] and found.get("input") == ["context"]:
+        found["prompt"] = [usual["prompt"]]
+        del found["input"]
+    if "response" not in found and not usual["response"] and found.keys() & {"prompt", "input"}:
+        found |= _last_resort("response", free)
+    if not found.keys() & {"prompt", "input"} and not usual["prompt"] and ("response" in found or usual["response"]):
+        found |= _last_resort("prompt", free)
     if found.keys() & {"prompt", "input", "response"}:
         return {field: names for field, names in found.items() if field not in ("messages", "text")}
     return {field: found[field] for field in ("text", "images") if field in found}
 
 
-def _refuse_other_tasks(row: Mapping[str, Any], present: tuple[str, ...], *, is_mapped: bool) -> None:
+def _last_resort(field: Column, free: list[str]) -> dict[Column, list[str]]:
+    return next(({field: [name]} for name in _LAST_RESORTS[field] if name in free), {})
+
+
+def _refuse_other_tasks(
+    row: Mapping[str, Any], present: tuple[str, ...], chosen: Container[Column], mapped: Mapping[Column, str]
+) -> None:
     """Rows that would read as something, but teach what their maker did not mean."""
     if media := next((name for name in ("video", "videos", "audio", "audios") if name in present), None):
         raise RowError(f'it has "{media}", and only text and images can be trained on. Remove the row.')
-    if is_mapped:
+    verdict = row.get("kto_tag", row.get("label") if "completion" in present else None)
+    if str(verdict).lower() == "false" and "label" not in mapped.values():
+        raise RowError("it is marked as a bad answer, which supervised tuning would teach. Remove the row.")
+    if mapped.keys() & {"response", "messages", "text"}:
         return
     if {"rejected", "rejected_response"} & {*present}:
         raise RowError(
             "it is a preference pair, and only supervised tuning is supported. "
             "Keep the chosen side: where that is plain text, set data.columns.response=chosen."
         )
-    if row.get("kto_tag") is False or (row.get("label") is False and "text" not in present):
-        raise RowError("it is marked as a bad answer, which supervised tuning would teach. Remove the row.")
-    answers = [name for name in ("label", *_LAST_RESORTS["response"]) if name in present]
-    if "text" in present and answers and len(_choose({}, present)) == 1:
+    if "text" in chosen and (answers := [name for name in ("label", *_LAST_RESORTS["response"]) if name in present]):
         raise RowError(
             f'"text" and "{answers[0]}" could be a pair, or a document. '
             f"Set data.columns.prompt=text data.columns.response={answers[0]}, or data.columns.text=text."

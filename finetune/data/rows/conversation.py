@@ -9,6 +9,7 @@ from typing import Any
 from finetune.chat.messages import Attachment, Message, RowError
 from finetune.data.limits import CONVERSATION_CHARACTERS
 from finetune.data.rows.turns import Turn
+from finetune.errors import brief
 
 # LLaVA's data puts a line break between the marker and the text.
 _MARKER = re.compile(r"\n<image>\Z|<image>\n?")
@@ -46,7 +47,9 @@ def _place_images(turns: list[Turn], listed: list[Any]) -> None:
             turn.content, turn.images = "".join(texts), list(zip(own, accumulate(map(len, before)), strict=True))
     places = sum(image is None for turn in turns for image, _ in turn.images)
     if not places and questions:
-        questions[0].images[:0] = [(image, 0) for image in listed]
+        # The list may only repeat what the turns hold.
+        own = [image for turn in turns for image, _ in turn.images]
+        questions[0].images[:0] = [(image, 0) for image in listed if listed != own]
     elif places != len(listed):
         raise RowError(f"it has {places} <image> markers, and {len(listed)} images in its list. Make them agree.")
     else:
@@ -72,8 +75,10 @@ def _check(turn: Turn, place: str, before: Turn | None) -> None:
         )
     if turn.role == "observation" and (not before or before.role not in ("assistant", "observation")):
         raise RowError(f"{place} is a tool's result, but no call comes before it. Add the call.")
-    if "\n" in turn.metadata:
-        raise RowError(f'the "metadata" of {place} has a line break. It is a tool\'s name.')
+    if turn.metadata and not re.fullmatch(r"[^\d\s]\S*", turn.metadata):
+        raise RowError(
+            f'the "metadata" of {place} is {brief(turn.metadata)}, but GLM reads a tool\'s name there. Remove it.'
+        )
 
 
 def _with_system(turns: list[Turn], system: str, tools: list[dict[str, Any]]) -> list[Turn]:

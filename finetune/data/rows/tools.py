@@ -3,7 +3,7 @@
 from typing import Any
 
 from finetune.chat.messages import Call, RowError
-from finetune.data.rows.values import as_json, as_list, as_structure, is_absent
+from finetune.data.rows.values import as_json, as_list, as_structure, is_absent, without_filling
 from finetune.errors import brief
 
 _BUILT_IN = ("python", "simple_browser", "cogview")
@@ -14,7 +14,8 @@ def read_tools(value: Any, place: str) -> list[dict[str, Any]]:
     tools = []
     for entry in as_list(value, place):
         # Text has not been through a table, so its nulls are meant.
-        tool = as_structure(entry, place) if isinstance(value, str) or isinstance(entry, str) else _without_nulls(entry)
+        is_filled = not isinstance(value, str) and _was_filled(entry)
+        tool = without_filling(entry) if is_filled else as_structure(entry, place)
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if isinstance(function, dict) and isinstance(function.get("name"), str):
             if function is tool:
@@ -27,12 +28,13 @@ def read_tools(value: Any, place: str) -> list[dict[str, Any]]:
     return tools
 
 
-def _without_nulls(value: Any) -> Any:
+def _was_filled(value: Any) -> bool:
     """A file that was once a table gives every tool the parameters of all the others, as nulls."""
     if isinstance(value, dict):
-        kept = (key for key, item in value.items() if item is not None or key in ("default", "const"))
-        return {key: _without_nulls(value[key]) for key in kept}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return any(
+            key not in ("default", "const") if item is None else _was_filled(item) for key, item in value.items()
+        )
+    return isinstance(value, list) and any(map(_was_filled, value))
 
 
 def read_calls(value: Any, place: str) -> list[tuple[Any, Call]]:

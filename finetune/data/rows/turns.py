@@ -63,7 +63,7 @@ def read_turn(entry: dict[str, Any], place: str, reading: Reading, unused: list[
     turns = [turn]
     if plain_name(name) in ("function_call", "tool_call"):
         turn.add_calls(content, place)
-    elif turn.role == "observation" and "observation" in rest:
+    elif turn.role == "observation" and rest.keys() & {"observation", "parameters"}:
         # ChatGLM3 writes a call and its result as one turn.
         turns.insert(0, Turn("assistant"))
         turns[0].add_calls({"name": take("name"), "arguments": take("parameters")}, place)
@@ -86,7 +86,7 @@ def read_turn(entry: dict[str, Any], place: str, reading: Reading, unused: list[
 
 
 def image_list(value: Any, place: str) -> list[Any]:
-    if isinstance(value, str) and value.lstrip().startswith(('["', "[]", "[{")):
+    if isinstance(value, str) and value.lstrip().startswith(('["', "['", "[]", "[{")):
         value = as_list(value, f"the images of {place}")
     return [image for image in (value if isinstance(value, list) else [value]) if not is_absent(image)]
 
@@ -121,7 +121,7 @@ def _read_content(turn: Turn, content: Any, place: str) -> None:
         [part.get("type") if isinstance(part, dict) else None for part in content] if isinstance(content, list) else []
     )
     # A tool's result may be any JSON, and may have a "type" of its own.
-    is_text = types and all(kind == "text" for kind in types)
+    is_text = types and all(kind in ("text", "image_url", "input_image") for kind in types)
     if turn.role == "observation" and isinstance(content, dict | list | bool) and not is_text:
         turn.content = as_json(content, place)
         return
@@ -132,6 +132,8 @@ def _read_content(turn: Turn, content: Any, place: str) -> None:
         kind = plain_name(str(part["type"]))
         keys = (kind, "text", "value", "image_url", "image", "url", "path", "content")
         value = next((part[key] for key in keys if part.get(key) is not None), None)
+        if value is None and kind in ("text", "reasoning") and any(part[key] for key in part.keys() - {"type"}):
+            raise RowError(f'{place} has the part {brief(part)}. Put its text under "text".')
         if kind in ("text", "input_text", "output_text", "refusal"):
             turn.content += as_text(value, f"a text part of {place}")
         elif kind in ("reasoning", "thinking"):

@@ -12,6 +12,7 @@ from finetune.errors import brief
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _STRINGS = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _TOO_DEEP = f"it is nested over {NESTING} levels deep. Flatten it."
+WHOLE_TABLE = 'It seems to be a whole pandas table. Write it with to_json(orient="records", lines=True).'
 
 
 class _Decimal(float):
@@ -113,18 +114,24 @@ def as_text(value: Any, place: str) -> str:
         return value
     if is_absent(value):
         return ""
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return getattr(value, "spelling", str(value))
+    if isinstance(value, int | float):
+        return getattr(value, "spelling", json.dumps(value))
     if isinstance(value, bytes):
         check_characters(text := value.decode(errors="surrogateescape"))
         return text
-    raise RowError(f"{place} is {brief(value)}. It should be text, in quotes.")
+    is_column = isinstance(value, dict) and all(key.isdecimal() for key in value)
+    raise RowError(f"{place} is {brief(value)}. {WHOLE_TABLE if is_column else 'It should be text, in quotes.'}")
 
 
 def as_structure(value: Any, place: str) -> Any:
     """A list or an object may come as JSON text, as it must in a table's cell."""
     if not isinstance(value, str):
         return value
+    if re.match(r"\s*[\[{]+'", value):
+        raise RowError(
+            f"{place} is {brief(value)}, in Python's notation, as to_csv writes a list. "
+            'Write it as JSON, or save the table with to_json(orient="records", lines=True).'
+        )
     try:
         return parse_json(value)
     except RowError as error:
@@ -139,6 +146,15 @@ def as_list(value: Any, place: str) -> list[Any]:
     if not isinstance(value, list | dict):
         raise RowError(f"{place} is {brief(value)}. It should be a list.")
     return value if isinstance(value, list) else [value]
+
+
+def without_filling(value: Any) -> Any:
+    """Undo what a table does to objects of different shapes: it adds nulls, and makes floats of whole numbers."""
+    if isinstance(value, dict):
+        return {key: without_filling(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(without_filling, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def as_json(value: Any, place: str) -> str:
