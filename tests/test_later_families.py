@@ -10,6 +10,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 from safetensors.torch import save_file
+from transformers import masking_utils
 
 from finetune.cli import main
 from finetune.config.recipe import load_recipe
@@ -53,9 +54,10 @@ class Case:
         recipe = load_recipe("glm4_lora.yaml", [f"{key}={value}" for key, value in (self.settings | settings).items()])
         return plan_job(recipe, load_zero_file(recipe))
 
-    def check(self, model, **options):
+    def check(self, model):
         """Half the steps on 3 ranks and half on 1, then the result and its merge."""
-        assert "packed into" in train(self.run, self.settings | {"train.steps": 2}, ranks=3, **options)
+        packs = self.type != "glm_moe_dsa" or hasattr(masking_utils, "create_compression_mask")
+        assert ("packed into" in train(self.run, self.settings | {"train.steps": 2}, ranks=3)) == packs
         assert "Resuming" in train(self.run, self.settings, ranks=1)
         assert_curve(self.run, plain_curve(model, lambda each: plain_loss(each, self.rows), 4, RATE))
         assert main(["export", str(self.run), "--out", str(self.folder / "merged"), "--merge"]) == 0
