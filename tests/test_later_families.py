@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 from safetensors.torch import save_file
-from transformers import masking_utils
+from transformers import AutoTokenizer, masking_utils
 
 from finetune.cli import main
 from finetune.config.recipe import load_recipe
@@ -18,9 +18,17 @@ from finetune.config.zero import load_zero_file
 from finetune.errors import UserError
 from finetune.training.job import plan_job
 from tests.support.data import prepared, refusal, write
-from tests.support.families import VISION_TYPES, model_class, plain_inputs, plain_loss, write_data, write_family
+from tests.support.families import (
+    TEMPLATE,
+    VISION_TYPES,
+    model_class,
+    plain_inputs,
+    plain_loss,
+    write_data,
+    write_family,
+)
 from tests.support.oracle import open_model, plain_curve
-from tests.support.runs import assert_curve, tensors_in, train
+from tests.support.runs import assert_curve, metrics, tensors_in, train
 
 TYPES = ("glm4v", "glm46v", "glm4v_moe", "glm_ocr", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa")
 QUICK = {("glm4v", "full"), ("glm4v_moe", "lora"), ("glm4_moe", "full"), ("glm_moe_dsa", "lora")}
@@ -28,9 +36,9 @@ RATE = 2e-3
 
 
 class Case:
-    def __init__(self, folder, model_type):
+    def __init__(self, folder, model_type, **fields):
         self.folder, self.base, self.run, self.type = folder, folder / "base", folder / "run", model_type
-        tokenizer = write_family(self.base, model_type)
+        tokenizer = write_family(self.base, model_type, **fields)
         data, conversations = write_data(folder, model_type in VISION_TYPES)
         self.rows = [plain_inputs(self.base, tokenizer, messages) for messages in conversations]
         self.settings = {"model.path": self.base, "data.train": data, "train.learning_rate": RATE}
@@ -126,6 +134,19 @@ def test_weights_on_nvme_where_blocks_are_not_gathered_whole(tmp_path, model_typ
     case.check(model)
 
 
+@pytest.mark.parametrize(("model_type", "tied"), [("glm_ocr", True), ("glm4v_moe", False)])
+def test_an_adapter_that_holds_the_whole_decoder(tmp_path, model_type, tied):
+    case = Case(tmp_path, model_type, tie_word_embeddings=tied)
+    template = write(tmp_path / "own.jinja", "{# Our own. #}" + TEMPLATE)
+    case.settings |= {"tune.language": "full", "tune.vision": "lora", "model.chat_template": template}
+    train(case.run, case.settings | {"data.eval": case.settings["data.train"]})
+    adapted = PeftModel.from_pretrained(case.load(), case.run / "adapter")
+    assert plain_loss(adapted, case.rows).item() == pytest.approx(metrics(case.run)[-1]["eval_loss"], rel=2e-5)
+    assert case.plan(**{"lora.init_from": case.run / "adapter"}).first_values.specs.keys() >= {"lm_head.weight"}
+    assert main(["export", str(case.run), "--out", str(tmp_path / "merged"), "--merge"]) == 0
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == template.read_text()
+
+
 def test_what_a_recipe_adapts(tmp_path):
     case = Case(tmp_path, "glm_moe_dsa")
     layer = {name.split(".", 3)[3] for name in case.plan().identity.adapter.scales if ".1." in name}
@@ -143,6 +164,8 @@ def test_what_a_recipe_adapts(tmp_path):
     ]
     with pytest.raises(UserError, match=r"lora\.experts=true"):
         case.plan(**{"lora.targets": "o_proj,experts"})
+    with pytest.raises(UserError, match="takes glm_moe_dsa"):
+        case.plan(**{"model.family": "glm4_moe"})
     tensors = tensors_in(case.base)
     del tensors["model.layers.1.mlp.experts.2.up_proj.weight"]
     save_file(tensors, case.base / "model.safetensors")

@@ -71,6 +71,19 @@ def test_lora_leaves_the_head_out_and_merges(tmp_path):
     assert native_loss(model, ROWS).item() < before
 
 
+def test_a_tie_that_the_constructor_makes(tmp_path):
+    model = write_own(tmp_path / "base")
+    model.output_layer.weight = model.word_embeddings.weight
+    save_file(
+        {name: tensor.clone() for name, tensor in model.state_dict().items()}, tmp_path / "base/model.safetensors"
+    )
+    config = tmp_path / "base/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"ties": True}))
+    settings = {"model.path": tmp_path / "base", "model.trust_remote_code": True, "tune.language": "full"}
+    train(tmp_path / "run", settings | {"data.train": REFERENCE / "glm-4/data.jsonl", "train.schedule": "constant"})
+    assert_curve(tmp_path / "run", plain_curve(model, lambda each: native_loss(each, ROWS), 3, 1e-4))
+
+
 def _build_under_a_bare_zero_init():
     import deepspeed
 

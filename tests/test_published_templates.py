@@ -105,6 +105,20 @@ def test_thinking_off_and_mixed(case):
     ]
 
 
+def test_tags_inside_texts(tmp_path, published):
+    template = (published / "GLM-4.5/chat_template.jinja").read_text()
+    model = Model(tmp_path, template, [*TAGS, "<|begin_of_box|>"])
+    model.tokenizer.add_special_tokens({"additional_special_tokens": ["/nothink"]})
+    model.tokenizer.save_pretrained(tmp_path)
+    for messages in ([ask("a/nothink"), say("b")], [ask("a"), say("b", "<|begin_of_box|>")]):
+        assert model.read(messages)[0][0] == model.ids(messages)
+    assert model.read([ask("a/nothink"), say("b")], "model.thinking=false") == model.read(
+        [ask("a"), say("b")], "model.thinking=false"
+    )
+    twice = write(tmp_path / "b.jsonl", [{"messages": [ask("a"), say("<think>R</think>Write </think> there.")]}])
+    assert "</think> twice" in refusal(twice, tmp_path)
+
+
 def test_glm_4_1v(tmp_path, published):
     template = (published / "GLM-4.1V-9B-Thinking/chat_template.jinja").read_text()
     model = Model(tmp_path, template, ["<think>", "</think>", "<answer>", "</answer>"])

@@ -20,7 +20,10 @@ from finetune.storage.text import read_json, read_text
 # Put inside any control token's spelling in users' text while it passes through the template.
 _BREAK = secrets.token_hex(8)
 # In a reply these are structure: templates look for them there.
-_REPLY_TAGS = re.compile(f"<{_BREAK}(?=/?(?:think|answer)>|\\|(?:begin|end)_of_box\\|>)")
+_REPLY_TAGS = re.compile(f"<{_BREAK}(?=/?(?:think|answer)>)")
+_BOX_TAGS = re.compile(rf"<{_BREAK}(?=\|(?:begin|end)_of_box\|>)")
+# At the end of a question, this is how GLM-4.5 is told not to think.
+_NO_THINK = re.compile(rf"/{_BREAK}nothink\Z")
 
 Turn = dict[str, Any]
 """A message as templates take it."""
@@ -61,7 +64,14 @@ class Template:
         return as_calls(messages) if self._takes_calls else as_named_turns(messages, "json")
 
     def _with_reasoning(self, reply: Message) -> Message:
-        if self._never_thinks and "</think>" in reply.content:
+        splits = "</think>" in self._source
+        if splits and reply.content.count("</think>") > 1 and not reply.reasoning:
+            raise RowError("a reply has </think> twice, and the template would lose the text between. Remove one.")
+        if (
+            self._never_thinks
+            and (splits or reply.content.lstrip().startswith("<think>"))
+            and "</think>" in reply.content
+        ):
             return replace(reply, content=reply.content.rpartition("</think>")[2].lstrip("\n"), reasoning="")
         if not reply.reasoning:
             return reply
@@ -83,13 +93,18 @@ class Template:
         }
         # Templates print a null as "None", and test only whether a key is defined.
         turn = {key: self._protect(value) for key, value in extras.items() if value}
-        content = _REPLY_TAGS.sub("<", content) if role == "assistant" else content
+        if "reasoning_content" in turn:
+            turn["reasoning_content"] = _BOX_TAGS.sub("<", turn["reasoning_content"])
+        if role == "assistant":
+            content = _BOX_TAGS.sub("<", _REPLY_TAGS.sub("<", content))
+        elif role == "user":
+            content = _NO_THINK.sub("/nothink", content)
         return turn | {"role": role, "content": self._parts(message) if message.images else content}
 
     def _parts(self, message: Message) -> list[dict[str, str]]:
         parts = []
         for start, stop in pairwise([0, *(image.offset for image in message.images), len(message.content)]):
-            text = self._protect(message.content[start:stop])
+            text = _NO_THINK.sub("/nothink", self._protect(message.content[start:stop]))
             parts += [{"type": "text", "text": text}] * bool(text) + [{"type": "image"}]
         return parts[:-1]
 

@@ -36,6 +36,9 @@ def write_result(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base
             _write_adapter(checkpoint, adapter, base_path, base, staged)
         elif base:
             _write_model(checkpoint, base, staged)
+        if identity.base.chat_template:
+            # transformers and the servers read this file ahead of a template in tokenizer_config.json.
+            (staged / "chat_template.jinja").write_text(identity.base.chat_template, encoding="utf-8")
         card = model_card(checkpoint.manifest, base_path, is_adapter=adapter is not None)
         (staged / "README.md").write_text(card, encoding="utf-8")
 
@@ -64,20 +67,14 @@ def _write_adapter(
         for name, spec in checkpoint.specs.items()
         if LORA_TENSOR.fullmatch(name) and not name.startswith(saved)
     }
-    stored_names: dict[str, str] = {}
-    if saved and base:
+    if base and adapter.saved:
         tuned = TunedWeights(checkpoint, base)
-        stored_names = {tuned.model_name(name): name for name in base.specs if tuned.model_name(name).startswith(saved)}
         dtype = next(dtype for name, dtype in DTYPES.items() if name == checkpoint.manifest.progress.precision)
         if not specs:
             config["target_modules"] = NO_TARGETS
-        for name, stored in stored_names.items():
-            # What was not trained stays as it is: a router's bias must not be rounded.
-            specs[name] = (
-                TensorSpec(base.specs[stored].shape, dtype) if tuned.is_changed(stored) else base.specs[stored]
-            )
+        specs |= {name: tuned.spec_in_model(own, dtype) for name, own in adapter.saved.items()}
     tensors = (
-        tuned.tensor(stored_names[name], spec.dtype) if name in stored_names else read_whole(checkpoint, name)
+        tuned.in_model(adapter.saved[name], spec) if name in adapter.saved else read_whole(checkpoint, name)
         for name, spec in specs.items()
     )
     _write_checked(

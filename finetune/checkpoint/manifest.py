@@ -22,6 +22,8 @@ class Base(BaseModel):
     fingerprint: str
     stored_as: dict[str, list[str]]
     """The names in the base's files, for each tensor that the model calls otherwise."""
+    chat_template: str | None = None
+    """The one that `model.chat_template` put in place of the base's."""
 
 
 class Data(BaseModel):
@@ -45,6 +47,8 @@ class Adapter(BaseModel):
     """The LoRA layers whose base weight is stored as [in, out]."""
     parameters: dict[str, AdaptedParameter] = {}
     """The LoRA layers that adapt a bare parameter, such as fused experts, and not their own weight."""
+    saved: dict[str, str] = {}
+    """The tensors of `modules_to_save`, each with the name that it is trained under. Tied ones share a name."""
 
     def weight_of(self, module: str) -> str:
         return self.parameters[module].name if module in self.parameters else f"{module}.weight"

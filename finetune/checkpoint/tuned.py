@@ -6,29 +6,40 @@ from functools import lru_cache
 import torch
 
 from finetune.checkpoint.shards import Checkpoint
-from finetune.models.experts import Piece, piece_of
+from finetune.models.experts import FusedExperts, Piece, piece_of
 from finetune.models.weights import StoredWeights
-from finetune.storage.tensors import TensorSource, read_whole, scratch
+from finetune.storage.tensors import TensorSource, TensorSpec, read_whole, scratch
 
 _PIECE_ELEMENTS = 1 << 22
 
 
 class TunedWeights:
-    """Tensors go by their names in the base's files."""
+    """Unless a method says otherwise, tensors go by their names in the base's files."""
 
     def __init__(self, checkpoint: Checkpoint, base: StoredWeights) -> None:
         self._checkpoint, self._base = checkpoint, base
         identity = checkpoint.manifest.identity
         self._adapter = identity.adapter
         self._model_names = {stored: name for name, names in identity.base.stored_as.items() for stored in names}
+        self._fused = FusedExperts(base, kept_apart=checkpoint.specs)
         adapter = self._adapter
         self._adapted = {adapter.weight_of(module): module for module in adapter.scales} if adapter else {}
 
     def model_name(self, stored_name: str) -> str:
         return self._model_names.get(stored_name, stored_name)
 
-    def is_changed(self, stored_name: str) -> bool:
-        return any(name in self._checkpoint.specs or name in self._adapted for name, _ in self._places(stored_name))
+    def spec_in_model(self, name: str, dtype: torch.dtype) -> TensorSpec:
+        """What was not trained keeps its own type: a router's bias must not be rounded."""
+        spec = self._fused.specs[self._fused_name(name)]
+        return TensorSpec(spec.shape, dtype) if name in self._checkpoint.specs or name in self._adapted else spec
+
+    def in_model(self, name: str, spec: TensorSpec) -> torch.Tensor:
+        """A tensor by the model's name for it, so with experts fused."""
+        pieces = [self.tensor(stored, spec.dtype) for stored in self._fused.stored_names(self._fused_name(name))]
+        return torch.cat(pieces).view(spec.shape) if len(pieces) > 1 else pieces[0]
+
+    def _fused_name(self, name: str) -> str:
+        return self._checkpoint.manifest.identity.base.stored_as.get(name, [name])[0]
 
     def tensor(self, stored_name: str, dtype: torch.dtype) -> torch.Tensor:
         """Worked out in fp32 a few rows at a time, and rounded to `dtype` once."""

@@ -97,6 +97,12 @@ class Encoder:
         remarks = []
         if self.codec.format and not self.codec.format.keeps_reasoning and any(m.reasoning for m in row.messages):
             remarks.append("reasoning is left out, because thinking is off or the chat format has no place for it")
+        controls = self.codec.tokenizer.controls
+        replies = [message.content for message in row.messages if message.role == "assistant"]
+        if "</think>" in controls and any("</think>" in text and "<think>" not in text for text in replies):
+            remarks.append("a reply has </think> but no <think>, so the text before it counts as reasoning")
+        if "<tool_call>" in controls and any("<tool_call>" in text for text in replies):
+            remarks.append('a reply spells <tool_call>, which stays text (a call goes into "tool_calls")')
         pairs = pairwise(row.messages)
         if any(b.role == "observation" and a.role == "assistant" and not (a.calls or a.metadata) for a, b in pairs):
             remarks.append("a tool's result follows a reply that is plain text, not a call in the model's format")

@@ -62,6 +62,10 @@ class FusedExperts:
                 raise UserError(f"The model's weights are damaged: {odd} {fault}. Fetch or copy the model again.")
             self.specs[fused] = TensorSpec((count, len(_FUSED[name]) * first.shape[0], *first.shape[1:]), first.dtype)
 
+    def stored_names(self, name: str) -> list[str]:
+        """The stored tensors that, end to end, make up this one."""
+        return self._pieces.get(name, [name])
+
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         if name not in self._pieces:
             return self._stored.read(name, start, stop)

@@ -7,7 +7,7 @@ from typing import Any
 from finetune.config.schema import ModelSection, expand_home
 from finetune.errors import UserError, did_you_mean
 from finetune.storage.digests import file_digest, json_digest
-from finetune.storage.text import read_json
+from finetune.storage.text import read_json, refuse_lfs_pointer
 
 WEIGHT_SUFFIXES = (
     ".safetensors",
@@ -51,6 +51,8 @@ def model_folder(path: str) -> Path:
 
         with disable_progress_bars():
             folder = _download(path, ignore_patterns=["*/*", *(f"*{suffix}" for suffix in WEIGHT_SUFFIXES)])
+    for file in _codec_files(folder):
+        refuse_lfs_pointer(file)
     if (folder / "config.json").is_file():
         return folder
     if (folder / "adapter_config.json").is_file():
@@ -65,12 +67,16 @@ def model_folder(path: str) -> Path:
 
 def codec_fingerprint(section: ModelSection, folder: Path) -> str:
     """Of all that decides how the model tokenizes. Even the folder's name may tell its family."""
-    files = {file for pattern in _CODEC_FILES for file in folder.glob(pattern) if file.is_file()}
-    digests = {file.name: file_digest(file) for file in files if file.suffix not in WEIGHT_SUFFIXES}
+    digests = {file.name: file_digest(file) for file in _codec_files(folder)}
     template = section.chat_template and file_digest(section.chat_template)
     return json_digest(
         [section.model_dump(exclude={"path", "dtype", "chat_template"}), folder.resolve().name, template, digests]
     )
+
+
+def _codec_files(folder: Path) -> set[Path]:
+    files = (file for pattern in _CODEC_FILES for file in folder.glob(pattern))
+    return {file for file in files if file.is_file() and file.suffix not in WEIGHT_SUFFIXES}
 
 
 def weight_files(path: str, folder: Path) -> list[Path]:

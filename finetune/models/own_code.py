@@ -71,7 +71,11 @@ def with_own_code(family: Family, folder: Path, auto_map: dict[str, str]) -> Fam
 
     def construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
         with explained(), off_the_meta_device():
-            model = load_class("AutoModelForCausalLM", "AutoModel")._from_config(config, dtype=dtype)
+            model_class = load_class("AutoModelForCausalLM", "AutoModel")
+            # Once this listed the heads. transformers now wants each with its source, and fails on a list.
+            if isinstance(model_class._tied_weights_keys, list):
+                model_class._tied_weights_keys = {}
+            model = model_class._from_config(config, dtype=dtype)
             _complete(model)
         return model
 
@@ -106,6 +110,8 @@ def _complete(model: PreTrainedModel) -> None:
         rows = model.get_input_embeddings().num_embeddings
         if heads := [name for name in heads if model.get_submodule(name).out_features == rows]:
             model.get_output_embeddings = partial(model.get_submodule, heads[-1])
+    if model.config.tie_word_embeddings and (head := model.get_output_embeddings()):
+        head.weight = model.get_input_embeddings().weight
 
 
 @contextmanager

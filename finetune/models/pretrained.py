@@ -49,7 +49,12 @@ class Pretrained:
     def skeleton(self) -> PreTrainedModel:
         """Names and shapes only, on the meta device."""
         with torch.device("meta"):
-            return self.construct(torch.float32).to("meta")
+            model = self.construct(torch.float32)
+        # A folder's own code is built on the host. `Module.to` would undo its ties.
+        moved = {p: nn.Parameter(p.to("meta"), p.requires_grad) for p in model.parameters() if not p.is_meta}
+        for module in model.modules():
+            module._parameters.update({name: moved.get(p, p) for name, p in module._parameters.items()})
+        return model
 
     def weights(self, skeleton: PreTrainedModel) -> ModelWeights:
         stored = StoredWeights(self.folder, weight_files(self.path, self.folder))
@@ -89,3 +94,6 @@ def load_values(model: nn.Module, sources: Sequence[TensorSource], dtype: torch.
         name = plain_name(name)
         stored = next((read_whole(source, name) for source in sources if name in source.specs), buffer)
         buffer.data = stored.to(device, buffer.dtype)
+    # Older code keeps tensors, such as a mask, in plain attributes.
+    for attributes in map(vars, model.modules()):
+        attributes.update({name: value.to(device) for name, value in attributes.items() if type(value) is torch.Tensor})

@@ -14,9 +14,9 @@ _OTHER_TASKS = {
 def refusal(config: dict[str, Any], *, runs_own_code: bool) -> str | None:
     """The reason, and the nearest model that works."""
     model_type, origin = config.get("model_type"), str(config.get("_name_or_path", "")).lower()
-    method = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-    if method or config.get("quantization_bit"):
-        kind = method.get("quant_method", "an unknown method") if method else f"int{config['quantization_bit']}"
+    fields = (config.get("text_config") or {}) | config
+    if method := fields.get("quantization_config") or fields.get("quantization") or fields.get("quantization_bit"):
+        kind = method.get("quant_method", method) if isinstance(method, dict) else f"{method} bits"
         return (
             f"its weights are already quantized ({kind}). Use the 16-bit model that it was made from: "
             "as a rule, the same name without -int4, -FP8, -GPTQ or -AWQ."

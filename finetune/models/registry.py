@@ -20,10 +20,13 @@ def find_family(folder: Path, section: ModelSection) -> Family:
     if reason := refusal(config, runs_own_code=runs_own_code):
         raise UserError(f"{section.path} cannot be trained: {reason}")
     model_type = config.get("model_type")
-    fitting = [family.name for family in (LEGACY_FAMILIES if model_type == "chatglm" else NATIVE_FAMILIES)]
+    fitting = [family.name for family in LEGACY_FAMILIES]
+    if model_type != "chatglm":
+        # transformers builds the class that `model_type` names, whatever the family.
+        fitting = [next((family.name for family in NATIVE_FAMILIES if family.name == model_type), "transformers")]
     if section.family and section.family not in fitting:
         raise UserError(
-            f"model.family is {section.family!r}, but a {model_type} model is one of {', '.join(fitting)}."
+            f"model.family is {section.family!r}, but a {model_type} model takes {' or '.join(fitting)}."
             + did_you_mean(section.family, fitting)
         )
     name = section.family or (legacy_family_name(folder, config) if model_type == "chatglm" else model_type)

@@ -26,10 +26,10 @@ def choose_targets(skeleton: PreTrainedModel, candidates: Sequence[str], wanted:
     if wanted == ALL_LINEAR:
         return [name for name in candidates if skeleton.get_submodule(name) is not skeleton.get_output_embeddings()]
     for target in wanted:
-        if target in ("experts", "gate") and expert_parameters(skeleton):
-            setting = "lora.experts=true" if target == "experts" else "tune.router=full"
-            raise UserError(f"lora.targets: {target} is no linear layer. Remove it, and set {setting}.")
         if not any(_ends_with(name, target) for name in candidates):
+            if target in ("experts", "gate_up_proj", "gate") and expert_parameters(skeleton):
+                setting = "tune.router=full" if target == "gate" else "lora.experts=true"
+                raise UserError(f"lora.targets: {target} is no linear layer. Remove it, and set {setting}.")
             there = _last_names(candidates)
             raise UserError(
                 f"lora.targets: {target!r} matches no linear layer in the parts set to lora."
@@ -54,12 +54,14 @@ def describe_targets(skeleton: PreTrainedModel, targets: Collection[str]) -> lis
 
 def modules_holding(skeleton: PreTrainedModel, parameters: Collection[str]) -> list[str]:
     """`modules_to_save` for fully trained parameters. peft ignores a bare parameter, so its whole owner is named."""
+    # peft copies each saved module, so a head that is tied to a saved embedding has to be saved too.
+    trained = {id(parameter) for name, parameter in skeleton.named_parameters() if name in parameters}
 
     def search(prefix: str, module: nn.Module) -> list[str]:
-        inside = [name in parameters for name, _ in module.named_parameters(prefix)]
+        inside = [id(parameter) in trained for parameter in module.parameters()]
         if not any(inside):
             return []
-        owns_one = any(name in parameters for name, _ in module.named_parameters(prefix, recurse=False))
+        owns_one = any(id(parameter) in trained for parameter in module.parameters(recurse=False))
         if owns_one or (all(inside) and not isinstance(module, nn.ModuleList)):
             return [prefix]
         return [found for name, child in module.named_children() for found in search(f"{prefix}.{name}", child)]

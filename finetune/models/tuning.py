@@ -99,6 +99,10 @@ def plan_tuning(recipe: Recipe, family: Family, skeleton: PreTrainedModel, saved
         name for name in adaptable(skeleton) if family.part_of(name) in lora_parts and family.is_trainable(name)
     ]
     fused = saved.parameters if saved else _expert_targets(recipe, skeleton)
+    if saved and recipe.lora.experts and not fused:
+        raise UserError(
+            f"lora.experts is true, but {saved.folder} adapts no experts, and its targets apply. Remove one."
+        )
     if fused and recipe.lora.dropout:
         raise UserError("peft's LoRA on experts has no dropout. Set lora.dropout=0.")
     if saved:
@@ -170,12 +174,18 @@ def _check_saved(saved: SavedAdapter, skeleton: PreTrainedModel, candidates: lis
     problems += [
         f"{name} is not a weight of its own in this model"
         for name in saved.specs
-        if name not in tensors and not LORA_TENSOR.fullmatch(name)
+        if name not in tensors and not LORA_TENSOR.fullmatch(name) and not _is_tied_copy(saved, skeleton, name)
     ]
     _refuse_misfits(saved, problems)
     for name in targets - set(candidates):
         part = family.part_of(name)
         raise UserError(f"lora.init_from: {saved.folder} has LoRA layers in the {part} part. Set tune.{part}=lora.")
+
+
+def _is_tied_copy(saved: SavedAdapter, skeleton: PreTrainedModel, name: str) -> bool:
+    tensors = skeleton.state_dict(keep_vars=True)
+    own = next((own for own, tensor in tensors.items() if tensor is tensors.get(name)), None)
+    return own in saved.specs and torch.equal(read_whole(saved, str(own)), read_whole(saved, name))
 
 
 def _refuse_misfits(saved: SavedAdapter, problems: list[str]) -> None:

@@ -92,10 +92,14 @@ class ModelWeights:
             elif len(found.get(name, ())) > 1 and len({sample_digest(stored, copy) for copy in found[name]}) > 1:
                 problems.append(f"{' and '.join(found[name])} differ, but tie_word_embeddings is true")
         if problems:
+            is_own_code = type(skeleton).__module__.startswith("transformers_modules")
             raise UserError(
                 f"The weights in {stored.folder} do not match its config.json:\n{listing(problems)}\n"
                 "Fetch or copy the model again, with the config that belongs to it."
+                + " Each parameter that your own code adds must be in the files too."
+                * is_own_code
             )
+        self.own_names: Mapping[str, str] = {name: own for name, own in own_name.items() if own in found}
         self.stored_as: Mapping[str, list[str]] = dict(found)
         self.specs: Mapping[str, TensorSpec] = {name: fused.specs[names[0]] for name, names in found.items()}
 

@@ -21,6 +21,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from finetune.errors import UserError
+from finetune.storage.text import refuse_lfs_pointer
 
 _DTYPES = {
     "F64": torch.float64,
@@ -134,9 +135,7 @@ class PickledFile:
 def open_tensor_file(path: Path) -> SafetensorsFile | PickledFile:
     if not path.is_file():
         raise UserError(f"{path} is missing. Fetch or copy it again.")
-    with path.open("rb") as file:
-        if file.read(24) == b"version https://git-lfs.":
-            raise UserError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in {path.parent}.")
+    refuse_lfs_pointer(path)
     return SafetensorsFile(path) if path.suffix == ".safetensors" else PickledFile(path)
 
 

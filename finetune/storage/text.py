@@ -37,3 +37,9 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold one JSON object, but holds a {type(content).__name__}.")
     return content
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(24) == b"version https://git-lfs.":
+            raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}.")

@@ -22,10 +22,10 @@ from finetune.objectives.scorer import Scorer
 from finetune.runtime.group import Group
 from finetune.runtime.precision import DTYPES, choose_precision, has_bf16
 from finetune.runtime.zero.construction import (
+    build_partitioned,
     check_materialized,
     gather_by_block,
     linear_restored,
-    partitioned_construction,
 )
 from finetune.runtime.zero.engine import Engine, check_config
 from finetune.runtime.zero.optimizer import cpu_adam_builds, make_adamw, require_async_io
@@ -64,12 +64,15 @@ def choose_setup(job: Job, group: Group) -> Setup:
 def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | None) -> Iterator[Engine]:
     dtype = DTYPES[setup.precision]
     sources: list[TensorSource] = [*([checkpoint] if checkpoint else []), job.first_values, job.weights]
+    trained: dict[str, torch.nn.Parameter] = {}
+
+    def build() -> PreTrainedModel:
+        model = job.pretrained.construct(dtype)
+        trained.update(job.tuning.apply(model))
+        return model
+
     with linear_restored():
-        with partitioned_construction(setup.config) as partition:
-            model = job.pretrained.construct(dtype)
-            for module in model.modules():
-                partition(module)
-            trained = job.tuning.apply(model)
+        model = build_partitioned(setup.config, build, reads_weights=bool(job.pretrained.family.own_logits))
         load_values(model, sources, dtype, group.device)
         check_materialized(model, partitioned=job.zero.stage == 3)
         _arrange_blocks(model, job, setup)

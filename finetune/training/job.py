@@ -22,6 +22,7 @@ from finetune.models.pretrained import Pretrained
 from finetune.models.tuning import Tuning, adapted_parameters, lora_scales, plan_tuning, transposed_layers
 from finetune.models.weights import ModelWeights
 from finetune.storage.tensors import TensorSource
+from finetune.storage.text import read_text
 
 # Activations may take this share of a device before "auto" recomputes them instead.
 _ACTIVATION_SHARE = 0.15
@@ -107,22 +108,16 @@ def plan_job(
 
     weights = pretrained.weights(plain)
     tuning.check_frozen(weights, pretrained.family)
-    adapter = None
-    if tuning.adapter_config:
-        adapter = Adapter(
-            config=tuning.adapter_config,
-            scales=lora_scales(skeleton),
-            transposed=transposed_layers(skeleton),
-            parameters=adapted_parameters(skeleton),
-        )
+    template = recipe.model.chat_template
     identity = Identity(
         base=Base(
             path=portable(recipe)["model"]["path"],
             fingerprint=weights.stored.fingerprint(),
             stored_as={name: stored for name, stored in weights.stored_as.items() if stored != [name]},
+            chat_template=read_text(template) if template else None,
         ),
         data=Data(fingerprint=data.train.fingerprint, **vars(order)),
-        adapter=adapter,
+        adapter=_describe_adapter(tuning, skeleton, weights),
         tensors={name: tuple(parameter.shape) for name, parameter in trained.items()},
     )
     return Job(
@@ -137,6 +132,19 @@ def plan_job(
         order,
         packs,
         identity,
+    )
+
+
+def _describe_adapter(tuning: Tuning, skeleton: PreTrainedModel, weights: ModelWeights) -> Adapter | None:
+    if not tuning.adapter_config:
+        return None
+    modules = tuple(f"{module}." for module in tuning.adapter_config["modules_to_save"] or ())
+    return Adapter(
+        config=tuning.adapter_config,
+        scales=lora_scales(skeleton),
+        transposed=transposed_layers(skeleton),
+        parameters=adapted_parameters(skeleton),
+        saved={name: own for name, own in weights.own_names.items() if name.startswith(modules)},
     )
 
 

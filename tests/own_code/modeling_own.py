@@ -43,6 +43,7 @@ def build(spelling):
 
 class OwnModel(PreTrainedModel):
     config_class = OwnConfig
+    _tied_weights_keys = ["output_layer.weight"]  # noqa: RUF012
 
     def __init__(self, config):
         super().__init__(config)
@@ -52,6 +53,9 @@ class OwnModel(PreTrainedModel):
         # Given to a module whose own constructor has ended.
         self.layers[0].gain = nn.Parameter(torch.empty(16, device=None if config.spellings[0] == "plain" else "meta"))
         self.output_layer = nn.Linear(16, config.padded_vocab_size, bias=False)
+        self.register_buffer("scale", torch.tensor(self.output_layer.weight.shape[1] / 20), persistent=False)
+        if getattr(config, "ties", False):
+            self.output_layer.weight = self.word_embeddings.weight
 
     def get_input_embeddings(self):
         return self.word_embeddings
@@ -60,4 +64,4 @@ class OwnModel(PreTrainedModel):
         hidden = self.word_embeddings(input_ids)
         for layer in self.layers:
             (hidden,) = layer(hidden_states=hidden)
-        return CausalLMOutputWithPast(logits=self.output_layer(hidden) * 0.7)
+        return CausalLMOutputWithPast(logits=self.output_layer(hidden) * self.scale)

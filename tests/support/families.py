@@ -52,7 +52,7 @@ def model_class(model_type):
     return AutoModelForImageTextToText if model_type in VISION_TYPES else AutoModelForCausalLM
 
 
-def write_family(folder, model_type):
+def write_family(folder, model_type, **fields):
     """Experts get a routing bias that leaves one idle, and the files a multi-token-prediction layer."""
     tokenizer = write_tokenizer(folder, TEMPLATE, IMAGE_TAGS)
     stops = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|user|>", "<|observation|>"])
@@ -60,7 +60,7 @@ def write_family(folder, model_type):
     if model_type in VISION_TYPES:
         start, image, end = tokenizer.convert_tokens_to_ids(IMAGE_TAGS)
         ids = {"image_start_token_id": start, "image_token_id": image, "image_end_token_id": end}
-        config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(_TOWER), **ids)
+        config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(_TOWER), **ids, **fields)
         Glm4vImageProcessorPil(patch_size=2, size={"shortest_edge": 64, "longest_edge": 1200}).save_pretrained(folder)
     else:
         config = AutoConfig.for_model(model_type, **text)

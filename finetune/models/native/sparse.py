@@ -60,5 +60,4 @@ SPARSE_ATTENTION = replace(
     # A rank calls its layers once for each of its own sequences.
     gathered_whole=r"\.self_attn$",
     has_prediction_layers=True,
-    verified=False,
 )

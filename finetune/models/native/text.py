@@ -34,8 +34,12 @@ def read_config(folder: Path, fields: dict[str, Any] | None = None) -> PreTraine
     """`fields` stand in for what the file holds."""
     try:
         if fields:
-            return CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        else:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # A file may name a kernel that is not installed, and none is needed.
+        config._attn_implementation = None
+        return config
     except Exception as error:
         # Config validation raises ValueError, TypeError, KeyError and types of huggingface_hub's own.
         raise UserError(f"transformers cannot read {folder / 'config.json'}: {str(error).strip()}") from error

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import deepspeed
 import torch
@@ -12,6 +12,8 @@ from torch import nn
 
 from finetune.runtime.zero.slices import release
 
+M = TypeVar("M", bound=nn.Module)
+
 
 class _HollowInit(deepspeed.zero.Init):
     """`zero.Init` that registers each new parameter with ZeRO, and leaves its slice for `fill` to make.
@@ -20,8 +22,16 @@ class _HollowInit(deepspeed.zero.Init):
     it. Here constructors allocate on the host, where memory that is never written costs nothing.
     """
 
-    # DeepSpeed counts constructors given `device="meta"`, and waits for a `to_empty` that the guard has made idle.
-    skip_init_depth = property(lambda _self: 0, lambda _self, _depth: None)
+    defers = False
+
+    @property
+    def skip_init_depth(self) -> int:
+        """DeepSpeed partitions after a constructor only at 0, and patches every module's `_apply` at 1."""
+        return 2 if self.defers else 0
+
+    @skip_init_depth.setter
+    def skip_init_depth(self, _depth: int) -> None:
+        pass
 
     def _post_init_method(self, module: nn.Module) -> None:
         for parameter in module.parameters(recurse=False):
@@ -30,18 +40,21 @@ class _HollowInit(deepspeed.zero.Init):
                 release(parameter, self.dtype, self.local_device)
 
 
-@contextmanager
-def partitioned_construction(config: dict[str, Any]) -> Iterator[Callable[[nn.Module], None]]:
-    """At stage 3, modules built in this block are partitioned. At stage 2 each rank holds them whole.
+def build_partitioned(config: dict[str, Any], build: Callable[[], M], *, reads_weights: bool) -> M:
+    """At stage 3 the model's parameters are partitioned as it is built. At stage 2 each rank holds them whole.
 
-    Yields a function for the parameters that a module was given after its own constructor had ended.
+    Constructors that may read their children's weights keep them until the whole model stands.
     """
     if config["zero_optimization"]["stage"] < 3:
-        yield lambda _module: None
-        return
+        return build()
     # Without tensor overrides, buffers such as rotary frequencies keep the dtype that their constructor chose.
-    with (init := _HollowInit(config_dict_or_path=config, tensor_overrides=[])):
-        yield init._post_init_method
+    init = _HollowInit(config_dict_or_path=config, tensor_overrides=[])
+    init.defers = reads_weights
+    with init:
+        model = build()
+        for module in model.modules():
+            init._post_init_method(module)
+    return model
 
 
 @contextmanager

@@ -4,15 +4,20 @@ model:
   dtype: fp32
   family: null
   chat_template: null
+  thinking: true
+  max_pixels: 1254400
+  trust_remote_code: false
 tune:
   language: lora
   projector: frozen
   vision: frozen
+  router: frozen
 lora:
   rank: 8
   alpha: 32.0
   dropout: 0.0
   targets: all-linear
+  experts: false
   init_from: /example/glm-4v/adapter
 data:
   train: /example/glm-4v/data.jsonl
