@@ -4,7 +4,8 @@ PYTHON := .venv/bin/python
 ENVIRONMENT := .venv/installed
 endif
 
-.PHONY: help install sft test test-slow lint soak bench-memory bench-data
+BENCHMARKS := bench bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data
+.PHONY: help install sft test test-slow lint soak $(BENCHMARKS)
 
 help:
 	@echo "make install       build .venv/ with the tested versions"
@@ -14,6 +15,10 @@ help:
 	@echo "make test-slow     test the demo, installation, NVMe offload and sample data"
 	@echo "make lint          check style, types and the direction of imports"
 	@echo "make soak          kill a run 50 times, and compare it with one that was left alone"
+	@echo "make bench         compare speed, memory and start-up with LLaMA-Factory, on 2 CPU ranks"
+	@echo "make bench-gpu     measure 9B models on one card"
+	@echo "make bench-plan    compare finetune plan with measured memory"
+	@echo "make bench-loading, bench-real-size and bench-scaling are in docs/memory-and-speed.md"
 	@echo "make bench-memory  measure the peak memory of a merge and of a final save"
 	@echo "make bench-data    measure the time and memory of preparing a million conversations"
 
@@ -46,8 +51,13 @@ lint: $(ENVIRONMENT)
 soak: $(ENVIRONMENT)
 	$(PYTHON) -m tests.soak $(ARGS)
 
-bench-memory: $(ENVIRONMENT)
-	$(PYTHON) -m benchmarks.export_memory $(ARGS)
-
-bench-data: $(ENVIRONMENT)
-	$(PYTHON) -m benchmarks.data_preparation $(ARGS)
+bench: MODULE := speed
+bench-gpu: MODULE := gpu
+bench-plan: MODULE := plan_accuracy
+bench-loading: MODULE := loading
+bench-real-size: MODULE := real_size
+bench-scaling: MODULE := scaling
+bench-memory: MODULE := export_memory
+bench-data: MODULE := data_preparation
+$(BENCHMARKS): $(ENVIRONMENT)
+	$(PYTHON) -m benchmarks.$(MODULE) $(ARGS)

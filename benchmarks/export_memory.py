@@ -7,7 +7,6 @@ import argparse
 import ctypes
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -15,17 +14,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.watch import memory_status
 from finetune.runtime.launcher import launch
 
 RANKS = 2
 FIELDS = {"hidden_size": 1024, "ffn_hidden_size": 2816, "num_attention_heads": 16, "kv_channels": 64}
 VOCABULARY = 32_000
 _MIB = 1 << 20
-
-
-def _status(field: str) -> int:
-    (kibibytes,) = re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024
 
 
 def _measure(owner: Any, name: str, phase: str, log: Path) -> None:
@@ -36,10 +31,10 @@ def _measure(owner: Any, name: str, phase: str, log: Path) -> None:
         # Otherwise a phase could hide in memory that an earlier one freed.
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-        before = _status("VmRSS")
+        before = memory_status("VmRSS")
         result = function(*args, **kwargs)
         with log.open("a") as file:
-            file.write(json.dumps([phase, _status("VmHWM") - before]) + "\n")
+            file.write(json.dumps([phase, memory_status("VmHWM") - before]) + "\n")
         return result
 
     setattr(owner, name, measured)

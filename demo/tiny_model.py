@@ -40,7 +40,7 @@ TOWER = {
 }
 
 
-def write_model(folder: Path, fields: dict[str, Any], words: Sequence[str] = (), seed: int = 0) -> None:
+def write_config(folder: Path, fields: dict[str, Any], words: Sequence[str] = ()) -> None:
     """`fields` go into config.json. The vocabulary is the 256 bytes, `words` and the control tokens."""
     folder.mkdir(parents=True, exist_ok=True)
     ids = _write_tokenizer(folder, words)
@@ -53,6 +53,10 @@ def write_model(folder: Path, fields: dict[str, Any], words: Sequence[str] = (),
         "pad_token_id": ids["<|endoftext|>"],
     }
     _write_json(folder / "config.json", config | fields)
+
+
+def write_model(folder: Path, fields: dict[str, Any], words: Sequence[str] = (), seed: int = 0) -> None:
+    write_config(folder, fields, words)
     generator = torch.Generator().manual_seed(seed)
     shapes = Pretrained.open(ModelSection(path=str(folder))).skeleton().state_dict()
     names = list(shapes)

@@ -70,7 +70,7 @@ def test_the_deepspeed_command_on_a_folder_whose_code_must_not_run(tmp_path, ran
         assert job.wait(600) == 0, (tmp_path / "out").read_text()
     said = [line.split()[0] for line in (tmp_path / "out").read_text().splitlines() if "accelerator" not in line]
     assert [word for word in said if word not in ("Compiling", "Preparing", "Waiting")] == [
-        *("model", "trainable", "data", "steps", "ranks", "output", "step", "step", "step", "Finished.")
+        *("model", "trainable", "data", "steps", "ranks", "memory", "output", "step", "step", "step", "Finished.")
     ]
     # A fresh adapter changes nothing, so the first loss is the base model's.
     assert metrics(run)[0]["loss"] == pytest.approx(expected("glm-4v")["full"][0]["loss"], rel=2e-5)
@@ -206,7 +206,11 @@ def test_on_gpus(tmp_path, mode):
     env = {key: value for key, value in os.environ.items() if key != "DS_ACCELERATOR"} | {"NVIDIA_TF32_OVERRIDE": "0"}
     settings, curve = reference_settings("glm-4v", mode), expected("glm-4v")[mode]
     for dtype in ("fp32", "auto"):
-        command = [*FINETUNE, "train", *arguments(tmp_path / dtype, settings | {"model.dtype": dtype})]
+        command = [
+            *FINETUNE,
+            "train",
+            *arguments(tmp_path / dtype, settings | {"model.dtype": dtype}, as_shipped=dtype == "auto"),
+        ]
         with started(command, tmp_path / "out", env=env) as job:
             assert job.wait(600) == 0, (tmp_path / "out").read_text()
     assert_curve(tmp_path / "fp32", curve)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -133,13 +134,12 @@ def test_auto_precision(stored, device, bf16_works, wanted):
 
 
 def _record_loading(folder):
-    """Note how much the rank reads and then holds, and what it saves for the backward pass inside the tower."""
-    from finetune.models.legacy.vision import Vision
+    """Note how much the rank reads, and then holds."""
     from finetune.models.weights import ModelWeights
     from finetune.training import assembly
 
-    seen = {"read": 0, "saved_in_tower": 0, "tower_runs": 0}
-    read, check, forward = ModelWeights.read, assembly.check_materialized, Vision.forward
+    seen = {"read": 0}
+    read, check = ModelWeights.read, assembly.check_materialized
 
     def counting_read(self, name, start, stop):
         seen["read"] += 0 if name.endswith("inv_freq") else stop - start
@@ -149,25 +149,18 @@ def _record_loading(folder):
         base = [parameter for name, parameter in model.named_parameters() if "lora_" not in name]
         seen["held"] = sum(parameter.numel() + parameter.ds_tensor.untyped_storage().size() // 4 for parameter in base)
         check(model, **options)
-
-    def watched_forward(self, pixels):
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
-            features = forward(self, pixels)
-        seen["saved_in_tower"] += len(saved)
-        seen["tower_runs"] += 1
         (folder / f"seen-{os.environ['RANK']}.json").write_text(json.dumps(seen))
-        return features
 
-    ModelWeights.read, assembly.check_materialized, Vision.forward = counting_read, measuring_check, watched_forward
+    ModelWeights.read, assembly.check_materialized = counting_read, measuring_check
 
 
-def test_a_rank_reads_and_holds_only_its_share_and_a_frozen_tower_keeps_nothing(tmp_path):
-    settings = reference_settings("glm-4v", "lora") | {"train.steps": 1, "data.packing": False}
+@pytest.mark.parametrize(("mode", "not_held"), [("full", "inv_freq"), ("lora", "inv_freq|vision|word_embeddings")])
+def test_a_rank_reads_and_holds_only_its_share(tmp_path, mode, not_held):
+    settings = reference_settings("glm-4v", mode) | {"train.steps": 1}
     train(tmp_path / "run", settings, ranks=3, prepare=partial(_record_loading, tmp_path))
-    sizes = [tensor.numel() for name, tensor in tensors_in(settings["model.path"]).items() if "inv_freq" not in name]
+    stored = tensors_in(settings["model.path"])
+    sizes = [tensor.numel() for name, tensor in stored.items() if not re.search(not_held, name)]
     share = sum(math.ceil(size / 3) for size in sizes)
     seen = [json.loads((tmp_path / f"seen-{rank}.json").read_text()) for rank in range(3)]
     assert sum(rank["read"] for rank in seen) == sum(sizes)
     assert all(rank["read"] <= rank["held"] == share for rank in seen)
-    assert [(rank["tower_runs"], rank["saved_in_tower"]) for rank in seen] == [(2, 0)] * 3

@@ -54,6 +54,7 @@ def test_defaults():
         "eps": 1e-8,
         "max_grad_norm": 1,
         "activation_checkpointing": "auto",
+        "device_memory_gib": None,
         "eval_every": None,
         "seed": 0,
     }

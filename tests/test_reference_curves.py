@@ -45,6 +45,8 @@ VARIATIONS = {
     "zero3_offload_all": {"deepspeed": "zero3_offload_all.json"},
     "zero2": {"deepspeed": "zero2.json", "train.micro_batch_tokens": 1},
     "stage-2-offload": {"deepspeed": STAGE_2_OFFLOAD, "train.micro_batch_tokens": 1},
+    "offloaded-activations": {"train.activation_checkpointing": "offload"},
+    "gathered-by-tensor": {"deepspeed": {"zero_optimization": {"stage": 3, "stage3_allgather_sequential": True}}},
     "trainer-file": {"deepspeed": TRAINER_FILE},
 }
 needs_libaio = pytest.mark.skipif(not Path("/usr/include/libaio.h").exists(), reason="libaio-dev is not installed")
@@ -74,16 +76,16 @@ def test_nvme_offload(tmp_path, mode):
 
 
 def _let_deepspeed_reorder_its_buffer():
-    from finetune.training import assembly
+    from finetune.planner.plan import Plan
 
-    complete = assembly.engine_config
+    complete = Plan.engine_config
 
     def reordering(*arguments):
         config = complete(*arguments)
         config["zero_optimization"]["round_robin_gradients"] = True
         return config
 
-    assembly.engine_config = reordering
+    Plan.engine_config = reordering
 
 
 def test_an_unforeseen_layout_of_the_optimizer_stops_the_run(tmp_path):

@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 
 from finetune import __version__
-from finetune.cli import data, export, train
+from finetune.cli import data, doctor, export, plan, train
 from finetune.cli.failures import report
 from finetune.errors import FinetuneError
 
-_VERBS = {"train": train, "data": data, "export": export}
+_VERBS = {"train": train, "data": data, "plan": plan, "export": export, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

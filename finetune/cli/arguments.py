@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
 import argparse
+from contextlib import suppress
 
 
 def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +13,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def positive_number(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1e6:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number between 0 and a million, such as 24")
 
 
 def whole_number(text: str) -> int:

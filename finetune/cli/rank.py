@@ -17,7 +17,7 @@ from finetune.config.zero import load_zero_file
 from finetune.errors import UserError
 from finetune.models.locate import model_folder
 from finetune.runtime.console import chatter_to
-from finetune.runtime.ranks import first_to_fail, own_rank, share_cores
+from finetune.runtime.ranks import expect_varying_sizes, first_to_fail, own_rank, share_cores
 from finetune.runtime.signals import stop_requests
 from finetune.training.run_folder import RunFolder
 
@@ -36,6 +36,7 @@ def run_rank(argv: Sequence[str]) -> int:
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args(argv)
     share_cores()
+    expect_varying_sizes()
     with stop_requests() as stop:
         recipe = load_recipe(arguments.recipe, arguments.overrides)
         zero = load_zero_file(recipe)

@@ -197,6 +197,8 @@ class _Selection(Section):
     """A bad row is an `error`. With `skip` the run goes on, and lists such rows in `skipped.jsonl`."""
     packing: bool = True
     """Put several conversations into one forward pass. `false` runs them one at a time."""
+    feature_cache_gib: Annotated[float, Field(ge=0)] = 20
+    """The most disk space for what a frozen tower makes of the images. 0 computes that anew each time."""
 
 
 class DataSection(Reading, _Selection):
@@ -228,8 +230,10 @@ class TrainSection(Section):
     """AdamW's epsilon."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm. 0 turns clipping off."""
-    activation_checkpointing: Literal["auto"] | bool = "auto"
-    """Recompute each block in the backward pass, to save memory: `auto`, `true` or `false`."""
+    activation_checkpointing: Literal["auto", "offload"] | bool = "auto"
+    """Recompute blocks in the backward pass, to save memory: `auto`, `true`, `false`, or `offload` for the least."""
+    device_memory_gib: Annotated[float, Field(gt=0)] | None = None
+    """The memory on each device that the `auto` settings may count on; unset, the whole card's."""
     eval_every: Count | None = None
     """Steps between evaluations; unset, `output.save_every`. The last step is always evaluated."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0

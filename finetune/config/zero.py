@@ -5,6 +5,7 @@ leave those out, say "auto" or agree, but not differ.
 """
 
 import copy
+import re
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -29,7 +30,10 @@ _SECTIONS = (
     *("fp16", "bf16", "bfloat16", "optimizer", "optimizer.params", "scheduler", "scheduler.params", "data_types"),
     *("zero_optimization.offload_optimizer", "zero_optimization.offload_param"),
 )
+_GATHERING_KEYS = ("stage3_param_persistence", "stage3_model_persistence", "stage3_max_", "stage3_module_", "zero_")
+_SIZE_KEY = re.compile(r"(bucket_size|group_size|param_persistence_threshold)$|^(stage3_max_|buffer_|max_in_cpu)")
 _LARGEST_BUCKET = 50_000_000
+_LARGEST_MESSAGE = 1_000_000_000
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,8 @@ class ModelSizes:
     trained: int
     largest_tensor: int
     largest_block: int
-    hidden_size: int
+    largest_resident: int
+    """Tensors up to this size stay gathered."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,11 @@ class ZeroFile:
         device = self.get(f"zero_optimization.offload_{what}.device")
         return None if device == "none" or (what == "param" and self.stage < 3) else device
 
+    def leaves_gathering_open(self) -> bool:
+        """Whether the file lets us keep all weights gathered."""
+        is_settled = any(key.startswith(_GATHERING_KEYS) for key in self.content["zero_optimization"])
+        return self.stage == 3 and not self.offload("param") and not is_settled
+
     def precisions(self) -> list[Precision]:
         """The precisions that the file leaves open."""
         said: dict[Precision, Any] = {name: self.get(f"{name}.enabled") for name in ("bf16", "fp16")}
@@ -70,6 +80,9 @@ class ZeroFile:
             said["bf16"] = self.get("bfloat16.enabled")
         enabled = [name for name, value in said.items() if value]
         return enabled or [*(name for name, value in said.items() if value is None), "fp32"]
+
+    def allowed(self, recipe: Recipe) -> list[Precision]:
+        return self.precisions() if recipe.model.dtype == "auto" else [recipe.model.dtype]
 
     def check_counts(self, recipe: Recipe, ranks: int, steps: int) -> None:
         """The comparisons that have to wait until the ranks and the data are known."""
@@ -97,6 +110,7 @@ def load_zero_file(recipe: Recipe) -> ZeroFile:
     if file.stage not in (2, 3):
         raise UserError(f"{path}: zero_optimization.stage is {file.stage!r}. Set it to 2 or 3.")
     refuse(_misplaced(file))
+    refuse(_read_sizes(file))
     train = recipe.train
     problems = _contradictions(
         file,
@@ -153,10 +167,12 @@ def engine_config(
         zero.pop("offload_param", None)
         zero.setdefault("allgather_bucket_size", _LARGEST_BUCKET)
     else:
-        zero.setdefault("stage3_param_persistence_threshold", 10 * sizes.hidden_size)
+        zero.setdefault("stage3_param_persistence_threshold", sizes.largest_resident)
         zero.setdefault("stage3_prefetch_bucket_size", sizes.largest_block)
-        zero.setdefault("stage3_max_live_parameters", max(3 * sizes.largest_block, sizes.largest_tensor))
+        zero.setdefault("stage3_max_live_parameters", 2 * sizes.largest_block)
         zero.setdefault("stage3_max_reuse_distance", sizes.largest_block)
+        # One message for a block is unpacked into a second copy, for which a block of experts is too large.
+        zero.setdefault("stage3_allgather_sequential", sizes.largest_block > _LARGEST_MESSAGE)
         zero.setdefault("sub_group_size", 2 * _LARGEST_BUCKET)
     for what in ("optimizer", "param"):
         if file.offload(what) == "nvme":
@@ -173,7 +189,7 @@ def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _without_auto(value) if isinstance(value, dict) else value
         for key, value in section.items()
-        if value != "auto"
+        if value is not None and str(value).lower() != "auto"
     }
 
 
@@ -190,6 +206,22 @@ def _misplaced(file: ZeroFile) -> list[str]:
             problems.append(f"{file.path}: {key} has no effect at the top level. Move it into zero_optimization.")
         elif key not in known and (nearest := get_close_matches(key, known, n=1, cutoff=0.85)):
             problems.append(f"{file.path}: unknown key {brief(key)}. Did you mean {nearest[0]}?")
+    return problems
+
+
+def _read_sizes(file: ZeroFile) -> list[str]:
+    """The planner computes with these before DeepSpeed sees them. Like DeepSpeed, it takes a number in quotes."""
+    problems = [
+        f'{file.path}: offload_{what}.device is {brief(device)}. Set it to "cpu", "nvme" or "none".'
+        for what in ("optimizer", "param")
+        if (device := file.offload(what)) not in (None, "cpu", "nvme")
+    ]
+    for section in (file.content["zero_optimization"], file.get("zero_optimization.offload_param") or {}):
+        for key in filter(_SIZE_KEY.search, section):
+            try:
+                section[key] = int(float(section[key]))
+            except (TypeError, ValueError, OverflowError):
+                problems.append(f'{file.path}: {key} is {brief(section[key])}. Set it to a number, or to "auto".')
     return problems
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,14 +26,24 @@ class Batch:
     predicting: torch.Tensor
     """The places whose next token is supervised."""
     targets: torch.Tensor
+    embedded: torch.Tensor | None = None
+    """The ids' vectors, when the embedding is outside the model."""
     pixels: torch.Tensor | None = None
+    """Or, when the tower is outside the model, what it makes of them."""
+    pixel_rows: Sequence[int] = ()
+    """Of each image."""
     image_grids: torch.Tensor | None = None
     image_places: torch.Tensor | None = None
     """The places that image vectors take. Empty when `pixels` is only a stand-in."""
 
     def to(self, device: torch.device) -> "Batch":
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        return replace(self, **{name: value.to(device, non_blocking=True) for name, value in tensors.items()})  # type: ignore[arg-type]
+        """The host waits for a copy to a GPU unless it is from pinned memory."""
+        moved: dict[str, Any] = {
+            name: (value.pin_memory() if torch.device(device).type == "cuda" else value).to(device, non_blocking=True)
+            for name, value in vars(self).items()
+            if isinstance(value, torch.Tensor)
+        }
+        return replace(self, **moved)
 
 
 def collate(sequences: Sequence[Tokens], images: ImageInput | None, *, stand_in_image: bool = False) -> Batch:
@@ -68,6 +79,7 @@ def collate(sequences: Sequence[Tokens], images: ImageInput | None, *, stand_in_
     return replace(
         batch,
         pixels=torch.from_numpy(np.concatenate([each.values for each in pixels])),
+        pixel_rows=[len(each.values) for each in pixels],
         image_grids=torch.tensor([each.grid for each in pixels]),
         image_places=torch.tensor(image_places, dtype=torch.int64),
     )

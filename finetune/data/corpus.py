@@ -69,6 +69,10 @@ class Corpus:
         """Of the ids, the labels and the images' bytes: the same wherever the files are, and in whatever format."""
         return hashlib.sha256(self.pool.digests[self.rows].astype("<u8")).hexdigest()
 
+    def by_conversation(self, counts: np.ndarray) -> np.ndarray:
+        """Sums of something that is counted by sequence."""
+        return np.add.reduceat(counts, self._first_sequence[:-1], dtype=np.int64)
+
     def sequences_of(self, conversations: Iterable[int]) -> list[int]:
         first = self._first_sequence
         return [sequence for index in conversations for sequence in range(first[index], first[index + 1])]

@@ -1,13 +1,15 @@
 """This rank's batches for each step, prepared ahead on another thread."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 from finetune.chat.image_inputs import ImageInput
 from finetune.data.batches import Batch, collate
-from finetune.data.corpus import Corpus
-from finetune.data.packing import plan_passes
+from finetune.data.packing import Packer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,21 +25,22 @@ class StepData:
 class Feed:
     """Every rank works out the whole plan of a step, so none needs to ask what the others will run."""
 
-    corpus: Corpus
+    packer: Packer
     images: ImageInput | None
     rank: int
-    ranks: int
-    budget: int
-    """The most tokens in one pass."""
-    always_run_tower: bool = False
+    shares_tower: bool
+    """Set when the engine holds vision weights. They are gathered from all ranks, so if one runs them, all must."""
+    always_run_tower: bool
     """Set when vision weights are trained: they get a gradient, if only of zero, in every step."""
+    tower_in_every_pass: bool
+    """Set when nothing else is trained: a pass without it would have no gradient at all."""
 
     def load(self, conversations: Sequence[int]) -> StepData:
-        corpus = self.corpus
+        corpus = self.packer.corpus
         sequences = corpus.sequences_of(conversations)
-        passes = plan_passes({index: int(corpus.lengths[index]) for index in sequences}, self.ranks, self.budget)
-        # If one rank runs the tower, all must: its weights are gathered from all of them.
-        runs_tower = [any(corpus.images[own].any() for own in ranks) for ranks in passes]
+        passes = self.packer.passes(sequences)
+        runs_tower = [self.shares_tower and any(corpus.images[own].any() for own in ranks) for ranks in passes]
+        runs_tower = [needed or self.tower_in_every_pass for needed in runs_tower]
         runs_tower[0] |= self.always_run_tower and not any(runs_tower)
         batches = [
             collate([corpus.tokens(index) for index in ranks[self.rank]], self.images, stand_in_image=needed)
@@ -45,14 +48,15 @@ class Feed:
         ]
         return StepData(batches, int(corpus.lengths[sequences].sum()), int(corpus.supervised[sequences].sum()))
 
-    def ahead(self, steps: Iterable[Sequence[int]]) -> Iterator[StepData]:
-        """`load` for each step, each begun while the one before is in use."""
-        with ThreadPoolExecutor(max_workers=1) as thread:
-            current = None
-            for conversations in steps:
-                upcoming = thread.submit(self.load, conversations)
-                if current:
-                    yield current.result()
-                current = upcoming
+
+def ahead(load: Callable[[Sequence[int]], T], steps: Iterable[Sequence[int]]) -> Iterator[T]:
+    """`load` for each step, each begun while the one before is in use."""
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        current = None
+        for conversations in steps:
+            upcoming = thread.submit(load, conversations)
             if current:
                 yield current.result()
+            current = upcoming
+        if current:
+            yield current.result()

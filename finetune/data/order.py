@@ -22,6 +22,11 @@ class Order:
         epoch, steps_into_epoch = divmod(steps, self.steps_per_epoch)
         return epoch, steps_into_epoch * self.batch_size
 
+    def totals(self, counts: np.ndarray, epoch: int) -> np.ndarray:
+        """For each step of an epoch, the sum of its conversations' counts."""
+        shuffled = counts[_shuffled(self.conversations, self.seed, epoch)]
+        return np.add.reduceat(shuffled, np.arange(0, self.conversations, self.batch_size))
+
     def conversations_of(self, step: int) -> list[int]:
         """Steps count from 1."""
         epoch, start = self.place_after(step - 1)

@@ -1,31 +1,75 @@
 """Spreading one step's sequences over ranks and forward passes."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from finetune.data.corpus import Corpus
 
 Pass = list[list[int]]
 """The sequences that each rank runs at the same time. A rank's list may be empty."""
+_TRADED = 12
 
 
-def plan_passes(lengths: Mapping[int, int], ranks: int, budget: int) -> list[Pass]:
-    """Few passes, evenly loaded, of at most `budget` tokens on a rank. A longer sequence runs alone.
+@dataclass(frozen=True)
+class Packer:
+    corpus: Corpus
+    ranks: int
+    budget: int
+    """The most tokens in one pass on one rank."""
+    pair_cost: float
+    supervised_cost: float
+    """Of attention between two tokens and of the head for one, where a token's way through the blocks is 1."""
 
-    Every pass gathers all the weights again, and lasts as long as its fullest rank.
+    def cost(self, sequence: int) -> float:
+        length, supervised = int(self.corpus.lengths[sequence]), int(self.corpus.supervised[sequence])
+        return length + self.pair_cost * length**2 + self.supervised_cost * supervised
+
+    def passes(self, sequences: Sequence[int]) -> list[Pass]:
+        lengths = {index: int(self.corpus.lengths[index]) for index in sequences}
+        return plan_passes(lengths, self.ranks, self.budget, {index: self.cost(index) for index in sequences})
+
+
+def plan_passes(lengths: Mapping[int, int], ranks: int, budget: int, costs: Mapping[int, float]) -> list[Pass]:
+    """Few passes of even cost, with at most `budget` tokens on a rank. A longer sequence runs alone.
+
+    Every pass may gather all the weights again, and lasts as long as its slowest rank.
     """
-    longest_first = sorted(lengths, key=lambda sequence: (-lengths[sequence], sequence))
     passes = -(-sum(min(length, budget) for length in lengths.values()) // (budget * ranks))
-    while (bins := _spread(longest_first, lengths, passes * ranks, budget)) is None:
-        passes += 1
-    return [bins[start : start + ranks] for start in range(0, len(bins), ranks)]
+    while (bins := _spread(lengths, costs, passes * ranks, budget)) is None:
+        passes += 1 + passes // 16
+    plan = [bins[start : start + ranks] for start in range(0, len(bins), ranks) if bins[start]]
+    for one_pass in plan:
+        while _trade(one_pass, lengths, costs, budget):
+            pass
+    return plan
 
 
-def _spread(sequences: list[int], lengths: Mapping[int, int], count: int, budget: int) -> list[list[int]] | None:
-    """Put each sequence into the lightest of `count` bins. Returns them fullest first, or None if one overflows."""
-    heap: list[tuple[int, int, list[int]]] = [(0, index, []) for index in range(count)]
-    for sequence in sequences:
-        load, index, members = heap[0]
-        if members and load + lengths[sequence] > budget:
+def _spread(lengths: Mapping[int, int], costs: Mapping[int, float], count: int, budget: int) -> list[list[int]] | None:
+    """Put each sequence into the cheapest of `count` bins. Returns them dearest first, or None if one overflows."""
+    heap: list[tuple[float, int, int, list[int]]] = [(0, 0, index, []) for index in range(count)]
+    for sequence in sorted(lengths, key=lambda sequence: (-costs[sequence], sequence)):
+        cost, tokens, index, members = heap[0]
+        if members and tokens + lengths[sequence] > budget:
             return None
         members.append(sequence)
-        heapq.heapreplace(heap, (load + lengths[sequence], index, members))
-    return [members for _, _, members in sorted(heap, reverse=True)]
+        heapq.heapreplace(heap, (cost + costs[sequence], tokens + lengths[sequence], index, members))
+    return [members for *_, members in sorted(heap, reverse=True)]
+
+
+def _trade(bins: Pass, lengths: Mapping[int, int], costs: Mapping[int, float], budget: int) -> bool:
+    """Swap a sequence of the dearest bin for one of the cheapest, if that brings the two closer."""
+    cheap, dear = (pick(bins, key=lambda own: sum(costs[index] for index in own)) for pick in (min, max))
+    gap = sum(costs[index] for index in dear) - sum(costs[index] for index in cheap)
+    room_there, room_here = (budget - sum(lengths[index] for index in own) for own in (cheap, dear))
+    swaps = [
+        (abs(gap - 2 * (costs[given] - costs[taken])), given, taken)
+        for given, taken in product(dear[-_TRADED:], cheap[-_TRADED:])
+        if -room_here <= lengths[given] - lengths[taken] <= room_there
+    ]
+    if not swaps or min(swaps)[0] > gap - 1:
+        return False
+    _, given, taken = min(swaps)
+    dear[dear.index(given)], cheap[cheap.index(taken)] = taken, given
+    return True

@@ -1,11 +1,13 @@
 """The repeated blocks of a decoder or a tower: the unit of gathering and of activation checkpointing."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -23,18 +25,20 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return blocks
 
 
-def recompute_in_backward(block: nn.Module) -> None:
-    """Keep only the block's input. Wrapping `forward` leaves ZeRO's hooks outside, so nothing is gathered twice."""
-    block.forward = partial(_checkpointed, block.forward)
+def recompute_in_backward(block: nn.Module, *, offload: bool) -> None:
+    """Keep only the block's input, with `offload` on the host.
+
+    Wrapping `forward` leaves ZeRO's hooks outside, so nothing is gathered twice.
+    """
+    block.forward = partial(_checkpointed, block.forward, offload)
 
 
-def _checkpointed(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+def _checkpointed(forward: Callable[..., Any], offload: bool, /, *inputs: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
-    return checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
+    with save_on_cpu(pin_memory=any(map(_is_on_gpu, inputs))) if offload else nullcontext():
+        return checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
 
 
-def activation_elements(block: nn.Module) -> int:
-    """About how many numbers a block keeps for each token: two for each input and output of its matrices."""
-    matrices = (parameter for parameter in block.parameters() if parameter.ndim == 2)
-    return 2 * sum(sum(matrix.shape) for matrix in matrices)
+def _is_on_gpu(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cuda

@@ -1,9 +1,10 @@
 """What the rest of the toolkit needs to know about a family of models."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -14,6 +15,13 @@ from finetune.data.batches import Batch
 from finetune.storage.text import read_json
 
 _NOTHING = "(?!)"
+
+
+class Stage(NamedTuple):
+    """A module on an image's way to the decoder."""
+
+    module: str
+    run: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor] = lambda module, values, _grids: module(values)
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class Family:
     """A pattern of what no gradient reaches, and so is never trained."""
     gathered_whole: str = _NOTHING
     """A pattern of the modules that do not call each of their children once, and so are gathered with them."""
+    tower_stages: Callable[[PreTrainedConfig], Sequence[Stage]] = lambda _config: ()
+    """In order. With the first few replaced by `nn.Identity`, the model takes their output in place of pixels."""
     has_prediction_layers: bool = False
     """The files may hold layers after the last, for multi-token prediction. They only pass through an export."""
     own_logits: Callable[[PreTrainedModel, Batch], torch.Tensor] | None = None

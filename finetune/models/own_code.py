@@ -20,6 +20,7 @@ from finetune.data.batches import Batch
 from finetune.errors import FinetuneError, UserError
 from finetune.models.family import Family
 from finetune.models.meta_guard import off_the_meta_device
+from finetune.runtime.hardware import is_out_of_memory
 
 # What every config had in 2024, and code of that time reads.
 _OLD_DEFAULTS = {
@@ -95,6 +96,7 @@ def with_own_code(family: Family, folder: Path, auto_map: dict[str, str]) -> Fam
         construct=construct,
         own_logits=logits,
         enable_packing=lambda _config, _max_length: False,
+        tower_stages=lambda _config: (),
         verified=True,
     )
 
@@ -118,9 +120,9 @@ def _complete(model: PreTrainedModel) -> None:
 def _explained(folder: Path, advice: str) -> Iterator[None]:
     try:
         yield
-    except (FinetuneError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, FinetuneError) or is_out_of_memory(error):
+            raise
         frames = [
             frame for frame in traceback.extract_tb(error.__traceback__) if "transformers_modules" in frame.filename
         ]

@@ -17,7 +17,7 @@ from finetune.models.family import Family
 from finetune.models.locate import model_folder, weight_files
 from finetune.models.registry import find_family
 from finetune.models.weights import ModelWeights, StoredWeights
-from finetune.runtime.zero.slices import fill
+from finetune.runtime.zero.slices import fill, lend
 from finetune.storage.tensors import TensorSource, read_whole
 
 
@@ -38,6 +38,12 @@ class Pretrained:
         codec = family.load_codec(folder, config, section)
         context = getattr(config.get_text_config(), "max_position_embeddings", None)
         return cls(section.path, folder, family, config, replace(codec, context=context))
+
+    @property
+    def stated_dtype(self) -> torch.dtype:
+        """What the config says that the weights are stored in."""
+        stated = self.config.dtype or self.config.get_text_config().dtype
+        return stated if isinstance(stated, torch.dtype) else torch.bfloat16
 
     def construct(self, dtype: torch.dtype) -> PreTrainedModel:
         """The modules, with weights that nothing has written to yet."""
@@ -80,9 +86,22 @@ def first_holding(sources: Sequence[TensorSource], name: str) -> TensorSource:
     return next(source for source in sources if name in source.specs)
 
 
-def load_values(model: nn.Module, sources: Sequence[TensorSource], dtype: torch.dtype, device: torch.device) -> None:
-    """Fill each tensor from the first source that has it. A rank reads only the range that it holds."""
+def load_values(
+    model: nn.Module,
+    sources: Sequence[TensorSource],
+    dtype: torch.dtype,
+    device: torch.device,
+    mapped: ModelWeights | None = None,
+) -> None:
+    """Fill each tensor from the first source that has it. A rank reads only the range that it holds.
+
+    Frozen slices stay in the files of `mapped`, if those have them in `dtype`.
+    """
     pending = {plain_name(name): parameter for name, parameter in model.named_parameters()}
+    for name, parameter in list(pending.items()):
+        is_mappable = mapped and not parameter.requires_grad and mapped.can_view(name, dtype)
+        if mapped and is_mappable and lend(parameter, partial(mapped.view, name)):
+            del pending[name]
     for source in sources:
         # In the files' own order, which keeps the reads sequential.
         for name in source.specs:

@@ -36,6 +36,9 @@ class StoredWeights:
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         return self._shard_of[name].read(name, start, stop)
 
+    def view(self, name: str, start: int, stop: int) -> torch.Tensor:
+        return self._shard_of[name].view(name, start, stop)
+
     @property
     def dtype(self) -> torch.dtype:
         return max(self.specs.values(), key=lambda spec: spec.numel).dtype
@@ -105,6 +108,14 @@ class ModelWeights:
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         return self._fused.read(self.stored_as[name][0], start, stop)
+
+    def can_view(self, name: str, dtype: torch.dtype) -> bool:
+        """Experts are stored apart, and have to be copied."""
+        return self.stored_as[name][0] in self.stored.specs and self.specs[name].dtype == dtype
+
+    def view(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """On the files' own pages, and so never to be written to."""
+        return self.stored.view(self.stored_as[name][0], start, stop)
 
 
 def _model_names(stored_names: Sequence[str], skeleton: "PreTrainedModel") -> dict[str, str]:

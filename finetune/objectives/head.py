@@ -8,7 +8,15 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-CHUNK_ELEMENTS = 1 << 26
+from finetune.runtime.zero.slices import full_shape
+
+WIDE_PIECES = 8
+"""A chunk of logits is widened to fp32 in this many pieces."""
+
+
+def chunk_elements(words: int, width: int) -> int:
+    """Each chunk reads the whole head, which takes a few hundred tokens to pay for. None is larger than the head."""
+    return max(min(words * width, max(words * max(256, width // 8), 1 << 24)), 1 << 20)
 
 
 @dataclass(frozen=True)
@@ -23,11 +31,9 @@ class LogitRule:
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
-    def logits(self, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Any]:
-        """The fp32 logits of the sum of `input @ weight.T`, and their derivative by that sum (None for 1)."""
-        logits = (inputs[0] @ weights[0].T).float()
-        for values, weight in zip(inputs[1:], weights[1:], strict=True):
-            logits += values @ weight.T
+    def logits(self, product: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        """The fp32 logits, perhaps written over the head's output, and their derivative by it (None for 1)."""
+        logits = product.float()
         if self.cap:
             squashed = logits.mul_(self.scale / self.cap).tanh_()
             return squashed * self.cap, self.scale * (1 - squashed.square())
@@ -46,16 +52,20 @@ class _TargetLogProbs(torch.autograd.Function):
         inputs, weights = terms[: len(terms) // 2], terms[len(terms) // 2 :]
         slopes = {index: torch.empty_like(values) for index, values in enumerate(inputs) if values.requires_grad}
         log_probs, peaks, totals = (targets.new_empty(len(targets), 1, dtype=torch.float32) for _ in range(3))
-        for rows in _pieces(len(targets), chunk // len(weights[0])):
-            logits, slope = rule.logits([values[rows] for values in inputs], weights)
-            peaks[rows] = logits.amax(dim=1, keepdim=True)
-            chosen = logits.sub_(peaks[rows]).gather(1, targets[rows, None])
-            totals[rows] = logits.exp_().sum(dim=1, keepdim=True)
-            log_probs[rows] = chosen - totals[rows].log()
-            if slopes:
-                by_logit = _by_logit(logits, totals[rows], targets[rows], slope).to(weights[0].dtype)
-                for index, by_input in slopes.items():
-                    by_input[rows] = by_logit @ weights[index]
+        size = max(chunk // len(weights[0]), 1)
+        for rows in _pieces(len(targets), size):
+            product = _product([values[rows] for values in inputs], weights)
+            by_token = (product, targets[rows], log_probs[rows], peaks[rows], totals[rows])
+            pieces = (each.split(-(-size // WIDE_PIECES)) for each in by_token)
+            for piece, target, log_prob, peak, total in zip(*pieces, strict=True):
+                logits, slope = rule.logits(piece)
+                chosen = logits.sub_(peak.copy_(logits.amax(dim=1, keepdim=True))).gather(1, target[:, None])
+                log_prob.copy_(chosen - total.copy_(logits.exp_().sum(dim=1, keepdim=True)).log())
+                if slopes:
+                    piece.copy_(_by_logit(logits, total, target, slope))
+            for index, by_input in slopes.items():
+                by_input[rows] = product @ weights[index]
+            del product, by_token, piece, logits
         ctx.rule, ctx.chunk, ctx.slopes = rule, chunk, slopes
         ctx.save_for_backward(targets, peaks, totals, *terms)
         return log_probs[:, 0]
@@ -69,14 +79,21 @@ class _TargetLogProbs(torch.autograd.Function):
         trained = [index for index in range(count) if weights[index].requires_grad]
         gradients.update({count + index: torch.empty_like(weights[index]) for index in trained})
         # Cut along the vocabulary, each piece of a weight's gradient is one product, and nothing is summed in 16 bits.
-        for words in _pieces(len(weights[0]) if trained else 0, ctx.chunk // max(len(targets), 1)):
-            logits, slope = ctx.rule.logits(inputs, [weight[words] for weight in weights])
+        for words in _pieces(len(weights[0]) if trained else 0, ctx.chunk // 4 // max(len(targets), 1)):
+            logits, slope = ctx.rule.logits(_product(inputs, [weight[words] for weight in weights]))
             by_logit = _by_logit(logits.sub_(peaks).exp_(), totals, targets - words.start, slope).mul_(
                 upstream[:, None]
             )
             for index in trained:
                 gradients[count + index][words] = by_logit.T.to(weights[index].dtype) @ inputs[index]
         return None, None, None, *(gradients.get(index) for index in range(len(terms)))
+
+
+def _product(inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> torch.Tensor:
+    product = inputs[0] @ weights[0].T
+    for values, weight in zip(inputs[1:], weights[1:], strict=True):
+        product.addmm_(values, weight.T)
+    return product
 
 
 def _pieces(total: int, size: int) -> list[slice]:
@@ -95,12 +112,12 @@ def _by_logit(exponentials: torch.Tensor, totals: torch.Tensor, targets: torch.T
 class ChunkedHead(nn.Module):
     """Shares the head's parameters as its own, so that ZeRO-3 gathers them once, however many chunks a rank has."""
 
-    def __init__(self, head: Any, rule: LogitRule, chunk: int = CHUNK_ELEMENTS) -> None:
+    def __init__(self, head: Any, rule: LogitRule, chunk: int | None = None) -> None:
         super().__init__()
-        self.rule, self.chunk = rule, chunk
         self.adapted = isinstance(head, LoraLayer)
         base = head.get_base_layer() if self.adapted else head
         self.weight, self.bias = base.weight, base.bias
+        self.rule, self.chunk = rule, chunk or chunk_elements(*full_shape(self.weight))
         if self.adapted:
             self.lora_a, self.lora_b = head.lora_A["default"].weight, head.lora_B["default"].weight
             self.lora_scale = head.scaling["default"]

@@ -6,13 +6,14 @@ from transformers import PreTrainedModel
 
 from finetune.data.batches import Batch
 from finetune.models.family import Family
+from finetune.models.fused import OnlyWhereRead
 from finetune.objectives.head import ChunkedHead, LogitRule
 
 
 class Scorer(nn.Module):
-    def __init__(self, model: PreTrainedModel, family: Family) -> None:
+    def __init__(self, model: PreTrainedModel, family: Family, last_mlp: OnlyWhereRead | None = None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._last_mlp = model, last_mlp
         self._hidden_states, self._own_logits = family.hidden_states, family.own_logits
         if not self._own_logits:
             self.head = ChunkedHead(model.get_output_embeddings(), LogitRule.of(model.config))
@@ -23,6 +24,8 @@ class Scorer(nn.Module):
             return _of_targets(self._own_logits(self.model, batch), batch)
         if unassisted:
             return self._unassisted(batch)
+        if self._last_mlp:
+            self._last_mlp.places = batch.predicting
         return self.head(self._hidden_states(self.model, batch)[batch.predicting], batch.targets)
 
     def _unassisted(self, batch: Batch) -> torch.Tensor:

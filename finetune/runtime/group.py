@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from finetune.errors import FinetuneError
+from finetune.runtime.hardware import Hardware, host_memory
 
 T = TypeVar("T")
 _HEARTBEAT_SECONDS = 1
@@ -95,8 +96,9 @@ class Group:
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         return torch.accelerator.max_memory_allocated(self.device)
 
-    def total_memory(self) -> int:
-        """Bytes on this rank's GPU, or its share of the machine's."""
-        if self.device.type == "cpu":
-            return psutil.virtual_memory().total // int(os.environ.get("LOCAL_SIZE", self.size))
-        return torch.get_device_module(self.device).get_device_properties(self.device).total_memory
+    def hardware(self) -> Hardware:
+        """The least of any rank's, so that all ranks make one plan."""
+        on_gpu = self.device.type == "cuda"
+        card = torch.cuda.get_device_properties(self.device).total_memory if on_gpu else 0
+        names, cards, hosts = zip(*self.exchange((socket.gethostname(), card, host_memory())), strict=True)
+        return Hardware(self.size, max(map(names.count, names)), min(cards) or None, min(hosts))

@@ -21,15 +21,21 @@ from finetune.runtime.signals import STOP_SIGNALS
 _POLL_SECONDS = 0.05
 # After one rank has failed, the others get this long to print the reason.
 _GRACE_SECONDS = 3.0
+# The small blocks that glibc caches for each thread keep the holes between tensors apart. It reads this at the start.
+_ON_THE_CPU = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+
+
+def _visible_gpus() -> int:
+    if os.environ.get("DS_ACCELERATOR") == "cpu":
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
 
 
 def choose_ranks(requested: int | None) -> int:
     """One rank for each visible GPU, or one on the CPU."""
-    gpus = 0
-    if os.environ.get("DS_ACCELERATOR") != "cpu":
-        import torch
-
-        gpus = torch.cuda.device_count()
+    gpus = _visible_gpus()
     if requested and 0 < gpus < requested:
         raise UserError(f"--ranks is {requested}, but only {gpus} GPUs are visible. Each rank needs its own.")
     return requested or gpus or 1
@@ -39,6 +45,7 @@ def launch(script: Path, arguments: Sequence[str], ranks: int, logs: Path) -> in
     """Run `script` on each rank, and return the job's exit status."""
     processes: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
+    defaults = {} if _visible_gpus() else _ON_THE_CPU
 
     def forward(number: int, _frame: FrameType | None) -> None:
         impatient = number == signal.SIGINT and number in received
@@ -53,7 +60,7 @@ def launch(script: Path, arguments: Sequence[str], ranks: int, logs: Path) -> in
     try:
         for rank, place in enumerate(rank_environments(ranks)):
             command = [sys.executable, "-u", str(script), f"--local_rank={rank}", *arguments]
-            processes.append(subprocess.Popen(command, env=os.environ | place))
+            processes.append(subprocess.Popen(command, env=defaults | os.environ | place))
         statuses = _wait(processes)
     finally:
         for process in processes:
@@ -100,9 +107,10 @@ def _job_status(statuses: list[int | None], signalled: bool, logs: Path) -> int:
         if status and status < 0:
             if signalled or -status in STOP_SIGNALS:
                 return EXIT_UNFINISHED
-            hint = " The kernel does that when the host runs out of memory." if status == -signal.SIGKILL else ""
+            hint = " The kernel does that when the host runs out of memory: see `finetune plan`."
             raise FinetuneError(
-                f"Rank {rank} was ended by {signal.Signals(-status).name}.{hint} Its log is in {logs}. "
+                f"Rank {rank} was ended by {signal.Signals(-status).name}.{hint * (status == -signal.SIGKILL)} "
+                f"Its log is in {logs}. "
                 "Repeat the command to continue from the last checkpoint."
             )
     return max(status or 0 for status in statuses)

@@ -1,10 +1,17 @@
 """What a process knows of its place in the job from the launcher's environment, before torch is imported."""
 
+import ctypes
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+# M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, and M_MXFAST, whose small blocks would keep large holes apart.
+_MALLOC_OPTIONS = {-3: 32 << 20, -1: 256 << 20, 1: 0}
+# M_MMAP_MAX and M_TRIM_THRESHOLD.
+_KEEP_ALL = {-4: 0, -1: -1}
 
 
 def own_rank() -> int:
@@ -15,6 +22,25 @@ def share_cores() -> None:
     """Left alone, every rank would start a thread for each core. Call this before torch is imported."""
     cores = len(psutil.Process().cpu_affinity())
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // int(os.environ.get("LOCAL_SIZE", 1)))))
+
+
+def expect_varying_sizes() -> None:
+    """Every pass has another size, and torch's defaults suppose that sizes repeat. Call this before it is imported."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # On the CPU each shape gets a kernel of about half a MiB, and a thousand would be kept.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
+
+
+def reuse_freed_memory(*, however_large: bool) -> None:
+    """For passes on the CPU. glibc would return each pass's tensors to the kernel, and fault them in again.
+
+    Keeping the large ones too leaves large holes.
+    """
+    with suppress(AttributeError):
+        for option, value in (_MALLOC_OPTIONS | (_KEEP_ALL if however_large else {})).items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def first_to_fail() -> bool:

@@ -10,8 +10,11 @@ import math
 import mmap
 import os
 import pickle
+import warnings
+import weakref
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -76,7 +79,11 @@ def scratch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALL_BYTES:
         return torch.empty(shape, dtype=dtype)
-    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=dtype).view(shape)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    # Faulting small pages in takes several times as long as filling them. Not every system has huge ones.
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
@@ -87,7 +94,8 @@ class SafetensorsFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with safe_open(path, "pt"), path.open("rb") as file:
+            # For "pt" the library makes a writable mapping, which the kernel refuses for a file larger than memory.
+            with safe_open(path, "numpy"), path.open("rb") as file:
                 header_size = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(header_size))
         except (SafetensorError, OSError) as error:
@@ -99,6 +107,7 @@ class SafetensorsFile:
             name: TensorSpec(tuple(entry["shape"]), _DTYPES[entry["dtype"]]) for name, entry in header.items()
         }
         self._offsets = {name: 8 + header_size + entry["data_offsets"][0] for name, entry in header.items()}
+        self._mapping: Callable[[], mmap.mmap | None] = lambda: None
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         values = scratch([stop - start], self.specs[name].dtype)
@@ -107,6 +116,19 @@ class SafetensorsFile:
             if file.readinto(raw_bytes(values)) != values.nbytes:
                 raise UserError(f"{self.path} was cut short while it was being read.")
         return values
+
+    def view(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """As `read`, but on the file's own pages, which the kernel may drop and read again. Never write to it."""
+        dtype, offset = self.specs[name].dtype, self._offsets[name]
+        if offset % dtype.itemsize or start == stop:
+            return self.read(name, start, stop)
+        # A mapping holds a file descriptor, so all views share one, which goes with the last of them.
+        if (mapping := self._mapping()) is None:
+            with self.path.open("rb") as file:
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._mapping = weakref.ref(mapping)
+        with warnings.catch_warnings(action="ignore"):
+            return torch.frombuffer(mapping, dtype=dtype, count=stop - start, offset=offset + start * dtype.itemsize)
 
 
 class PickledFile:
@@ -128,8 +150,11 @@ class PickledFile:
             ) from error
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        values = self._open()[name].detach().reshape(-1)[start:stop]
+        values = self.view(name, start, stop)
         return scratch(values.shape, values.dtype).copy_(values)
+
+    def view(self, name: str, start: int, stop: int) -> torch.Tensor:
+        return self._open()[name].detach().reshape(-1)[start:stop]
 
 
 def open_tensor_file(path: Path) -> SafetensorsFile | PickledFile:

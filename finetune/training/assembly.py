@@ -11,14 +11,14 @@ from transformers import PreTrainedModel
 
 from finetune.chat.messages import Tokens
 from finetune.checkpoint.shards import Checkpoint
-from finetune.config.schema import Precision
-from finetune.config.zero import engine_config
 from finetune.data.batches import collate
 from finetune.errors import UserError
-from finetune.models.blocks import find_blocks, recompute_in_backward
+from finetune.models.blocks import recompute_in_backward
+from finetune.models.fused import fuse, shorten
 from finetune.models.pretrained import first_holding, load_values
 from finetune.models.tuning import adapted_parameters
 from finetune.objectives.scorer import Scorer
+from finetune.planner.plan import Plan
 from finetune.runtime.group import Group
 from finetune.runtime.precision import DTYPES, choose_precision, has_bf16
 from finetune.runtime.zero.construction import (
@@ -31,6 +31,7 @@ from finetune.runtime.zero.engine import Engine, check_config
 from finetune.runtime.zero.optimizer import cpu_adam_builds, make_adamw, require_async_io
 from finetune.runtime.zero.slices import WEIGHT, Range
 from finetune.storage.tensors import TensorSource
+from finetune.training.inputs import Inputs
 from finetune.training.job import Job
 
 _PROBE_TOKENS = 8
@@ -40,8 +41,7 @@ _PROBE_TOKENS = 8
 class Setup:
     """What "auto" came to on this hardware."""
 
-    precision: Precision
-    recomputes: bool
+    plan: Plan
     cpu_adam: bool
     config: dict[str, Any]
 
@@ -49,20 +49,19 @@ class Setup:
 def choose_setup(job: Job, group: Group) -> Setup:
     recipe, zero = job.recipe, job.zero
     zero.check_counts(recipe, group.size, job.total_steps)
-    allowed = zero.precisions() if recipe.model.dtype == "auto" else [recipe.model.dtype]
     bf16_works = all(group.exchange(has_bf16(group.device)))
-    precision = choose_precision(allowed, job.weights.stored.dtype, group.device, bf16_works)
-    config = engine_config(zero, recipe, precision, job.sizes(), group.size)
+    precision = choose_precision(zero.allowed(recipe), job.weights.stored.dtype, group.device, bf16_works)
+    plan = Plan(job, group.hardware(), precision, job.weights.stored.dtype)
+    config = plan.engine_config()
     check_config(config, zero.path)
     if "nvme" in (zero.offload("optimizer"), zero.offload("param")):
         require_async_io(group)
-    recomputes = job.recomputes(DTYPES[precision], min(group.exchange(group.total_memory())))
-    return Setup(precision, recomputes, bool(zero.offload("optimizer")) and cpu_adam_builds(group), config)
+    return Setup(plan, bool(zero.offload("optimizer")) and cpu_adam_builds(group), config)
 
 
 @contextmanager
-def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | None) -> Iterator[Engine]:
-    dtype = DTYPES[setup.precision]
+def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | None) -> Iterator[tuple[Engine, Inputs]]:
+    dtype = DTYPES[setup.plan.precision]
     sources: list[TensorSource] = [*([checkpoint] if checkpoint else []), job.first_values, job.weights]
     trained: dict[str, torch.nn.Parameter] = {}
 
@@ -73,34 +72,38 @@ def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | Non
 
     with linear_restored():
         model = build_partitioned(setup.config, build, reads_weights=bool(job.pretrained.family.own_logits))
-        load_values(model, sources, dtype, group.device)
+        inputs = Inputs(job, job.outside.take_from(model), dtype, group.device)
+        load_values(model, sources, dtype, group.device, job.weights if setup.plan.maps_weights else None)
         check_materialized(model, partitioned=job.zero.stage == 3)
-        _arrange_blocks(model, job, setup)
+        _arrange_blocks(model, job, setup.plan)
         optimizer = make_adamw(trained.values(), job.recipe.train, cpu_adam=setup.cpu_adam)
-        scorer = Scorer(model, job.pretrained.family).train()
+        last_mlp = shorten(model.get_submodule(last)) if (last := setup.plan.anatomy.shortened) else None
+        scorer = Scorer(model, job.pretrained.family, last_mlp).train()
         with closing(Engine(scorer, trained, optimizer, setup.config)) as engine:
             group.each(lambda: _load_optimizer(engine, sources, checkpoint))
+            if setup.plan.tactics.keeps_gathered:
+                engine.keep_gathered()
             if not job.pretrained.family.verified:
                 _check_against_own_forward(engine, job, setup, group)
-            yield engine
+            yield engine, inputs
 
 
-def _arrange_blocks(model: PreTrainedModel, job: Job, setup: Setup) -> None:
-    blocks = find_blocks(model)
+def _arrange_blocks(model: PreTrainedModel, job: Job, plan: Plan) -> None:
+    blocks = {block.name: model.get_submodule(block.name) for block in plan.anatomy.blocks}
+    # From NVMe, each tensor in flight takes one of a few large pinned buffers, and a block has too many.
+    units = {} if job.zero.offload("param") == "nvme" else dict(blocks)
+    offloads = plan.tactics.offloads_activations
+    for block in units.values():
+        fuse(block, tiled=offloads)
     if job.zero.stage == 3:
-        # From NVMe, each tensor in flight takes one of a few large pinned buffers, and a block has too many.
-        units = {} if job.zero.offload("param") == "nvme" else dict(blocks)
         adapted = adapted_parameters(model)
         for name, module in model.named_modules():
             must = name in adapted or re.search(job.pretrained.family.gathered_whole, name)
             if must and not name.startswith(tuple(f"{unit}." for unit in units)):
                 units[name] = module
         gather_by_block(units.values())
-    trained_parts = {job.pretrained.family.part_of(name) for name in job.identity.tensors}
-    for name, block in blocks.items():
-        # No gradient reaches a frozen tower, so it keeps no activations anyway.
-        if setup.recomputes and job.pretrained.family.part_of(name) in {"language", *trained_parts}:
-            recompute_in_backward(block)
+    for name in plan.anatomy.recomputable[: plan.tactics.recomputed]:
+        recompute_in_backward(blocks[name], offload=offloads)
 
 
 def _load_optimizer(engine: Engine, sources: Sequence[TensorSource], checkpoint: Checkpoint | None) -> None:
@@ -125,7 +128,7 @@ def _check_against_own_forward(engine: Engine, job: Job, setup: Setup, group: Gr
     with engine.evaluating():
         ours, theirs = engine(batch=batch), engine(batch=batch, unassisted=True)
     gap = ((ours - theirs).abs().mean() / theirs.abs().mean().clamp(min=1)).item()
-    if any(group.exchange(gap > (1e-3 if setup.precision == "fp32" else 0.02))):
+    if any(group.exchange(gap > (1e-3 if setup.plan.precision == "fp32" else 0.02))):
         advice = "Try data.packing=false; if this stays, the" if job.packs else "The"
         raise UserError(
             f"{job.pretrained.path}: our forward pass differs from this {job.pretrained.config.model_type} model's own "

@@ -10,15 +10,16 @@ import numpy as np
 from finetune.checkpoint.manifest import Progress, Schedule
 from finetune.checkpoint.store import CheckpointStore
 from finetune.config.recipe import portable
-from finetune.config.schema import Precision
 from finetune.data.corpus import Corpus
 from finetune.data.feed import Feed, StepData
 from finetune.errors import FinetuneError
+from finetune.planner.plan import Plan
 from finetune.runtime.group import Group
 from finetune.runtime.signals import StopRequest
 from finetune.runtime.zero.engine import Engine
 from finetune.storage.durable import explain_write_errors, sync
 from finetune.training import metrics
+from finetune.training.inputs import Inputs
 from finetune.training.job import Job
 from finetune.training.progress import ProgressDisplay
 from finetune.training.run_folder import RunFolder
@@ -31,8 +32,9 @@ MOST_SKIPPED_IN_A_ROW = 3
 @dataclass
 class Loop:
     job: Job
-    precision: Precision
+    plan: Plan
     engine: Engine
+    inputs: Inputs
     group: Group
     run: RunFolder
     store: CheckpointStore
@@ -47,12 +49,12 @@ class Loop:
         rates = learning_rates(job.recipe.train, last)
         steps = (job.order.conversations_of(step) for step in range(self.step + 1, last + 1))
         began = time.perf_counter()
-        for data in self._feed(job.data.train, training=True).ahead(steps):
+        for data in self.inputs.of(self._feed(job.data.train, training=True), steps):
             self.step += 1
             line = self._advance(data, rates(self.step), began)
             if job.data.eval and (self.step % eval_every == 0 or self.step == last):
                 eval_feed = self._feed(job.data.eval, training=False)
-                line["eval_loss"] = _finite(evaluate(self.engine, self.group, eval_feed))
+                line["eval_loss"] = _finite(evaluate(self.engine, self.group, self.inputs, eval_feed))
             line["peak_memory_bytes"], stopping = self.group.maxima([self.group.peak_memory(), stop.requested])
             if self.group.rank == 0:
                 metrics.append(self.run.metrics, line)
@@ -65,9 +67,16 @@ class Loop:
             began = time.perf_counter()
 
     def _feed(self, corpus: Corpus, *, training: bool) -> Feed:
-        job, group = self.job, self.group
-        images = job.pretrained.codec.images
-        return Feed(corpus, images, group.rank, group.size, job.pass_tokens, training and job.trains_vision)
+        job, packer = self.job, self.plan.workload.packer(corpus, self.plan.tactics.pass_tokens)
+        only_vision = all(job.pretrained.family.part_of(name) in ("projector", "vision") for name in job.trained)
+        return Feed(
+            packer,
+            job.pretrained.codec.images,
+            self.group.rank,
+            shares_tower=job.trains_vision,
+            always_run_tower=training and job.trains_vision,
+            tower_in_every_pass=training and only_vision,
+        )
 
     def _advance(self, data: StepData, rate: float, began: float) -> dict[str, Any]:
         # Dropout follows from the step and the rank, so no checkpoint needs a generator's state.
@@ -75,7 +84,7 @@ class Loop:
         outcome = train_step(self.engine, self.group, data, rate, int(seed))
         line = {"step": self.step, "loss": _finite(outcome.loss), "grad_norm": outcome.grad_norm, "lr": rate}
         line |= {"tokens": data.tokens, "seconds": round(time.perf_counter() - began, 6)}
-        if self.precision == "fp16":
+        if self.plan.precision == "fp16":
             line["loss_scale"] = self.engine.loss_scale
         if outcome.grad_norm is None:
             line["skipped"] = True
@@ -88,7 +97,7 @@ class Loop:
     def _refuse_divergence(self) -> None:
         if self.skipped_in_a_row < min(MOST_SKIPPED_IN_A_ROW, self.job.total_steps):
             return
-        fp16 = "fp16 overflows easily: try model.dtype=bf16 or fp32. " if self.precision == "fp16" else ""
+        fp16 = "fp16 overflows easily: try model.dtype=bf16 or fp32. " if self.plan.precision == "fp16" else ""
         raise FinetuneError(
             f"Stopped at step {self.step}: {self.skipped_in_a_row} steps in a row were skipped, because the loss or "
             f"the gradient was not finite. {fp16}Lower train.learning_rate, and check that the model's weights are "
@@ -110,7 +119,7 @@ class Loop:
                 warmup_steps=train.warmup_steps,
                 total_steps=job.total_steps,
             ),
-            precision=self.precision,
+            precision=self.plan.precision,
             loss_scaler=self.engine.scaler_state(),
             metrics=line,
         )

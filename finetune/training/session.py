@@ -3,6 +3,8 @@
 import secrets
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
@@ -15,9 +17,13 @@ from finetune.checkpoint.store import CheckpointStore
 from finetune.config.recipe import portable, to_yaml
 from finetune.config.schema import Recipe
 from finetune.config.zero import ZeroFile
-from finetune.errors import EXIT_UNFINISHED, UserError
+from finetune.errors import EXIT_UNFINISHED, FinetuneError, UserError
+from finetune.planner.advice import after_running_out
+from finetune.planner.plan import Plan
 from finetune.runtime.console import if_slow, printable, share_done
 from finetune.runtime.group import Group
+from finetune.runtime.hardware import is_out_of_memory
+from finetune.runtime.ranks import reuse_freed_memory
 from finetune.runtime.signals import StopRequest, ending_with
 from finetune.runtime.zero.startup import join_group
 from finetune.storage.digests import file_digest, json_digest
@@ -89,18 +95,32 @@ def _train_on(
         setup = choose_setup(job, group)
     group.on_first_rank(lambda: run.write_recipe(to_yaml(portable(job.recipe))))
     group.on_first_rank(lambda: run.write_skipped(job.data.skipped_lines() if job.data.skipped else None))
-    console.print(printable(summary(job, setup, group)))
-    with assembled(job, setup, group, checkpoint) as engine:
-        loop = Loop(job, setup.precision, engine, group, run, store)
+    console.print(printable(summary(job, setup)))
+    with _advising(setup.plan), assembled(job, setup, group, checkpoint) as (engine, inputs):
+        loop = Loop(job, setup.plan, engine, inputs, group, run, store)
         if checkpoint:
             console.print(f"Resuming from {checkpoint.folder}")
             reached = checkpoint.manifest.progress
             loop.step, loop.updates, loop.skipped_in_a_row = reached.step, reached.updates, reached.skipped_in_a_row
+        if group.device.type == "cpu":
+            reuse_freed_memory(however_large=setup.plan.has_room)
         stop.defer()
         with ProgressDisplay(console, loop.step, job.total_steps) as display:
             loop.train(stop, display)
     group.on_first_rank(lambda: shutil.rmtree(run.path / "offload" / "zero_stage_3", ignore_errors=True))
     return loop.step
+
+
+@contextmanager
+def _advising(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise FinetuneError(
+            f"Out of memory. {after_running_out(plan)} Repeating the command continues from the last checkpoint."
+        ) from error
 
 
 def _check_shared(run: RunFolder, group: Group) -> None:

@@ -8,6 +8,7 @@ import torch
 from finetune.data.feed import Feed, StepData
 from finetune.runtime.group import Group
 from finetune.runtime.zero.engine import Engine
+from finetune.training.inputs import Inputs
 
 # Evaluation has no steps, so it is planned in pieces of this many conversations for each rank.
 _EVAL_CONVERSATIONS = 32
@@ -37,12 +38,12 @@ def train_step(engine: Engine, group: Group, data: StepData, learning_rate: floa
             return outcome
 
 
-def evaluate(engine: Engine, group: Group, feed: Feed) -> float:
+def evaluate(engine: Engine, group: Group, inputs: Inputs, feed: Feed) -> float:
     """The mean loss of a supervised token, with each conversation counted once."""
-    conversations, size = range(len(feed.corpus)), _EVAL_CONVERSATIONS * group.size
+    conversations, size = range(len(feed.packer.corpus)), _EVAL_CONVERSATIONS * group.size
     total = torch.zeros((), dtype=torch.float64, device=group.device)
     with engine.evaluating():
-        for data in feed.ahead(conversations[start : start + size] for start in conversations[::size]):
+        for data in inputs.of(feed, (conversations[start : start + size] for start in conversations[::size])):
             for batch in data.batches:
                 total -= engine(batch=batch.to(group.device)).double().sum()
-    return group.sum(total) / int(feed.corpus.supervised.sum())
+    return group.sum(total) / int(feed.packer.corpus.supervised.sum())

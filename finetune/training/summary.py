@@ -6,39 +6,33 @@ from finetune.config.schema import Part
 from finetune.data.corpus import Corpus
 from finetune.data.report import notes as data_notes
 from finetune.errors import counted
-from finetune.runtime.group import Group
+from finetune.planner.advice import advise, shortfall
+from finetune.planner.wording import as_rows, memory_text, ranks_text, steps_text
 from finetune.training.assembly import Setup
 from finetune.training.job import Job
 from finetune.training.run_folder import RunFolder
 
 
-def summary(job: Job, setup: Setup, group: Group) -> str:
-    recipe, family = job.recipe, job.pretrained.family
-    trained = job.sizes().trained
+def summary(job: Job, setup: Setup) -> str:
+    recipe, family, plan = job.recipe, job.pretrained.family, setup.plan
+    trained = plan.anatomy.trained.sum()
     total = job.weights.parameters
     parts = {family.part_of(name) for name in job.identity.tensors}
     modes = ", ".join(f"{part} {recipe.tune.mode(part)}" for part in get_args(Part) if part in parts)
-    passes = f"packed into passes of {job.pass_tokens:,} tokens" if job.packs else "one in each pass"
-    offload = "".join(
-        f", {name} on {'NVMe' if device == 'nvme' else 'CPU'}"
-        for what, name in (("optimizer", "optimizer"), ("param", "weights"))
-        if (device := job.zero.offload(what))
-    )
     rows = [
-        ("model", f"{job.pretrained.path} ({family.name}, {total:,} parameters, {setup.precision})"),
+        ("model", f"{job.pretrained.path} ({family.name}, {total:,} parameters, {plan.precision})"),
         ("trainable", f"{trained:,} parameters ({trained / total:.2%}): {modes}"),
         ("data", _data(job.data.train)),
         *([("eval", _data(job.data.eval, held_out=not recipe.data.eval))] if job.data.eval else []),
-        ("steps", f"{job.total_steps:,} of {counted(recipe.train.batch_size, 'conversation')}, {passes}"),
-        (
-            "ranks",
-            f"{group.size} on {group.device.type}, ZeRO-{job.zero.stage}{offload}"
-            + ", activation checkpointing" * setup.recomputes,
-        ),
+        ("steps", steps_text(plan)),
+        ("ranks", ranks_text(plan)),
+        ("memory", memory_text(plan)),
         ("output", str(recipe.output.dir)),
         *(("note", note) for note in _notes(job, setup)),
     ]
-    return "\n".join(f"{label:<10} {text}" for label, text in rows)
+    if not plan.fits:
+        rows.append(("warning", f"This run will probably not fit: it {shortfall(plan)}. {advise(plan).text}"))
+    return as_rows(rows)
 
 
 def _data(corpus: Corpus, *, held_out: bool = False) -> str:

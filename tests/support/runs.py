@@ -30,12 +30,12 @@ def reference_settings(case, mode):
     return settings | {f"tune.{part}": "full" for part in parts} | {"train.learning_rate": 1e-3}
 
 
-def arguments(run, settings, recipe="glm4_lora.yaml"):
-    """`deepspeed` is a shipped file's name or a config. Either way no tensor stays gathered for being small."""
+def arguments(run, settings, recipe="glm4_lora.yaml", *, as_shipped=False):
+    """`deepspeed` is a shipped file's name or a config. Unless `as_shipped`, no tensor stays gathered."""
     config = settings.get("deepspeed", "zero3_offload.json")
     if isinstance(config, str):
         config = json.loads((ROOT / "ds_configs" / config).read_text())
-    if config["zero_optimization"]["stage"] == 3:
+    if config["zero_optimization"]["stage"] == 3 and not as_shipped:
         config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
     file = run.parent / f"{run.name}.json"
     file.write_text(json.dumps(config))
@@ -43,9 +43,9 @@ def arguments(run, settings, recipe="glm4_lora.yaml"):
     return ["--recipe", recipe, *(f"{key}={value}" for key, value in overrides.items())]
 
 
-def train(run, settings, ranks=2, *, status=0, recipe="glm4_lora.yaml", **options):
+def train(run, settings, ranks=2, *, status=0, recipe="glm4_lora.yaml", as_shipped=False, **options):
     """Returns what the user saw."""
-    ended = Ranks(arguments(run, settings, recipe), ranks, **options).wait()
+    ended = Ranks(arguments(run, settings, recipe, as_shipped=as_shipped), ranks, **options).wait()
     assert ended.statuses == [status] * ranks, ended.output
     return ended.output
 

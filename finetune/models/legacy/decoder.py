@@ -8,9 +8,9 @@ from torch.nn import functional
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from finetune.models.attention import attend_within
+from finetune.models.fused.elementwise import rms_norm, rotate
 from finetune.models.legacy.config import ChatGLMConfig
 
-Rotation = tuple[torch.Tensor, torch.Tensor]
 _ROPE_BASE = 10000.0
 
 
@@ -21,7 +21,7 @@ class RMSNorm(nn.Module):
         self.eps = config.layernorm_epsilon
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return functional.rms_norm(hidden, hidden.shape[-1:], self.weight, self.eps)
+        return rms_norm(hidden, self.weight, self.eps)
 
 
 class Rotary(nn.Module):
@@ -36,20 +36,11 @@ class Rotary(nn.Module):
     def _frequencies(self, base: float, device: torch.device | None) -> torch.Tensor:
         return 1.0 / base ** (torch.arange(0, self.width, 2, dtype=torch.float32, device=device) / self.width)
 
-    def forward(self, positions: torch.Tensor, dtype: torch.dtype) -> Rotation:
-        """Cosines and sines, [batch, tokens, 1, pairs]."""
+    def forward(self, positions: torch.Tensor) -> torch.Tensor:
+        """Complex turns, [batch, tokens, 1, pairs], for the first half of each head's channels."""
         scaled = positions.float() / self.position_divisor
         angles = scaled[..., None, None] * self._frequencies(self.base, positions.device)
-        return angles.cos().to(dtype), angles.sin().to(dtype)
-
-
-def rotate(heads: torch.Tensor, rotation: Rotation) -> torch.Tensor:
-    """Turn adjacent pairs in the first half of each head's channels, and pass the second half through."""
-    cos, sin = rotation
-    turned, kept = heads.chunk(2, dim=-1)
-    even, odd = turned.unflatten(-1, (-1, 2)).unbind(-1)
-    pairs = torch.stack((even * cos - odd * sin, odd * cos + even * sin), dim=-1)
-    return torch.cat((pairs.flatten(-2), kept), dim=-1)
+        return torch.complex(angles.cos(), angles.sin())
 
 
 class SelfAttention(nn.Module):
@@ -61,10 +52,9 @@ class SelfAttention(nn.Module):
         self.query_key_value = nn.Linear(hidden, sum(self.head_counts) * width, bias=bias or config.add_qkv_bias)
         self.dense = nn.Linear(config.num_attention_heads * width, hidden, bias=bias)
 
-    def forward(self, hidden: torch.Tensor, rotation: Rotation, lengths: Sequence[int]) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, turns: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
         heads = self.query_key_value(hidden).unflatten(-1, (sum(self.head_counts), -1))
-        query, key, value = heads.split(self.head_counts, dim=2)
-        query, key, value = (part.transpose(1, 2) for part in (rotate(query, rotation), rotate(key, rotation), value))
+        query, key, value = rotate(heads, turns, sum(self.head_counts[:2])).split(self.head_counts, dim=2)
         mixed = attend_within(query, key, value, lengths, dropout=self.dropout if self.training else 0.0)
         return self.dense(mixed.flatten(2))
 
@@ -89,8 +79,8 @@ class GLMBlock(GradientCheckpointingLayer):
         self.mlp = MLP(config)
         self.dropout = nn.Dropout(config.hidden_dropout)
 
-    def forward(self, hidden: torch.Tensor, *, rotation: Rotation, lengths: Sequence[int]) -> torch.Tensor:
-        hidden = hidden + self.dropout(self.self_attention(self.input_layernorm(hidden), rotation, lengths))
+    def forward(self, hidden: torch.Tensor, *, turns: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+        hidden = hidden + self.dropout(self.self_attention(self.input_layernorm(hidden), turns, lengths))
         return hidden + self.dropout(self.mlp(self.post_attention_layernorm(hidden)))
 
 
@@ -100,7 +90,7 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(GLMBlock(config) for _ in range(config.num_layers))
         self.final_layernorm = RMSNorm(config)
 
-    def forward(self, hidden: torch.Tensor, *, rotation: Rotation, lengths: Sequence[int]) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, *, turns: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
         for layer in self.layers:
-            hidden = layer(hidden, rotation=rotation, lengths=lengths)
+            hidden = layer(hidden, turns=turns, lengths=lengths)
         return self.final_layernorm(hidden)

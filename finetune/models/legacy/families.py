@@ -16,7 +16,7 @@ from finetune.chat.template import TemplateFormat
 from finetune.chat.tokenizers import ChatGlmTokenizer, Glm4Tokenizer, Tokenizer
 from finetune.config.schema import ModelSection
 from finetune.errors import UserError
-from finetune.models.family import Family, stop_ids
+from finetune.models.family import Family, Stage, stop_ids
 from finetune.models.legacy.config import ChatGLMConfig, load_config
 from finetune.models.legacy.model import ChatGLMForConditionalGeneration, hidden_states
 from finetune.storage.text import read_json
@@ -75,6 +75,11 @@ def _construct(config: ChatGLMConfig, dtype: torch.dtype) -> ChatGLMForCondition
     return ChatGLMForConditionalGeneration._from_config(config, dtype=dtype)
 
 
+def _tower_stages(config: ChatGLMConfig) -> list[Stage]:
+    layers = (f".transformer.layers.{index}" for index in range(config.vision_config["num_hidden_layers"]))
+    return [Stage(f"transformer.vision{name}") for name in (".patch_embedding", *layers, "")]
+
+
 _GLM4 = Family("glm-4", load_config, _glm4_codec, _construct, hidden_states)
 LEGACY_FAMILIES = (
     _GLM4,
@@ -82,6 +87,7 @@ LEGACY_FAMILIES = (
         _GLM4,
         name="glm-4v",
         load_codec=_glm4v_codec,
+        tower_stages=_tower_stages,
         parts={
             r"^transformer\.vision\.(conv|linear_proj)\.": "projector",
             r"^transformer\.vision\.": "vision",

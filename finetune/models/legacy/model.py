@@ -38,16 +38,17 @@ class ChatGLMModel(nn.Module):
         *,
         positions: torch.Tensor,
         lengths: list[int],
+        embedded: torch.Tensor | None = None,
         pixels: torch.Tensor | None = None,
         image_places: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """The last hidden states. `image_places` index the flattened ids, which are already expanded."""
-        hidden = self.embedding(input_ids)
+        hidden = self.embedding(input_ids) if embedded is None else embedded
         if pixels is not None and image_places is not None:
             # A stand-in image takes no place, but stays in the graph, and so gives the tower a gradient of zero.
             vectors = self.vision(pixels).flatten(0, 1)[: len(image_places)]
             hidden = hidden.flatten(0, 1).index_copy(0, image_places, vectors).view_as(hidden)
-        return self.encoder(hidden, rotation=self.rotary_pos_emb(positions, hidden.dtype), lengths=lengths)
+        return self.encoder(hidden, turns=self.rotary_pos_emb(positions), lengths=lengths)
 
 
 class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
@@ -86,6 +87,7 @@ def hidden_states(model: ChatGLMForConditionalGeneration, batch: Batch) -> torch
         batch.input_ids[None],
         positions=batch.positions,
         lengths=batch.lengths,
+        embedded=None if batch.embedded is None else batch.embedded[None],
         pixels=batch.pixels,
         image_places=batch.image_places,
     )[0]

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 
 from finetune.data.batches import Batch
-from finetune.models.native.text import TEXT
+from finetune.models.native.text import TEXT, token_arguments
 
 
 def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -46,7 +46,7 @@ def _attend_apart(
 
 def _hidden_states(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     inputs = {"position_ids": batch.positions, "sequence_lengths": batch.lengths}
-    return model.get_decoder()(input_ids=batch.input_ids[None], use_cache=False, **inputs)[0][0]
+    return model.get_decoder()(use_cache=False, **token_arguments(batch), **inputs)[0][0]
 
 
 SPARSE_ATTENTION = replace(

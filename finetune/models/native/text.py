@@ -96,6 +96,7 @@ def _packed_attention(
     dropout: float = 0.0,
     **_others: Any,
 ) -> tuple[torch.Tensor, None]:
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     return attend_within(query, key, value, sequence_lengths, scaling, dropout).contiguous(), None
 
 
@@ -115,9 +116,13 @@ def packing_arguments(config: PreTrainedConfig, batch: Batch) -> dict[str, Any]:
     return {"position_ids": batch.positions, "sequence_lengths": batch.lengths} if is_packed else {}
 
 
+def token_arguments(batch: Batch) -> dict[str, Any]:
+    return {"input_ids": batch.input_ids[None]} if batch.embedded is None else {"inputs_embeds": batch.embedded[None]}
+
+
 def _hidden_states(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
-    packed = packing_arguments(model.config, batch)
-    return model.get_decoder()(input_ids=batch.input_ids[None], use_cache=False, **packed)[0][0]
+    inputs = token_arguments(batch) | packing_arguments(model.config, batch)
+    return model.get_decoder()(use_cache=False, **inputs)[0][0]
 
 
 TEXT = Family(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
 from finetune.chat.codec import ChatCodec
@@ -12,6 +13,7 @@ from finetune.chat.image_inputs import GridImages
 from finetune.config.schema import ModelSection
 from finetune.data.batches import Batch
 from finetune.errors import UserError
+from finetune.models.family import Stage
 from finetune.models.native.text import TEXT, choose_experts_kernel, packing_arguments, read_config
 from finetune.storage.text import read_json
 
@@ -66,11 +68,15 @@ def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     return AutoModelForImageTextToText.from_config(config, dtype=dtype, trust_remote_code=False, **options)
 
 
+def _see(visual: Any, pixels: torch.Tensor, grids: torch.Tensor | None) -> torch.Tensor:
+    return pixels if isinstance(visual, nn.Identity) else visual(pixels.to(visual.dtype), grid_thw=grids).pooler_output
+
+
 def _hidden_states(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     decoder = model.model.language_model
-    hidden = decoder.embed_tokens(batch.input_ids)
+    hidden = decoder.embed_tokens(batch.input_ids) if batch.embedded is None else batch.embedded
     if batch.pixels is not None and batch.image_places is not None:
-        vectors = model.model.visual(batch.pixels.to(hidden.dtype), grid_thw=batch.image_grids).pooler_output
+        vectors = _see(model.model.visual, batch.pixels, batch.image_grids)
         # A stand-in image takes no place, but stays in the graph, and so gives the tower a gradient of zero.
         hidden = hidden.index_copy(0, batch.image_places, vectors[: len(batch.image_places)])
     inputs = packing_arguments(decoder.config, batch) | {"position_ids": batch.positions[:, None]}
@@ -87,5 +93,6 @@ VISION = replace(
     parts={r"^model\.visual\.(downsample|merger)\.": "projector", r"^model\.visual\.": "vision", **TEXT.parts},
     # It reads its position table without calling that module.
     gathered_whole=r"^model\.visual\.embeddings$",
+    tower_stages=lambda _config: [Stage("model.visual", _see)],
     has_prediction_layers=True,
 )

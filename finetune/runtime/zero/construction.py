@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import is_zero_param
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
@@ -38,6 +40,19 @@ class _HollowInit(deepspeed.zero.Init):
             if not is_zero_param(parameter):
                 self._convert_to_deepspeed_param(parameter)
                 release(parameter, self.dtype, self.local_device)
+                vars(parameter)["new_slice"] = partial(self._new_slice, parameter) if self._slices_are_plain else None
+
+    @property
+    def _slices_are_plain(self) -> bool:
+        """Otherwise DeepSpeed has to make them, from a whole tensor."""
+        return not (
+            self.remote_device == "nvme" or self.quantized_nontrainable_weights or self.zero_param_process_group
+        )
+
+    def _new_slice(self, parameter: Any, size: int) -> torch.Tensor:
+        place = self.local_device if parameter.ds_persist else self.remote_device
+        values = torch.empty(size, dtype=self.dtype, device=place)
+        return get_accelerator().pin_memory(values) if place == "cpu" and self.pin_memory else values
 
 
 def build_partitioned(config: dict[str, Any], build: Callable[[], M], *, reads_weights: bool) -> M:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,15 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
 from finetune.errors import UserError
+from finetune.runtime.zero.slices import own_range
 from finetune.runtime.zero.state import OwnState
 
+_NO_MODULE = -1
+_MESSAGE_ELEMENTS = 50_000_000
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -41,6 +47,29 @@ class Engine:
         # At the lowest scale the loop skips the step and gives advice, where DeepSpeed would raise.
         self._scaler.raise_error_at_min_scale = False
         self.state = OwnState(self._zero, config["zero_optimization"]["stage"], trained)
+        self._resident: list[Any] = []
+        if config["zero_optimization"]["stage"] == 3 and not self._zero.params_in_nvme_and_cpu:
+            # After an update DeepSpeed would gather these again with a message for each.
+            self._resident, self._zero.persistent_parameters = self._zero.persistent_parameters, []
+
+    def keep_gathered(self) -> None:
+        """Gather the frozen weights once and for all. A rank's slice becomes a view of the whole."""
+        parameters: list[Any] = list(self._engine.module.parameters())
+        # The largest first, while there is most room for its message.
+        for parameter in sorted(parameters, key=lambda parameter: -parameter.ds_numel):
+            if not parameter.requires_grad:
+                if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+                    parameter.all_gather_coalesced([parameter]).wait()
+                start, stop = own_range(parameter)
+                if stop - start == parameter.ds_tensor.numel():
+                    parameter.ds_tensor.data = parameter.data.view(-1)[start:stop]
+                # DeepSpeed releases nothing that a module is still using.
+                parameter.ds_active_sub_modules.add(_NO_MODULE)
+        # Except before an update, when it releases everything. Only what the update changes has to go.
+        trained = nn.ParameterList(parameter for parameter in parameters if parameter.requires_grad)
+        vars(trained)["ds_external_parameters"] = list
+        coordinator = self._zero._get_param_coordinator()
+        self._zero._partition_all_parameters = partial(coordinator.release_and_reset_all, trained)
 
     def __call__(self, *inputs: Any, **options: Any) -> torch.Tensor:
         return self._engine(*inputs, **options)
@@ -58,7 +87,15 @@ class Engine:
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         self._engine.step()
+        self._gather_resident()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+
+    def _gather_resident(self) -> None:
+        released = [parameter for parameter in self._resident if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE]
+        ends = accumulate(parameter.ds_numel for parameter in released)
+        for _, pairs in groupby(zip(ends, released, strict=True), key=lambda pair: pair[0] // _MESSAGE_ELEMENTS):
+            together = [parameter for _, parameter in pairs]
+            together[0].all_gather_coalesced(together).wait()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
@@ -45,7 +46,9 @@ def make_adamw(parameters: Iterable[nn.Parameter], train: TrainSection, *, cpu_a
     groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
     options: dict[str, Any] = {"lr": train.learning_rate, "betas": train.betas, "eps": train.eps}
     if cpu_adam:
-        return DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
+        # It would spend over a second on finding the processor's maker, only to word a warning.
+        with patch("cpuinfo.get_cpu_info", dict):
+            return DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
     return torch.optim.AdamW(groups, fused=True, **options)
 
 

@@ -13,6 +13,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 KINDS = (WEIGHT, *MOMENTS)
 """What the optimizer keeps for each trained element."""
 _READ_ELEMENTS = 1 << 24
+Reader = Callable[[int, int], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -32,31 +33,60 @@ def full_shape(parameter: torch.Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
+def _slice_size(parameter: Any) -> int:
+    return -(-parameter.ds_numel // parameter.ds_zero_partition_world_size)
+
+
 def own_range(parameter: Any) -> tuple[int, int]:
     """The flat elements that this rank holds. The last ranks' ranges may be short, or empty."""
     if not _is_partitioned(parameter):
         return 0, parameter.numel()
-    size = -(-parameter.ds_numel // parameter.ds_zero_partition_world_size)
+    size = _slice_size(parameter)
     start = min(size * parameter.ds_zero_partition_rank, parameter.ds_numel)
     return start, min(start + size, parameter.ds_numel)
 
 
 @torch.no_grad()
-def fill(parameter: Any, read: Callable[[int, int], torch.Tensor], dtype: torch.dtype, device: torch.device) -> None:
+def fill(parameter: Any, read: Reader, dtype: torch.dtype, device: torch.device) -> None:
     """Give a parameter its values, asking `read` only for this rank's range."""
-    partitioned = _is_partitioned(parameter)
-    shape = full_shape(parameter)
-    values = scratch(shape, dtype) if partitioned else torch.empty(shape, dtype=dtype, device=device)
     start, stop = own_range(parameter)
-    for begin in range(start, stop, _READ_ELEMENTS):
-        end = min(begin + _READ_ELEMENTS, stop)
-        values.view(-1)[begin:end] = read(begin, end)
-    parameter.data = values
-    if partitioned:
-        # DeepSpeed copies our range to wherever slices live (device, host or NVMe), and reads nothing else.
+    if not _is_partitioned(parameter):
+        parameter.data = torch.empty(parameter.shape, dtype=dtype, device=device)
+        _read_into(parameter.data.view(-1), read, start, stop)
+    elif parameter.new_slice:
+        own = parameter.new_slice(_slice_size(parameter))
+        _read_into(own, read, start, stop)
+        own[stop - start :] = 0
+        _adopt(parameter, own)
+    else:
+        # DeepSpeed takes our range from here, and reads nothing else.
+        parameter.data = scratch(full_shape(parameter), dtype)
+        _read_into(parameter.data.view(-1)[start:], read, start, stop)
         parameter.ds_status = type(parameter.ds_status).AVAILABLE
         parameter.partition()
         release(parameter, dtype, device)
+
+
+def lend(parameter: Any, view: Reader) -> bool:
+    """Make a view of host memory the slice of a frozen, offloaded parameter. False if it needs a copy of its own."""
+    start, stop = own_range(parameter)
+    if parameter.ds_persist or not parameter.new_slice or stop - start < _slice_size(parameter):
+        return False
+    _adopt(parameter, view(start, stop))
+    return True
+
+
+def _read_into(values: torch.Tensor, read: Reader, start: int, stop: int) -> None:
+    for begin in range(start, stop, _READ_ELEMENTS):
+        end = min(begin + _READ_ELEMENTS, stop)
+        values[begin - start : end - start] = read(begin, end)
+
+
+def _adopt(parameter: Any, own: torch.Tensor) -> None:
+    from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
+
+    vars(own).update(ds_numel=len(own), status=PartitionedParamStatus.AVAILABLE, final_location=None)
+    parameter.ds_tensor, parameter.ds_numel_aligned = own, len(own) * parameter.ds_zero_partition_world_size
 
 
 def release(parameter: Any, dtype: torch.dtype, device: torch.device) -> None:

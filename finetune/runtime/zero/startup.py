@@ -1,14 +1,17 @@
 """Joining the process group through DeepSpeed."""
 
+import importlib
 import os
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime import compiler
 
 from finetune.errors import FinetuneError, UserError
 from finetune.runtime.group import Group
@@ -33,12 +36,19 @@ def join_group() -> Group:
     tools = str(Path(sys.executable).parent)
     if tools not in (path := os.environ.get("PATH", "")).split(os.pathsep):
         os.environ["PATH"] = f"{tools}{os.pathsep}{path}"
+    _import_muon_uncompiled()
     store, rank, size = _meet()
     on_gpu = device if device.type == "cuda" and size > 1 else None
     backend = accelerator.communication_backend_name()
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT, device_id=on_gpu)
     deepspeed.init_distributed(timeout=_TIMEOUT, auto_mpi_discovery=False)
     return Group(rank, size, device)
+
+
+def _import_muon_uncompiled() -> None:
+    """The engine imports this optimizer only to see that ours is another. Its decorators would load inductor."""
+    with patch.object(compiler, "compile", lambda: lambda function: function):
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 def _meet() -> tuple[dist.Store, int, int]:

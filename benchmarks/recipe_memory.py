@@ -1,0 +1,65 @@
+"""Write into each shipped recipe the memory that it is planned to need: `python -m benchmarks.recipe_memory`.
+
+The models have the published sizes, and every conversation has the recipes' 4,096 tokens, an image's included.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from benchmarks import workloads
+from benchmarks.watch import GIB, ROOT, our_plan, scratch_folder
+from benchmarks.workloads import GLM_4_9B, GLM_4V_TOWER
+
+_LENGTH, _IMAGE_TOKENS, _IMAGE_SIZE = 4096, 1602, (1120, 1120)
+_STATEMENT = re.compile(r"(# Planned.*\n)?(?=^model:)", re.MULTILINE)
+
+
+def _legacy(*sizes: dict[str, int]) -> Callable[[Path], Path]:
+    return lambda folder: workloads.write_legacy(folder, *sizes, weights=False)
+
+
+def _native(model_type: str, **changes: int) -> Callable[[Path], Path]:
+    """The other sizes are transformers' defaults, which are this model's."""
+    return partial(workloads.write_native, sizes=changes, model_type=model_type, weights=False)
+
+
+# The model, and the number and size of the cards to plan for.
+RECIPES = {
+    "chatglm3_lora": (_legacy(GLM_4_9B | {"num_hidden_layers": 28, "vocab_size": 65_024}), 1, 16),
+    "glm4_lora": (_legacy(GLM_4_9B), 1, 24),
+    "glm4_full": (_legacy(GLM_4_9B), 4, 24),
+    "glm4v_lora": (_legacy(GLM_4_9B, GLM_4V_TOWER), 1, 24),
+    "glm4v_full": (_legacy(GLM_4_9B, GLM_4V_TOWER), 4, 24),
+    "glm4_0414_lora": (_native("glm4"), 1, 24),
+    "glm41v_lora": (_native("glm4v"), 1, 24),
+    "glm_ocr_lora": (_native("glm_ocr", hidden_size=1536, intermediate_size=4608, head_dim=128), 1, 8),
+    "glm47_flash_lora": (_native("glm4_moe_lite"), 4, 24),
+    "glm45_air_lora": (_native("glm4_moe", head_dim=128), 4, 80),
+    "glm45v_lora": (_native("glm4v_moe", head_dim=128), 4, 80),
+    "glm5_lora": (_native("glm_moe_dsa"), 128, 80),
+}
+
+
+def with_statement(name: str, folder: Path) -> str:
+    """The recipe's text as it should be."""
+    write_model, cards, size = RECIPES[name]
+    has_images = bool(re.search(r"\dv_|ocr", name))
+    lengths = [_LENGTH - _IMAGE_TOKENS * has_images]
+    data = workloads.write_data(folder / f"{name}.jsonl", lengths, images=has_images, size=_IMAGE_SIZE)
+    settings = {"model.path": write_model(folder / name), "data.train": f"[{{path: {data}, weight: 16}}]"}
+    plan = our_plan(settings, "--ranks", cards, "--gpu-memory", size, recipe=f"{name}.yaml")
+    if not plan["fits"]:
+        raise SystemExit(f"{name} does not fit: {plan['advice']}")
+    statement = (
+        f"# Planned, not measured, for {cards} x {size} GB at 4,096 tokens: {plan['device_bytes'] / GIB:.1f} GiB "
+        f"on a card, and {plan['host_bytes'] / GIB:.0f} GiB on the host.\n"
+    )
+    return _STATEMENT.sub(statement, (ROOT / "recipes" / f"{name}.yaml").read_text(), count=1)
+
+
+if __name__ == "__main__":
+    with scratch_folder() as scratch:
+        for recipe in RECIPES:
+            (ROOT / "recipes" / f"{recipe}.yaml").write_text(with_statement(recipe, scratch))

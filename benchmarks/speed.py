@@ -1,0 +1,103 @@
+"""Us and LLaMA-Factory in turn, on one workload and 2 CPU ranks: `make bench`.
+
+Each run has two epochs, and the second is timed: it holds each conversation once, however a toolkit packs them.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import peer, workloads
+from benchmarks.watch import MIB, ROOT, Moment, our_command, our_metrics, scratch_folder, table, watch
+
+RANKS, BATCH, EPOCHS = 2, 8, 2
+OURS, VISION, CACHED = "glm-finetune", "glm-finetune, glm-4v, new images", "glm-finetune, glm-4v, images seen before"
+
+
+class Figures(NamedTuple):
+    tokens_per_second: float
+    cpu_milliseconds_per_token: float
+    peak_mebibytes: float
+    seconds_to_first_step: float
+
+    @classmethod
+    def between(cls, first: Moment, start: Moment, end: Moment, tokens: int) -> "Figures":
+        cpu = 1000 * (end.cpu_seconds - start.cpu_seconds) / tokens
+        return cls(tokens / (end.seconds - start.seconds), cpu, end.peak_bytes / MIB, first.seconds)
+
+
+def _ours(folder: Path, model: Path, data: Path) -> dict[str, Figures]:
+    run, steps = folder / "ours", -(-len(data.read_text().splitlines()) // BATCH)
+    shutil.rmtree(run, ignore_errors=True)
+    shutil.rmtree(folder / "cache" / "features", ignore_errors=True)
+    settings = {"model.path": model, "model.dtype": "bf16", "data.train": data, "output.dir": run}
+    # One more step, so that the ranks are still there when the last timed one is seen.
+    settings |= {"train.batch_size": BATCH, "train.steps": EPOCHS * steps + 1}
+    command = our_command("train", settings, "--ranks", RANKS)
+    first, middle, last = watch(command, {}, run / "metrics.jsonl", (1, steps, EPOCHS * steps))
+    tokens = [line["tokens"] for line in our_metrics(run)]
+    second_epoch = Figures.between(first, middle, last, sum(tokens[steps : 2 * steps]))
+    if model.name == "text":
+        return {OURS: second_epoch}
+    return {VISION: Figures.between(first, first, middle, sum(tokens[1:steps])), CACHED: second_epoch}
+
+
+def _peer(folder: Path, model: Path, data: Path, home: Path) -> Callable[[], dict[str, Figures]]:
+    run = folder / "peer"
+    command = [home / "bin/llamafactory-cli", "train", peer.write_settings(folder, model, data, run, EPOCHS)]
+    environment = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(RANKS), "HF_HOME": str(folder / "hub")}
+    environment |= {"PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
+    # Two environments would each compile DeepSpeed's kernels over the other's.
+    environment |= {"TORCH_EXTENSIONS_DIR": str(home / "extensions")}
+    log = run / "trainer_log.jsonl"
+    watch([*command, "max_steps=2"], environment, log, [1])
+    packs = peer.packed_tokens(folder)
+    steps = -(-len(packs) // RANKS)
+    # Its sampler repeats packs to fill the last step. They count in its favour.
+    tokens = sum(packs) + max(packs) * (steps * RANKS - len(packs))
+    print(f"{peer.NAME} made {len(packs)} packs with {sum(packs):,} real tokens", file=sys.stderr)
+
+    def measure() -> dict[str, Figures]:
+        shutil.rmtree(run)
+        words = [*command, f"max_steps={EPOCHS * steps + 1}"]
+        first, middle, last = watch(words, environment, log, (1, steps, EPOCHS * steps))
+        return {peer.NAME: Figures.between(first, middle, last, tokens)}
+
+    return measure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peer", type=Path, default=ROOT / ".venv-peer", help="its environment, built if need be")
+    options = parser.parse_args()
+    peer.install(home := options.peer.absolute())
+    results: dict[str, list[Figures]] = {}
+    with scratch_folder() as folder:
+        lengths = workloads.log_normal_lengths()
+        text = workloads.write_native(folder / "text", workloads.SMALL)
+        vision = workloads.write_legacy(folder / "vision", workloads.SMALL, workloads.SMALL_TOWER)
+        data = workloads.write_data(folder / "text.jsonl", lengths)
+        pictured = workloads.write_data(folder / "vision.jsonl", lengths[:64], images=True)
+        print(f"{len(lengths)} conversations with {sum(lengths):,} tokens. Warming the caches.", file=sys.stderr)
+        runs = [lambda: _ours(folder, text, data), _peer(folder, text, data, home)]
+        runs.append(lambda: _ours(folder, vision, pictured))
+        runs[0](), runs[2]()
+        for run in runs * options.repeats:
+            for label, figures in run().items():
+                print(f"{label}: {', '.join(f'{figure:,.2f}' for figure in figures)}", file=sys.stderr)
+                results.setdefault(label, []).append(figures)
+    medians = {label: list(map(statistics.median, zip(*each, strict=True))) for label, each in results.items()}
+    formats = (",.0f", ".2f", ",.0f", ".1f")
+    rows = [[label, *map(format, figures, formats)] for label, figures in medians.items()]
+    rows.insert(2, ["Ratio", *(f"{a / b:.2f}" for a, b in zip(medians[OURS], medians[peer.NAME], strict=True))])
+    print(table(["", "Tokens/s", "CPU ms a token", "Peak MiB a rank", "Seconds to step 1"], rows))
+
+
+if __name__ == "__main__":
+    main()

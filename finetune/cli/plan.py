@@ -1,0 +1,110 @@
+"""Say how much memory a recipe needs, and what to change if it does not fit. Needs no weights and no GPU."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from finetune.cli.arguments import add_recipe_arguments, positive, positive_number
+
+if TYPE_CHECKING:
+    from finetune.planner.advice import Advice
+    from finetune.planner.plan import Plan
+
+_MOST_LOCAL_CARDS = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe_arguments(parser)
+    parser.add_argument("--ranks", type=positive, metavar="N", help="cards, or CPU ranks (default: as for train)")
+    parser.add_argument("--gpu-memory", type=positive_number, metavar="GIB", help="plan for CUDA cards of this size")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from finetune.runtime.console import plain_console, printable
+
+    with redirect_stdout(sys.stderr):
+        plan = _plan(arguments)
+        from finetune.planner.advice import advise
+
+        advice = None if plan.fits else advise(plan)
+    if arguments.json:
+        print(json.dumps(_as_json(plan, advice)))
+    else:
+        plain_console(sys.stdout).print(printable(_as_text(plan, advice)))
+    return 0
+
+
+def _plan(arguments: argparse.Namespace) -> "Plan":
+    from finetune.config.recipe import load_recipe
+    from finetune.config.zero import load_zero_file
+
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    zero = load_zero_file(recipe)
+
+    import torch
+
+    from finetune.models.adapter import SavedAdapter
+    from finetune.planner.outline import outline_run
+    from finetune.planner.plan import Plan
+    from finetune.runtime.console import plain_console, share_done
+    from finetune.runtime.hardware import GIB, Hardware
+    from finetune.runtime.launcher import choose_ranks
+    from finetune.runtime.precision import choose_precision, has_bf16
+    from finetune.runtime.zero.engine import check_config
+
+    if arguments.gpu_memory:
+        ranks = arguments.ranks or 1
+        hardware = Hardware(ranks, min(ranks, _MOST_LOCAL_CARDS), max(int(arguments.gpu_memory * GIB), 1), None)
+    else:
+        hardware = Hardware.here(choose_ranks(arguments.ranks))
+    saved = SavedAdapter.open(recipe.lora.init_from) if recipe.lora.init_from else None
+    with share_done(plain_console(sys.stderr), "Tokenizing") as progress:
+        outline = outline_run(recipe, zero, saved, progress)
+    zero.check_counts(recipe, hardware.ranks, outline.total_steps)
+    device, stored = torch.device("cuda" if hardware.card_bytes else "cpu"), outline.pretrained.stated_dtype
+    precision = choose_precision(zero.allowed(recipe), stored, device, bool(arguments.gpu_memory) or has_bf16(device))
+    plan = Plan(outline, hardware, precision, stored)
+    check_config(plan.engine_config(), zero.path)
+    return plan
+
+
+def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
+    memory, tactics = plan.memory, plan.tactics
+    return {
+        "fits": plan.fits,
+        "device_bytes": memory.device_bytes,
+        "device": memory.device,
+        "host_bytes": memory.host_bytes,
+        "mapped_bytes": memory.mapped_bytes,
+        "checkpoint_bytes": plan.checkpoint_bytes,
+        "ranks": plan.hardware.ranks,
+        "dtype": plan.precision,
+        "micro_batch_tokens": tactics.pass_tokens if plan.outline.packs else plan.workload.longest,
+        "recomputed_blocks": tactics.recomputed,
+        "offloads_activations": tactics.offloads_activations,
+        "keeps_gathered": tactics.keeps_gathered,
+        "overrides": advice.overrides if advice else [],
+        "advice": advice.text if advice else None,
+    }
+
+
+def _as_text(plan: "Plan", advice: "Advice | None") -> str:
+    from finetune.planner.advice import shortfall
+    from finetune.planner.wording import as_rows, memory_text, ranks_text, steps_text
+    from finetune.runtime.hardware import gib
+
+    pretrained, memory = plan.outline.pretrained, plan.memory
+    rows = [
+        ("model", f"{pretrained.path} ({pretrained.family.name}, {plan.precision})"),
+        ("steps", steps_text(plan)),
+        ("ranks", ranks_text(plan)),
+        ("memory", memory_text(plan)),
+        *(("", f"{gib(size):>10}  {part}") for part, size in memory.device.items()),
+        ("mapped", f"{gib(memory.mapped_bytes)} of weights stay in the model's files"),
+        ("checkpoint", f"{gib(plan.checkpoint_bytes)} each"),
+        ("fits", f"No: it {shortfall(plan)}. {advice.text}" if advice else "Yes."),
+    ]
+    return as_rows(rows)

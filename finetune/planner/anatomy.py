@@ -1,0 +1,131 @@
+"""The sizes of what the engine holds, counted once so that many settings can be tried quickly."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from torch import nn
+
+from finetune.config.zero import ModelSizes
+from finetune.models.activations import Activations, activations_of
+from finetune.models.blocks import find_blocks
+from finetune.models.experts import expert_parameters
+from finetune.models.tuning import adapted_parameters
+from finetune.planner.outline import Outline
+
+# Adapters of up to this many elements in all stay gathered.
+_MOST_RESIDENT = 200_000_000
+
+
+@dataclass(frozen=True)
+class Block:
+    """Counts are of elements."""
+
+    name: str
+    in_tower: bool
+    has_backward: bool
+    weights: int
+    trained: int
+    experts: int
+    activations: Activations
+
+
+class Anatomy:
+    def __init__(self, outline: Outline, itemsize: int) -> None:
+        self.outline, self.itemsize = outline, itemsize
+        model, family = outline.skeleton, outline.pretrained.family
+        inside = {name: p for name, p in model.named_parameters() if not outline.outside.holds(name)}
+        self.trained, self.frozen = (
+            np.array([p.numel() for p in inside.values() if p.requires_grad == wanted], dtype=np.int64)
+            for wanted in (True, False)
+        )
+        self.elements = int(self.trained.sum() + self.frozen.sum())
+        self.largest_adapter = max((p.numel() for name, p in inside.items() if ".lora_" in name), default=0)
+        self.embedding = model.get_input_embeddings().weight
+        self.head = getattr(model.get_output_embeddings(), "weight", self.embedding)
+        self.adapts_experts = bool(adapted_parameters(model))
+        self._per_token = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+        blocks = find_blocks(model)
+        self.streamed = [self._block(name, block) for name, block in blocks.items() if outline.outside.holds(name)]
+        self.blocks: list[Block] = []
+        """In the order in which they run."""
+        for name in sorted(blocks, key=lambda name: family.part_of(name) != "vision"):
+            if not outline.outside.holds(name):
+                self.blocks.append(self._block(name, blocks[name], self._is_above_trained(name)))
+
+    def _is_above_trained(self, name: str) -> bool:
+        outline = self.outline
+        if outline.pretrained.family.part_of(name) == "vision":
+            is_above = outline.recipe.tune.vision == "full"
+        else:
+            is_above = outline.trains_vision or self.embedding.requires_grad
+        return is_above or bool(self.blocks and self.blocks[-1].has_backward)
+
+    def _block(self, name: str, module: nn.Module, is_above_trained: bool = False) -> Block:
+        trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+        fused = self.outline.zero.offload("param") != "nvme"
+        return Block(
+            name=name,
+            in_tower=self.outline.pretrained.family.part_of(name) == "vision",
+            has_backward=is_above_trained or trained > 0,
+            weights=sum(parameter.numel() for parameter in module.parameters()),
+            trained=trained,
+            experts=sum(module.get_parameter(inner).numel() for inner in expert_parameters(module)),
+            activations=activations_of(module, self.itemsize, self._per_token, fused=fused),
+        )
+
+    @property
+    def width(self) -> int:
+        return self.embedding.shape[1]
+
+    @cached_property
+    def recomputable(self) -> list[str]:
+        return [block.name for block in self.blocks if block.has_backward]
+
+    @cached_property
+    def shortened(self) -> str | None:
+        """The last block, if its MLP may skip the tokens that have no target."""
+        family = self.outline.pretrained.family
+        is_ours = family.verified and not family.own_logits
+        return self.blocks[-1].name if is_ours and self.blocks[-1].activations.gated else None
+
+    @cached_property
+    def work(self) -> float:
+        """The weights that a token meets in the decoder's blocks."""
+        config = self.outline.skeleton.config.get_text_config()
+        used = min(self._per_token / (getattr(config, "n_routed_experts", None) or 1), 1)
+        return sum(block.weights - block.experts * (1 - used) for block in self.blocks if not block.in_tower) or 1
+
+    @cached_property
+    def stages(self) -> list[int]:
+        """The weights of each stage of a tower outside the engine."""
+        seen: set[nn.Parameter] = set()
+        sizes = []
+        for stage in self.outline.outside.stages:
+            own = set(self.outline.skeleton.get_submodule(stage.module).parameters()) - seen
+            sizes.append(sum(parameter.numel() for parameter in own))
+            seen |= own
+        return sizes
+
+    @cached_property
+    def projector_width(self) -> int:
+        """The elements that a projector in the engine makes for each vector."""
+        outline = self.outline
+        return (
+            sum(
+                2 * module.out_features
+                for name, module in outline.base.named_modules()
+                if isinstance(module, nn.Linear) and outline.pretrained.family.part_of(name) == "projector"
+            )
+            * outline.trains_vision
+        )
+
+    def sizes(self, *, keeps_gathered: bool) -> ModelSizes:
+        largest = int(max(self.trained.max(), self.frozen.max(initial=0)))
+        adapter = self.largest_adapter if self.trained.sum() <= _MOST_RESIDENT else 0
+        return ModelSizes(
+            trained=int(self.trained.sum()),
+            largest_tensor=largest,
+            largest_block=max((block.weights for block in self.blocks), default=largest),
+            largest_resident=int(self.trained.max()) if keeps_gathered else max(10 * self.width, adapter),
+        )

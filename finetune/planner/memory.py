@@ -1,0 +1,221 @@
+"""The tensors that a rank holds at the fullest moment of a step, in bytes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from finetune.config.zero import engine_config
+from finetune.models.outside import SWEEP_IMAGES
+from finetune.objectives.head import WIDE_PIECES, chunk_elements
+from finetune.planner.anatomy import Anatomy, Block
+from finetune.planner.workload import Load
+from finetune.runtime.hardware import GIB, Hardware
+
+PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
+Bytes = Counter[str]
+"""By the names in `PARTS`."""
+# A tower works on four patches for each vector that it gives the decoder.
+_PATCHES = 4
+_FP32 = 4
+
+
+@dataclass(frozen=True)
+class Tactics:
+    """The choices that trade memory for time."""
+
+    pass_tokens: int
+    recomputed: int
+    """How many blocks, from the first that has a backward pass."""
+    offloads_activations: bool
+    keeps_gathered: bool
+
+
+@dataclass(frozen=True)
+class Memory:
+    device: dict[str, int]
+    """On the CPU, that is all of a rank's tensors."""
+    host_bytes: int
+    """Of one machine, with its ranks' processes."""
+    mapped_bytes: int
+    """Weights that are read from the model's files. The kernel keeps as many of them in memory as it has room for."""
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(self.device.values())
+
+
+def _rounding(size: int) -> int:
+    """What torch adds to a pinned allocation, to make it a power of two."""
+    return (1 << max(size - 1, 0).bit_length()) - size
+
+
+class MemoryModel:
+    def __init__(self, anatomy: Anatomy, hardware: Hardware, *, keeps_gathered: bool, can_map: bool) -> None:
+        """`can_map` says that the files hold the weights in the dtype of the run."""
+        self._anatomy, self._hardware, self._size = anatomy, hardware, anatomy.itemsize
+        zero, ranks, self._on_gpu = anatomy.outline.zero, hardware.ranks, hardware.card_bytes is not None
+        sizes = anatomy.sizes(keeps_gathered=keeps_gathered)
+        self._zero = engine_config(zero, anatomy.outline.recipe, "bf16", sizes, ranks)["zero_optimization"]
+        self._stage, self._offloads_weights = zero.stage, zero.offload("param")
+        self._offloads_optimizer = zero.offload("optimizer")
+        self._gathers = zero.stage == 3 and not keeps_gathered
+        self._frozen_share = int(anatomy.frozen.sum()) * self._size // ranks
+        # A GPU reads a pinned copy several times as fast as a file's pages.
+        has_room = self._frozen_share * hardware.local_ranks < (hardware.host_bytes or float("inf")) / 2
+        pins = self._pins("param") and has_room
+        self.maps_weights = self._offloads_weights == "cpu" and can_map and not pins
+        self._device: Bytes = Counter()
+        self._host: Bytes = Counter() if self._on_gpu else self._device
+        self._mapped = self._size * sum(anatomy.stages)
+        self._mapped += self._size * anatomy.embedding.numel() * bool(anatomy.outline.outside.embedding)
+        self._device["weights"] += sum(buffer.nbytes for buffer in anatomy.outline.skeleton.buffers())
+        self._place_weights(keeps_gathered)
+        self._place_optimizer()
+
+    def _place_weights(self, keeps_gathered: bool) -> None:
+        anatomy, size, ranks = self._anatomy, self._size, self._hardware.ranks
+        trained, frozen = int(anatomy.trained.sum()) * size, int(anatomy.frozen.sum()) * size
+        if not self._gathers:
+            self._device["weights"] += frozen + trained + trained // ranks * (keeps_gathered and ranks > 1)
+            return
+        threshold = self._zero["stage3_param_persistence_threshold"]
+        resident = sum(int(each[each <= threshold].sum()) for each in (anatomy.trained, anatomy.frozen)) * size
+        self._device["weights"] += resident * self._copies_to_gather
+        if not self._offloads_weights:
+            self._device["weights"] += (frozen + trained) // ranks
+        elif self._offloads_weights == "nvme":
+            swap = self._zero["offload_param"]
+            self._host["buffers"] += int(swap.get("buffer_count", 5) * swap["buffer_size"]) * size
+            self._host["weights"] += min(trained // ranks, int(swap.get("max_in_cpu", 1e9)) * size)
+        else:
+            # Experts are stored apart, and so cannot be mapped.
+            experts = sum(block.experts for block in anatomy.blocks) * size
+            mapped = max(frozen - experts, 0) * self.maps_weights
+            self._host["weights"] += (frozen - mapped + trained) // ranks
+            self._mapped += mapped
+            if self._pins("param") and not mapped:
+                self._host["buffers"] += sum(_rounding(int(each) * size // ranks) for each in anatomy.frozen)
+
+    def _place_optimizer(self) -> None:
+        share, offload = int(self._anatomy.trained.sum()) // self._hardware.ranks, self._offloads_optimizer
+        place = self._host if offload else self._device
+        group = min(share, int(self._zero.get("sub_group_size", share)))
+        place["optimizer"] += 3 * _FP32 * (group if offload == "nvme" else share)
+        # With offload, the optimizer has a copy of its own of the summed gradients.
+        place["gradients"] += _FP32 * (share + (group if offload == "nvme" else share) * bool(offload))
+        if offload == "cpu" and self._pins("optimizer"):
+            # The summed gradients are one pinned buffer. Each group's weights and gradients are two more.
+            place["buffers"] += _rounding(_FP32 * share) + 2 * _rounding(_FP32 * group) * share // max(group, 1)
+        self._device["buffers"] += int(self._zero["reduce_bucket_size"]) * self._size
+
+    def _pins(self, what: str) -> bool:
+        return self._on_gpu and bool(self._zero.get(f"offload_{what}", {}).get("pin_memory"))
+
+    @property
+    def _copies_to_gather(self) -> bool:
+        """One rank's slice is the whole weight. It is used where it lies, if that is on the device."""
+        is_elsewhere = self._offloads_weights == "nvme" or (self._on_gpu and bool(self._offloads_weights))
+        return self._gathers and (self._hardware.ranks > 1 or is_elsewhere)
+
+    def predict(self, tactics: Tactics, load: Load) -> Memory:
+        anatomy, size = self._anatomy, self._size
+        peak = max(self._moments(tactics, load), key=Counter.total)
+        # This step's vectors and the next one's wait on the host.
+        waiting = 2 * load.step_tokens * anatomy.width * size * bool(anatomy.outline.outside.modules)
+        offloaded = sum(self._input_of(block, load) for block in anatomy.blocks if block.has_backward)
+        device = {part: int(self._device[part] + peak[part]) for part in PARTS}
+        if self._on_gpu:
+            rank = 3 * GIB + self._host.total() + waiting + offloaded * tactics.offloads_activations
+        else:
+            device["buffers"] += waiting
+            rank = GIB + sum(device.values())
+        return Memory(device, int(rank) * self._hardware.local_ranks, self._mapped)
+
+    def _moments(self, tactics: Tactics, load: Load) -> Iterator[Bytes]:
+        """What comes on top of the lasting tensors, at each moment that could be the fullest."""
+        anatomy, size = self._anatomy, self._size
+        stream = load.tokens * anatomy.width * size
+        saved = load.image_tokens * anatomy.projector_width * size + stream * self._on_gpu
+        held, recomputed = 0, set(anatomy.recomputable[: tactics.recomputed])
+        # Gradients come in from the top, and are sent whenever they fill the bucket.
+        arrived = sum(block.trained for block in anatomy.blocks) + anatomy.head.numel() * anatomy.head.requires_grad
+        for block in anatomy.blocks:
+            own, tokens = block.activations, self._tokens_in(block, load)
+            in_mlp = load.supervised if block.name == anatomy.shortened else tokens
+            kept = (own.kept * tokens - own.gated * (tokens - in_mlp)) * block.has_backward
+            tile = min(in_mlp, own.width // size) if tactics.offloads_activations else in_mlp
+            at_work = kept - own.gated * (in_mlp - tile)
+            at_work += (
+                max(own.working * tokens, 2 * own.gated * tile, own.paired * load.longest**2) + 2 * own.width * tokens
+            )
+            # peft adds the adapter to a copy of the experts, and needs that copy's gradient.
+            buffers = held + 3 * block.experts * size * anatomy.adapts_experts + self._gathered(block.weights)
+            gradients = self._reducing(block.trained, sends=arrived > self._zero["reduce_bucket_size"])
+            yield Counter(activations=saved + at_work, buffers=buffers, gradients=gradients)
+            arrived -= block.trained
+            if block.name in recomputed:
+                saved += own.width * tokens * (not (tactics.offloads_activations and self._on_gpu))
+            elif block.has_backward:
+                saved += kept
+                # Autograd keeps views of the gathered experts. The last block's are gathered for the head anyway.
+                stays = self._copies_to_gather and block is not anatomy.blocks[-1]
+                held += block.experts * size * (stays + anatomy.adapts_experts)
+        yield from self._at_the_head(load, saved + stream, held)
+        table = 0 if anatomy.outline.outside.embedding else anatomy.embedding.numel()
+        reducing = self._reducing(table * anatomy.embedding.requires_grad, sends=True)
+        yield Counter(activations=stream, buffers=self._gathered(table), gradients=reducing)
+        if anatomy.streamed and load.step_images:
+            yield self._in_the_tower(load)
+        if not self._offloads_optimizer:
+            share = int(anatomy.trained.sum()) // self._hardware.ranks
+            yield Counter(gradients=_FP32 * min(share, int(self._zero.get("sub_group_size", share))))
+
+    def _at_the_head(self, load: Load, saved: int, held: int) -> Iterator[Bytes]:
+        anatomy, size = self._anatomy, self._size
+        elements, words = anatomy.head.numel(), len(anatomy.head)
+        saved += 2 * load.supervised * anatomy.width * size
+        most = chunk_elements(*anatomy.head.shape)
+        chunk = min(most, load.supervised * words)
+        logits = chunk * size + 2 * min(most // WIDE_PIECES, chunk) * _FP32 * (size < _FP32)
+        if anatomy.outline.pretrained.family.own_logits:
+            logits = words * (load.tokens * size + 3 * load.supervised * _FP32)
+        yield Counter(activations=saved, buffers=held + self._gathered(elements))
+        buffers = held + self._gathered(elements, arriving=False)
+        yield Counter(activations=saved, logits=logits, buffers=buffers)
+        if anatomy.head.requires_grad:
+            is_large = elements > self._zero["reduce_bucket_size"]
+            yield Counter(activations=saved, buffers=buffers, gradients=self._reducing(elements, sends=is_large))
+
+    def _in_the_tower(self, load: Load) -> Bytes:
+        own, images = self._anatomy.streamed[0].activations, min(load.step_images, SWEEP_IMAGES)
+        patches = _PATCHES * load.largest_image
+        vectors = load.largest_image * self._anatomy.width * self._size
+        activations = images * max(patches * own.width, vectors) + patches * (own.kept + own.width)
+        return Counter(activations=activations, buffers=max(self._anatomy.stages) * self._size * self._on_gpu)
+
+    def _gathered(self, elements: int, *, arriving: bool = True) -> int:
+        """A module with that many, the message that brings it, and the modules before and after it."""
+        if not self._copies_to_gather:
+            return 0
+        anatomy, ranks = self._anatomy, self._hardware.ranks
+        block = max((block.weights for block in anatomy.blocks), default=0)
+        near = max(self._zero["stage3_max_live_parameters"] - block, self._zero["stage3_max_reuse_distance"])
+        # Fetching ahead stops at the end of a tensor, not at the limit. A block's experts come late in it.
+        overshoot = max((block.weights - block.experts for block in anatomy.blocks), default=0) // 2
+        others = min(near + overshoot, anatomy.elements - elements)
+        if arriving and ranks > 1 and not (self._on_gpu and self._zero["stage3_allgather_sequential"]):
+            # gloo receives a message into another copy, and is given this rank's part in a third.
+            return int(2 * elements + others * (1 if self._on_gpu else 2 + 1 / ranks)) * self._size
+        return int(elements + others) * self._size
+
+    def _reducing(self, elements: int, *, sends: bool) -> int:
+        """Whole gradients, the copy that is sent, and this rank's share of the sum in fp32."""
+        sent = max(elements, int(self._zero["reduce_bucket_size"])) * sends
+        return (elements + sent) * self._size + sent // self._hardware.ranks * _FP32
+
+    def _input_of(self, block: Block, load: Load) -> int:
+        return block.activations.width * self._tokens_in(block, load)
+
+    @staticmethod
+    def _tokens_in(block: Block, load: Load) -> int:
+        return _PATCHES * load.image_tokens if block.in_tower else load.tokens

@@ -1,0 +1,159 @@
+"""The fastest tactics that fit, among those that the recipe leaves open."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from finetune.config.schema import Precision
+from finetune.config.zero import engine_config
+from finetune.planner.anatomy import Anatomy
+from finetune.planner.memory import Memory, MemoryModel, Tactics
+from finetune.planner.outline import Outline
+from finetune.planner.workload import Workload
+from finetune.runtime.hardware import GIB, Hardware
+from finetune.runtime.precision import DTYPES
+
+_PASS_SIZES = tuple(size << shift for shift in range(8) for size in (192, 256))
+# What a pass costs besides its tokens, in tokens. They only rank settings, so their order of magnitude is enough.
+_PASS_COST = {"gathered": 200, "partitioned": 2000, "cpu": 8000, "nvme": 30_000}
+_CPU_PASS_SHARE = 0.1
+# Memory is not spent on a smaller gain in speed than this.
+_WORTHWHILE = 1.01
+# On the CPU, `auto` spends only this share of the machine: other programs live there too.
+_CPU_SHARE = 0.25
+# The CUDA context and NCCL take about a GiB, and the allocator leaves holes.
+_CARD_SHARE, _CARD_RESERVE = 0.94, GIB
+
+
+@dataclass(frozen=True)
+class _Option:
+    tactics: Tactics
+    cost: float
+    memory: Memory
+    """In the fullest pass that any order of the data could bring."""
+
+
+class Plan:
+    def __init__(self, outline: Outline, hardware: Hardware, precision: Precision, stored: torch.dtype) -> None:
+        self.outline, self.hardware, self.precision, self.stored = outline, hardware, precision, stored
+        self.anatomy = Anatomy(outline, DTYPES[precision].itemsize)
+        self.workload = Workload(self.anatomy, hardware.ranks)
+        self._models = {
+            keeps: MemoryModel(self.anatomy, hardware, keeps_gathered=keeps, can_map=stored == DTYPES[precision])
+            for keeps in self._keeping()
+        }
+        options = list(self._options())
+        if fitting := [option for option in options if self._is_affordable(option.memory)]:
+            fastest = min(option.cost for option in fitting)
+            options = [option for option in fitting if option.cost <= _WORTHWHILE * fastest]
+        else:
+            # Offloading is slow, and on the CPU the run may well fit without it.
+            plain = [option for option in options if not option.tactics.offloads_activations]
+            options = [option for option in plain if self._fits(option.memory)] or options
+        chosen = min(options, key=lambda option: (option.memory.device_bytes, option.cost))
+        self.tactics, self.cost = chosen.tactics, chosen.cost
+        self.maps_weights = self._models[self.tactics.keeps_gathered].maps_weights
+
+    @cached_property
+    def memory(self) -> Memory:
+        """In the largest step of this run."""
+        loads = self.workload.fullest(self.tactics.pass_tokens)
+        # No pass can be the fullest unless it leads in one of these.
+        keys = ("tokens", "supervised", "longest", "image_tokens")
+        leading = {max(loads, key=lambda load: getattr(load, key)) for key in keys}
+        found = (self._models[self.tactics.keeps_gathered].predict(self.tactics, load) for load in leading)
+        return max(found, key=lambda memory: (memory.device_bytes, memory.host_bytes))
+
+    @property
+    def fits(self) -> bool:
+        return self._fits(self.memory)
+
+    def engine_config(self) -> dict[str, Any]:
+        sizes = self.anatomy.sizes(keeps_gathered=self.tactics.keeps_gathered)
+        return engine_config(self.outline.zero, self.outline.recipe, self.precision, sizes, self.hardware.ranks)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the ranks' processes together leave most of the host free."""
+        return self.memory.host_bytes <= _CPU_SHARE * (self.hardware.host_bytes or 0)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """Each trained element's weight and two moments, in fp32."""
+        return 12 * int(self.anatomy.trained.sum())
+
+    @property
+    def usable_bytes(self) -> float:
+        """For tensors, on one device."""
+        asked, card = self.outline.recipe.train.device_memory_gib, self.hardware.card_bytes
+        if card is None:
+            return asked * GIB if asked else float("inf")
+        return min(card, asked * GIB if asked else card) * _CARD_SHARE - _CARD_RESERVE
+
+    @staticmethod
+    def card_for(tensor_bytes: float) -> float:
+        return (tensor_bytes + _CARD_RESERVE) / _CARD_SHARE
+
+    def _fits(self, memory: Memory) -> bool:
+        host = self.hardware.host_bytes
+        return memory.device_bytes <= self.usable_bytes and (host is None or memory.host_bytes <= host)
+
+    def _is_affordable(self, memory: Memory) -> bool:
+        hardware = self.hardware
+        if hardware.card_bytes or self.outline.recipe.train.device_memory_gib:
+            return memory.device_bytes <= self.usable_bytes
+        return memory.device_bytes * hardware.local_ranks <= _CPU_SHARE * (hardware.host_bytes or 0)
+
+    def _keeping(self) -> list[bool]:
+        if not self.outline.zero.leaves_gathering_open():
+            return [False]
+        return [True] if self.hardware.ranks == 1 else [True, False]
+
+    def _options(self) -> Iterator[_Option]:
+        train, blocks = self.outline.recipe.train, len(self.anatomy.recomputable)
+        asked = train.activation_checkpointing
+        for budget in self._budgets():
+            for keeps in self._models:
+                if asked in ("auto", "offload"):
+                    yield self._option(Tactics(budget, blocks, True, keeps))
+                if asked == "auto":
+                    yield self._recomputing_least(budget, keeps)
+                elif asked != "offload":
+                    yield self._option(Tactics(budget, blocks if asked else 0, False, keeps))
+
+    def _recomputing_least(self, budget: int, keeps: bool) -> _Option:
+        def option(count: int) -> _Option:
+            return self._option(Tactics(budget, count, False, keeps))
+
+        counts = range(len(self.anatomy.recomputable))
+        return option(bisect_left(counts, True, key=lambda count: self._is_affordable(option(count).memory)))
+
+    def _budgets(self) -> list[int]:
+        """At 1, every sequence runs alone."""
+        asked = self.outline.recipe.train.micro_batch_tokens if self.outline.packs else 1
+        if asked != "auto":
+            return [asked]
+        longest, most = self.workload.longest, self.workload.most_in_a_step[0]
+        return sorted({longest, *(min(size, most) for size in _PASS_SIZES if size > longest)})
+
+    def _option(self, tactics: Tactics) -> _Option:
+        memory = self._models[tactics.keeps_gathered].predict(tactics, self.workload.bound(tactics.pass_tokens))
+        return _Option(tactics, self._cost(tactics), memory)
+
+    def _cost(self, tactics: Tactics) -> float:
+        """The time of a step, in that of a token."""
+        anatomy, zero = self.anatomy, self.outline.zero
+        passes, tokens = self.workload.typical(tactics.pass_tokens)
+        # The forward pass is half the work for a frozen weight, and a third for a trained one.
+        forward = 1 / 3 if anatomy.trained.sum() > anatomy.frozen.sum() else 1 / 2
+        again = tactics.recomputed / max(len(anatomy.recomputable), 1) + tactics.offloads_activations
+        is_whole = tactics.keeps_gathered or zero.stage < 3
+        each = _PASS_COST[zero.offload("param") or ("gathered" if is_whole else "partitioned")]
+        # A pass reads all experts, and a token meets a few.
+        sparsity = sum(block.weights for block in anatomy.blocks) / anatomy.work
+        share = 1 if self.hardware.card_bytes else _CPU_PASS_SHARE
+        return tokens * (1 + forward * again) + passes * each * sparsity * share

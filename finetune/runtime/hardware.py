@@ -1,0 +1,54 @@
+"""What a run has to fit into."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+GIB = 1 << 30
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Totals, not what is free just now: the same command on the same machine then makes the same choices."""
+
+    ranks: int
+    local_ranks: int
+    card_bytes: int | None
+    """None for ranks on the CPU."""
+    host_bytes: int | None
+    """None for a machine that is not this one."""
+
+    @classmethod
+    def here(cls, ranks: int) -> "Hardware":
+        return cls(ranks, ranks, min(card_sizes()[:ranks], default=None), host_memory())
+
+
+def card_sizes() -> list[int]:
+    if os.environ.get("DS_ACCELERATOR") == "cpu":
+        return []
+    import torch
+
+    return [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
+
+
+def host_memory() -> int:
+    sizes = [psutil.virtual_memory().total]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            sizes.append(int(Path(path).read_text()))
+    return min(sizes)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch, its libraries and the kernel each say it in another way."""
+    phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "_status_alloc_failed")
+    is_said = isinstance(error, RuntimeError | OSError) and any(phrase in str(error).lower() for phrase in phrases)
+    return is_said or isinstance(error, MemoryError)
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.0f} MiB"
