@@ -49,6 +49,11 @@ class Family:
     verified: bool = True
     """False for architectures that we know only through transformers, which are checked when a run starts."""
 
+    @property
+    def is_known(self) -> bool:
+        """Whether we know all that its forward pass does, and so may leave parts of it out."""
+        return self.verified and not self.own_logits
+
     def part_of(self, name: str) -> Part:
         return next((part for pattern, part in self.parts.items() if re.search(pattern, f"{name}.")), "language")
 

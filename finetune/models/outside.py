@@ -39,8 +39,7 @@ class Outside:
         table = skeleton.get_input_embeddings()
         name = next(name for name, module in skeleton.named_modules() if module is table)
         # Other code may scale what it looks up. A tied table is needed whole, as the head.
-        is_plain = family.verified and not family.own_logits
-        is_free = is_plain and is_frozen(name) and table.weight is not skeleton.get_output_embeddings().weight
+        is_free = family.is_known and is_frozen(name) and table.weight is not skeleton.get_output_embeddings().weight
         return cls(name if is_free else None, stages)
 
     @property

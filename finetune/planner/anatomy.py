@@ -85,9 +85,8 @@ class Anatomy:
     @cached_property
     def shortened(self) -> str | None:
         """The last block, if its MLP may skip the tokens that have no target."""
-        family = self.outline.pretrained.family
-        is_ours = family.verified and not family.own_logits
-        return self.blocks[-1].name if is_ours and self.blocks[-1].activations.gated else None
+        is_known = self.outline.pretrained.family.is_known
+        return self.blocks[-1].name if is_known and self.blocks[-1].activations.gated else None
 
     @cached_property
     def work(self) -> float:

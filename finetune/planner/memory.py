@@ -56,12 +56,12 @@ class MemoryModel:
         zero, ranks, self._on_gpu = anatomy.outline.zero, hardware.ranks, hardware.card_bytes is not None
         sizes = anatomy.sizes(keeps_gathered=keeps_gathered)
         self._zero = engine_config(zero, anatomy.outline.recipe, "bf16", sizes, ranks)["zero_optimization"]
-        self._stage, self._offloads_weights = zero.stage, zero.offload("param")
+        self._offloads_weights = zero.offload("param")
         self._offloads_optimizer = zero.offload("optimizer")
         self._gathers = zero.stage == 3 and not keeps_gathered
-        self._frozen_share = int(anatomy.frozen.sum()) * self._size // ranks
+        frozen_share = int(anatomy.frozen.sum()) * self._size // ranks
         # A GPU reads a pinned copy several times as fast as a file's pages.
-        has_room = self._frozen_share * hardware.local_ranks < (hardware.host_bytes or float("inf")) / 2
+        has_room = frozen_share * hardware.local_ranks < (hardware.host_bytes or float("inf")) / 2
         pins = self._pins("param") and has_room
         self.maps_weights = self._offloads_weights == "cpu" and can_map and not pins
         self._device: Bytes = Counter()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
-from finetune.config.schema import Recipe
+from finetune.config.schema import Part, Recipe
 from finetune.config.zero import ZeroFile
 from finetune.data.order import Order
 from finetune.data.prepare import Prepared, Progress, prepare
@@ -17,6 +17,8 @@ from finetune.models.outside import Outside
 from finetune.models.pretrained import Pretrained
 from finetune.models.tuning import Tuning, plan_tuning
 from finetune.storage.tensors import TensorSource
+
+_VISION_PARTS = {"projector", "vision"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Outline:
     """The same, with the LoRA layers."""
     trained: dict[str, tuple[int, ...]]
     """The shapes of the trained tensors."""
+    trained_parts: frozenset[Part]
     outside: Outside
     first_values: TensorSource
     data: Prepared
@@ -44,7 +47,11 @@ class Outline:
 
     @property
     def trains_vision(self) -> bool:
-        return any(self.pretrained.family.part_of(name) in ("projector", "vision") for name in self.trained)
+        return bool(self.trained_parts & _VISION_PARTS)
+
+    @property
+    def trains_only_vision(self) -> bool:
+        return self.trained_parts <= _VISION_PARTS
 
 
 def outline_run(recipe: Recipe, zero: ZeroFile, saved: SavedAdapter | None, progress: Progress | None) -> Outline:
@@ -67,6 +74,7 @@ def outline_run(recipe: Recipe, zero: ZeroFile, saved: SavedAdapter | None, prog
         base=base,
         skeleton=skeleton,
         trained={name: tuple(parameter.shape) for name, parameter in trained.items()},
+        trained_parts=frozenset(map(pretrained.family.part_of, trained)),
         outside=Outside.of(pretrained.family, skeleton),
         first_values=first_values,
         data=data,

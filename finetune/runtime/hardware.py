@@ -24,15 +24,18 @@ class Hardware:
 
     @classmethod
     def here(cls, ranks: int) -> "Hardware":
-        return cls(ranks, ranks, min(card_sizes()[:ranks], default=None), host_memory())
+        import torch
+
+        cards = [torch.cuda.get_device_properties(index).total_memory for index in range(visible_gpus())[:ranks]]
+        return cls(ranks, ranks, min(cards, default=None), host_memory())
 
 
-def card_sizes() -> list[int]:
+def visible_gpus() -> int:
     if os.environ.get("DS_ACCELERATOR") == "cpu":
-        return []
+        return 0
     import torch
 
-    return [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
+    return torch.cuda.device_count()
 
 
 def host_memory() -> int:

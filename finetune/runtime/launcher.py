@@ -16,6 +16,7 @@ from pathlib import Path
 from types import FrameType
 
 from finetune.errors import EXIT_UNFINISHED, FinetuneError, UserError
+from finetune.runtime.hardware import visible_gpus
 from finetune.runtime.signals import STOP_SIGNALS
 
 _POLL_SECONDS = 0.05
@@ -25,17 +26,9 @@ _GRACE_SECONDS = 3.0
 _ON_THE_CPU = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 
-def _visible_gpus() -> int:
-    if os.environ.get("DS_ACCELERATOR") == "cpu":
-        return 0
-    import torch
-
-    return torch.cuda.device_count()
-
-
 def choose_ranks(requested: int | None) -> int:
     """One rank for each visible GPU, or one on the CPU."""
-    gpus = _visible_gpus()
+    gpus = visible_gpus()
     if requested and 0 < gpus < requested:
         raise UserError(f"--ranks is {requested}, but only {gpus} GPUs are visible. Each rank needs its own.")
     return requested or gpus or 1
@@ -45,7 +38,7 @@ def launch(script: Path, arguments: Sequence[str], ranks: int, logs: Path) -> in
     """Run `script` on each rank, and return the job's exit status."""
     processes: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
-    defaults = {} if _visible_gpus() else _ON_THE_CPU
+    defaults = {} if visible_gpus() else _ON_THE_CPU
 
     def forward(number: int, _frame: FrameType | None) -> None:
         impatient = number == signal.SIGINT and number in received

@@ -68,14 +68,13 @@ class Loop:
 
     def _feed(self, corpus: Corpus, *, training: bool) -> Feed:
         job, packer = self.job, self.plan.workload.packer(corpus, self.plan.tactics.pass_tokens)
-        only_vision = all(job.pretrained.family.part_of(name) in ("projector", "vision") for name in job.trained)
         return Feed(
             packer,
             job.pretrained.codec.images,
             self.group.rank,
             shares_tower=job.trains_vision,
             always_run_tower=training and job.trains_vision,
-            tower_in_every_pass=training and only_vision,
+            tower_in_every_pass=training and job.trains_only_vision,
         )
 
     def _advance(self, data: StepData, rate: float, began: float) -> dict[str, Any]:

@@ -17,8 +17,7 @@ def summary(job: Job, setup: Setup) -> str:
     recipe, family, plan = job.recipe, job.pretrained.family, setup.plan
     trained = plan.anatomy.trained.sum()
     total = job.weights.parameters
-    parts = {family.part_of(name) for name in job.identity.tensors}
-    modes = ", ".join(f"{part} {recipe.tune.mode(part)}" for part in get_args(Part) if part in parts)
+    modes = ", ".join(f"{part} {recipe.tune.mode(part)}" for part in get_args(Part) if part in job.trained_parts)
     rows = [
         ("model", f"{job.pretrained.path} ({family.name}, {total:,} parameters, {plan.precision})"),
         ("trainable", f"{trained:,} parameters ({trained / total:.2%}): {modes}"),
