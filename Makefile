@@ -4,7 +4,8 @@ PYTHON := .venv/bin/python
 ENVIRONMENT := .venv/installed
 endif
 
-BENCHMARKS := bench bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data
+BENCHMARKS := bench bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
+	bench-quantize
 .PHONY: help install sft test test-slow lint soak $(BENCHMARKS)
 
 help:
@@ -21,6 +22,7 @@ help:
 	@echo "make bench-loading, bench-real-size and bench-scaling are in docs/memory-and-speed.md"
 	@echo "make bench-memory  measure the peak memory of a merge and of a final save"
 	@echo "make bench-data    measure the time and memory of preparing a million conversations"
+	@echo "make bench-quantize ARGS=FILE  measure the perplexity and memory of int8 and nf4"
 
 install: $(ENVIRONMENT)
 
@@ -59,5 +61,6 @@ bench-real-size: MODULE := real_size
 bench-scaling: MODULE := scaling
 bench-memory: MODULE := export_memory
 bench-data: MODULE := data_preparation
+bench-quantize: MODULE := quantization
 $(BENCHMARKS): $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.$(MODULE) $(ARGS)

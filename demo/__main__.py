@@ -5,9 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from demo.answers import answers
-from demo.pictures import COLOURS, SHAPES, WORDS, write_pictures
+from demo.pictures import COLOURS, QUESTION, SHAPES, WORDS, Picture, write_pictures
 from demo.tiny_model import DECODER, TOWER, write_model
+from finetune.api import Model, Sampling, load
+from finetune.runtime.console import own_command
 from finetune.runtime.launcher import free_port
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -20,7 +21,6 @@ def main() -> int:
     write_model(INPUTS / "model", DECODER | {"vision_config": TOWER}, WORDS)
     write_pictures(INPUTS, "train", 1200)
     unseen = write_pictures(INPUTS, "unseen", 120)
-    before = answers(INPUTS / "model", None, unseen)
 
     launcher = [
         sys.executable,
@@ -35,7 +35,10 @@ def main() -> int:
     if status := subprocess.call([*launcher, *training], env=os.environ | {"DS_ACCELERATOR": "cpu"}):
         return status
 
-    after = answers(INPUTS / "model", RUN / "adapter", unseen)
+    with load(RUN, device="cpu") as model:
+        after = _answers(model, unseen)
+        with model.base():
+            before = _answers(model, unseen)
     print(f"\n{'unseen picture':<16}{'shows':<18}{'before':<16}after")
     for picture, old, new in list(zip(unseen, before, after, strict=True))[:_SHOWN]:
         print(f"{picture.path.name:<16}{picture.answer:<18}{_legible(old):<16}{_legible(new)}")
@@ -43,7 +46,15 @@ def main() -> int:
     for label, replies in (("before", before), ("after", after)):
         right = sum(reply == picture.answer for reply, picture in zip(replies, unseen, strict=True))
         print(f"Accuracy {label}: {right / len(unseen):.0%} ({right} of {len(unseen)} unseen pictures)")
+    print(f"\nTo ask it yourself, run this, type `/image {unseen[0].path}`, and then `{QUESTION}`")
+    print(own_command("chat", "--model", str(RUN)))
     return 0
+
+
+def _answers(model: Model, pictures: list[Picture]) -> list[str]:
+    """One that never stops ends in '...'."""
+    replies = model.generate([{"prompt": QUESTION, "image": picture.path} for picture in pictures], Sampling(6))
+    return [reply.response + "..." * (reply.finish_reason != "stop") for reply in replies]
 
 
 def _legible(reply: str) -> str:

@@ -15,6 +15,17 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _quick_imports():
+    """Tensor-parallel ranks use the fork server too. peft, as an oracle, would have bitsandbytes fetch a kernel."""
+    from finetune.inference import workers
+    from finetune.models.quantized import bitsandbytes
+    from tests.support.ranks import CONTEXT
+
+    workers.CONTEXT = CONTEXT
+    bitsandbytes()
+
+
 def _outside_folder(variable):
     if not os.environ.get(variable):
         pytest.skip(f"{variable} is not set")

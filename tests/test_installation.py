@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -39,6 +40,10 @@ def test_make_sft_learns_the_pictures(fresh):
     assert after >= 90
     assert "2 on cpu, ZeRO-3, optimizer on CPU" in output
     assert (fresh / "runs/demo/adapter/adapter_config.json").exists()
+    chat = shlex.split(output.splitlines()[-1])
+    picture, question = re.search(r"type `(.*)`, and then `(.*)`", output).groups()
+    assert chat[-3:] == ["chat", "--model", "runs/demo"]
+    assert call(*chat, input=f"{picture}\n{question}\n", cwd=fresh).strip() in output
     assert not (fresh / ".venv").exists()
 
 

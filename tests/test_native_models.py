@@ -8,6 +8,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetune.cli import main
+from tests.support.inference import evaluate
 from tests.support.native import CONVERSATIONS, expected_tokens, write_native
 from tests.support.oracle import chatml_tokens, native_loss, plain_curve
 from tests.support.runs import assert_curve, metrics, tensors_in, train, write_conversations
@@ -86,6 +87,12 @@ def test_smollm_learns_alpaca_and_peft_gives_the_same_loss(tmp_path, smollm, sam
     print(f"eval loss: base {before:.5f}, by step {losses}, peft {after:.5f}")
     assert losses[-1] < losses[0] < before
     assert losses[-1] == pytest.approx(after, rel=2e-5)
+
+
+def test_int8_costs_smollm_under_two_percent_of_its_perplexity(capsys, smollm, samples):
+    flags = (smollm, samples / "alpaca_en_demo.json", "--limit", 8, "--loss-only")
+    plain, int8 = (evaluate(capsys, *flags, *more)["perplexity"] for more in ((), ("--quantize", "int8")))
+    assert int8 != plain == pytest.approx(int8, rel=0.02)
 
 
 def test_a_merged_smollm_gives_the_trained_answers_and_stops(tmp_path, smollm):

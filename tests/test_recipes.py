@@ -56,6 +56,10 @@ def test_defaults():
         "activation_checkpointing": "auto",
         "device_memory_gib": None,
         "eval_every": None,
+        "eval_generate": False,
+        "eval_max_new_tokens": 512,
+        "best_metric": None,
+        "patience": None,
         "seed": 0,
     }
     assert (recipe["deepspeed"], recipe["output"]["save_every"], recipe["output"]["keep"]) == (

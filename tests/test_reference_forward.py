@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from finetune.chat.messages import Tokens
+from finetune.data import batches
 from finetune.data.batches import collate
 from finetune.objectives.scorer import Scorer
 from tests.support.oracle import encode_file, legacy_logits, load_legacy, messages_in, open_model
@@ -65,7 +66,9 @@ def test_transformers_generates_the_reference_text(case):
 def test_a_stand_in_image_changes_nothing_and_gives_the_tower_a_zero_gradient():
     pretrained, model = open_model(REFERENCE / "glm-4v/model"), load_legacy(REFERENCE / "glm-4v/model")
     scorer, row = Scorer(model, pretrained.family), Tokens([5, 6, 7], [-100, 6, 7])
-    with_stand_in = scorer(batch=collate([row], pretrained.codec.images, stand_in_image=True))
+    with_stand_in = scorer(
+        batch=batches.with_stand_in(collate([row], pretrained.codec.images), pretrained.codec.images)
+    )
     assert torch.equal(with_stand_in, scorer(batch=collate([row], pretrained.codec.images)))
     with_stand_in.sum().backward()
     assert all(not parameter.grad.any() for parameter in model.transformer.vision.parameters())

@@ -14,12 +14,12 @@ from safetensors.torch import load_file, save_file
 
 from demo.tiny_model import DECODER, write_model
 from finetune.checkpoint.guard import check_resumable
+from finetune.checkpoint.run_folder import RunFolder
 from finetune.checkpoint.shards import Checkpoint
 from finetune.config.recipe import load_recipe
 from finetune.config.zero import load_zero_file
 from finetune.errors import UserError
 from finetune.training.job import plan_job
-from finetune.training.run_folder import RunFolder
 from tests.support.hooks import during_step, signal_self, wait_for
 from tests.support.ranks import Ranks
 from tests.support.runs import (

@@ -19,7 +19,7 @@ class RoleFormat:
 
     tokenizer: Tokenizer
     image_ids: Sequence[int] = ()
-    takes_tools: bool = False
+    names_calls: bool = False
     keeps_reasoning = False
 
     def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
@@ -48,7 +48,7 @@ class RoleFormat:
         return self.tokenizer.control(f"<|{role}|>")
 
     def _render(self, messages: Sequence[Message]) -> Tokens:
-        if not self.takes_tools and any(message.tools or message.calls or message.metadata for message in messages):
+        if not self.names_calls and any(message.tools or message.calls or message.metadata for message in messages):
             raise RowError("this model has no format for tools. Remove them, or describe them in the text.")
         tokens = Tokens()
         tokens.add(self.tokenizer.prefix)
@@ -81,7 +81,7 @@ class RoundsFormat:
     tokenizer: Tokenizer
     stop: int
     question: str = "[Round {number}]\n\n问：{text}\n\n答："
-    keeps_reasoning = False
+    keeps_reasoning = names_calls = False
 
     def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
         if any(message.calls or message.metadata for message in messages):

@@ -44,8 +44,7 @@ def as_calls(messages: Sequence[Message]) -> list[Message]:
     turns: list[Message] = []
     for message in messages:
         if message.role == "assistant" and message.metadata:
-            arguments = _from_json(message.content)
-            if arguments is None and (arguments := _from_python(message.content)) is None:
+            if (arguments := read_arguments(message.content)) is None:
                 raise RowError(
                     f"the call to {brief(message.metadata)} holds {brief(message.content)}, "
                     "but this model takes named arguments. Write them as a JSON object."
@@ -59,6 +58,12 @@ def as_calls(messages: Sequence[Message]) -> list[Message]:
         else:
             turns.append(message)
     return turns
+
+
+def read_arguments(text: str) -> dict[str, Any] | None:
+    """Of a named turn, in either spelling."""
+    arguments = _from_json(text)
+    return _from_python(text) if arguments is None else arguments
 
 
 def _spell(arguments: dict[str, Any], spelling: Spelling) -> str:
@@ -89,5 +94,5 @@ def _from_python(text: str) -> dict[str, Any] | None:
 
 def _checked(arguments: Any) -> dict[str, Any] | None:
     """Raises unless the arguments are plain JSON, with no half of a surrogate pair."""
-    json.dumps(arguments, ensure_ascii=False).encode()
+    json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
     return arguments if isinstance(arguments, dict) else None

@@ -53,6 +53,7 @@ class Template:
         self._never_thinks = thinking is False
         self.keeps_reasoning = bool(thinking) and ("reasoning_content" in source or self._answers_in_tags)
         self._takes_calls = "tool_calls" in source
+        self.names_calls = "metadata" in source and not self._takes_calls
         # GLM-4-9B's template reads tools from a message, and later ones from an argument.
         self._tools_on_message = bool(re.search(r"""\.tools\b|[\[(]['"]tools['"]""", source))
         spellings = "|".join(map(re.escape, sorted(tokenizer.controls, key=len, reverse=True))) or "(?!)"

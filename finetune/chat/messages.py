@@ -87,6 +87,10 @@ class ChatFormat(Protocol):
     @property
     def keeps_reasoning(self) -> bool: ...
 
+    @property
+    def names_calls(self) -> bool:
+        """Whether a turn's first line may be a tool's name."""
+
     def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
         """Sequences that between them give loss to each supervised turn once, with the token that ends it.
 

@@ -20,7 +20,7 @@ class TemplateFormat:
         # GLM-4.1V also stops at </answer>. A server that knows only the usual stop tokens needs one after it.
         self._stop_ids = [token for token in stop_ids if token != tokenizer.controls.get("</answer>")] or stop_ids
         self._known_to_render: set[tuple[str, str]] = set()
-        self.keeps_reasoning = self._template.keeps_reasoning
+        self.keeps_reasoning, self.names_calls = self._template.keeps_reasoning, self._template.names_calls
 
     def prompt(self, messages: Sequence[Message]) -> Tokens:
         turns = [self._template.turn(message) for message in self._template.adapt(messages)]

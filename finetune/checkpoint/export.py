@@ -48,7 +48,7 @@ def _open_base(checkpoint: Checkpoint, path: str) -> StoredWeights:
         raise UserError(f"The base model is not at {path}. Say where it is with --base.")
     folder = model_folder(path)
     base = StoredWeights(folder, weight_files(path, folder))
-    if base.fingerprint() != checkpoint.manifest.identity.base.fingerprint:
+    if base.fingerprint != checkpoint.manifest.identity.base.fingerprint:
         raise UserError(
             f"{path} is not the model that {checkpoint.folder / MANIFEST} was trained from: its weights or its config "
             "differ. Give the right one with --base."

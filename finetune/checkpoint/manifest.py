@@ -71,6 +71,17 @@ class Schedule(BaseModel):
     total_steps: int
 
 
+class Best(BaseModel):
+    """The evaluation that was best by `train.best_metric`."""
+
+    metric: str
+    data: str
+    """The fingerprint of the evaluation data."""
+    step: int
+    value: float
+    evaluations_since: int = 0
+
+
 class Progress(BaseModel):
     step: int
     updates: int
@@ -83,6 +94,7 @@ class Progress(BaseModel):
     loss_scaler: dict[str, float] | None
     metrics: dict[str, Any]
     """This step's line of `metrics.jsonl`."""
+    best: Best | None = None
 
 
 class Shard(BaseModel):

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Identity, Manifest, Progress, Shard
+from finetune.checkpoint.manifest import MANIFEST, Best, DamagedCheckpoint, Identity, Manifest, Progress, Shard
 from finetune.checkpoint.shards import Checkpoint, check_coverage, shard_name, write_shard
 from finetune.errors import FinetuneError, UserError, listing
 from finetune.runtime.group import Group
@@ -26,6 +26,21 @@ class CheckpointStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._damaged: set[Path] = set()
+
+    def folder_of(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def best_or(self, newest: Checkpoint, warn: Callable[[str], None]) -> Checkpoint:
+        """The checkpoint that the run's result is made from."""
+        if not (best := newest.manifest.progress.best) or best.step == newest.manifest.progress.step:
+            return newest
+        try:
+            checkpoint = Checkpoint.open(self.folder_of(best.step))
+            checkpoint.verify()
+        except DamagedCheckpoint as error:
+            warn(f"{error}, and it was the best. Using {newest.folder.name}, the newest whole checkpoint.")
+            return newest
+        return checkpoint
 
     def newest_first(self) -> list[Path]:
         entries = [entry for entry in self.folder.glob("step-*") if entry.is_dir()]
@@ -60,7 +75,7 @@ class CheckpointStore:
         self, group: Group, state: "OwnState", identity: Identity, progress: Progress, recipe: dict[str, Any], keep: int
     ) -> None:
         """Every rank writes its own file. The folder gets its name only when all of them are on the disk."""
-        target = self.folder / f"step-{progress.step}"
+        target = self.folder_of(progress.step)
         staged = staging_path(target)
 
         def begin() -> None:
@@ -83,7 +98,7 @@ class CheckpointStore:
                     _remove(target)
                 publish(staged, target)
                 self._damaged.discard(target)
-                self.prune(keep)
+                self.prune(keep, progress.best)
 
         try:
             group.on_first_rank(begin)
@@ -94,11 +109,13 @@ class CheckpointStore:
                 shutil.rmtree(staged, ignore_errors=True)
             raise
 
-    def prune(self, keep: int) -> None:
-        """Keep the newest whole checkpoints. A damaged one never counts, and goes once a whole one is newer."""
+    def prune(self, keep: int, best: Best | None = None) -> None:
+        """Keep the best, and the newest whole ones. A damaged one never counts, and goes once a whole one is newer."""
         self._remove_leftovers()
         kept = 0
         for folder in self.newest_first():
+            if kept >= keep and best and folder == self.folder_of(best.step):
+                continue
             if kept >= keep or (kept and folder in self._damaged):
                 _remove(folder)
             elif folder not in self._damaged:
@@ -111,7 +128,7 @@ class CheckpointStore:
 
 
 def find_checkpoint(path: Path, warn: Callable[[str], None]) -> Checkpoint:
-    """The checkpoint at `path`, or the newest whole one of the run there, verified."""
+    """The checkpoint at `path`, or the best or else the newest whole one of the run there, verified."""
     if not path.is_dir():
         raise UserError(f"There is no folder {path}. Give a run's output.dir, or one of its checkpoints.")
     if any(_OWN_FILE.fullmatch(entry.name) for entry in path.iterdir()):
@@ -121,10 +138,14 @@ def find_checkpoint(path: Path, warn: Callable[[str], None]) -> Checkpoint:
         except DamagedCheckpoint as error:
             raise UserError(f"{error}. Restore it from a copy, or use another checkpoint.") from error
         return checkpoint
-    newest = CheckpointStore(path / "checkpoints" if (path / "checkpoints").is_dir() else path).newest_whole(warn)
-    if newest is None:
+    store = CheckpointStore(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
+    if (newest := store.newest_whole(warn)) is None:
         raise UserError(f"{path} holds no checkpoint. Give a run's output.dir, or one of its checkpoints.")
-    return newest
+    return store.best_or(newest, warn)
+
+
+def holds_checkpoints(path: Path) -> bool:
+    return any(any(path.glob(f"{inside}rank-*.safetensors")) for inside in ("", "step-*/"))
 
 
 def _remove(folder: Path) -> None:

@@ -1,14 +1,25 @@
 """The `finetune` command. A verb's module parses and prints; what is slow to import waits until the verb runs."""
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 
 from finetune import __version__
-from finetune.cli import data, doctor, export, plan, train
+from finetune.cli import chat, data, doctor, eval, export, generate, plan, train
 from finetune.cli.failures import report
 from finetune.errors import FinetuneError
 
-_VERBS = {"train": train, "data": data, "plan": plan, "export": export, "doctor": doctor}
+_VERBS = {
+    "train": train,
+    "data": data,
+    "plan": plan,
+    "chat": chat,
+    "generate": generate,
+    "eval": eval,
+    "export": export,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,3 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return report(error)
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from typing import NoReturn
 
+from finetune.checkpoint.run_folder import RunFolder
 from finetune.cli.arguments import add_recipe_arguments
 from finetune.cli.failures import exit_status, report
 from finetune.config.recipe import load_recipe
@@ -19,7 +20,6 @@ from finetune.models.locate import model_folder
 from finetune.runtime.console import chatter_to
 from finetune.runtime.ranks import expect_varying_sizes, first_to_fail, own_rank, share_cores
 from finetune.runtime.signals import stop_requests
-from finetune.training.run_folder import RunFolder
 
 # A launcher ends all ranks when one exits, so the silent ones give the one that speaks time to do it.
 _SPEAKER_SECONDS = 0.5

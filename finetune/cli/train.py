@@ -1,7 +1,6 @@
 """Train from a recipe on this machine's GPUs, or continue the run in its output.dir."""
 
 import argparse
-from pathlib import Path
 
 from finetune.cli.arguments import add_recipe_arguments, positive
 
@@ -12,15 +11,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from finetune.config.recipe import load_recipe
-    from finetune.config.zero import load_zero_file
-    from finetune.models.locate import model_folder
-    from finetune.runtime.launcher import choose_ranks, launch
-    from finetune.training.run_folder import RunFolder
+    from finetune.training.launch import launch_run
 
-    recipe = load_recipe(arguments.recipe, arguments.overrides)
-    load_zero_file(recipe)
-    model_folder(recipe.model.path)
-    script = Path(__file__).parent.parent / "train.py"
-    rank_arguments = ["--recipe", arguments.recipe, *arguments.overrides]
-    return launch(script, rank_arguments, choose_ranks(arguments.ranks), RunFolder(recipe.output.dir).logs)
+    return launch_run(arguments.recipe, arguments.overrides, arguments.ranks)[0]

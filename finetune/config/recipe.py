@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
 
 from finetune.config.mistakes import wrong_values
 from finetune.config.places import HUB_ID, absent, find_source, portable_source
-from finetune.config.schema import Recipe, expand_home
+from finetune.config.schema import Recipe, ReplyMetric, expand_home
 from finetune.config.settings import Setting, is_key, parse_overrides, read_settings, refuse
 from finetune.config.shipped import find_file, shipped_folder
 from finetune.errors import UserError
@@ -28,9 +28,8 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         found = find_file(chosen.value, "ds_configs", f"{chosen.place}: deepspeed", named_in=chosen.file or path)
         is_shipped = found.resolve().parent == shipped_folder("ds_configs")
         settings["deepspeed"] = Setting("deepspeed", found.name if is_shipped else str(found.absolute()), chosen.place)
-    recipe = _validate(settings, path)
-    missing = [f"{settings[key].place}: {key}: {problem}" for key, problem in _missing_files(recipe).items()]
-    refuse([*missing, *_source_problems(recipe, settings)])
+    recipe = validate(settings, path)
+    refuse([*missing_files(recipe, settings), *_source_problems(recipe, settings), *_conflicts(recipe, settings)])
     return recipe
 
 
@@ -58,7 +57,7 @@ def to_yaml(content: dict[str, Any]) -> str:
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=120)
 
 
-def _validate(settings: dict[str, Setting], path: Path) -> Recipe:
+def validate(settings: dict[str, Setting], path: Path) -> Recipe:
     tree: dict[str, Any] = {"model": {}, "data": {}, "output": {}}
     # Sorted, so that `data.columns.prompt` comes after the `data.columns` that it adds to.
     for key, setting in sorted(settings.items()):
@@ -76,7 +75,7 @@ def _validate(settings: dict[str, Setting], path: Path) -> Recipe:
         raise
 
 
-def _missing_files(recipe: Recipe) -> dict[str, str]:
+def missing_files(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
     files = {"model.chat_template": recipe.model.chat_template}
     if recipe.lora.init_from and not any(recipe.output.dir.glob("checkpoints/step-*")):
         files["lora.init_from"] = recipe.lora.init_from / "adapter_config.json"
@@ -88,7 +87,7 @@ def _missing_files(recipe: Recipe) -> dict[str, str]:
         problems["data.image_folder"] = absent("folder", recipe.data.image_folder)
     if recipe.output.dir.is_file():
         problems["output.dir"] = f"{recipe.output.dir} is a file. Name a folder."
-    return problems
+    return [f"{settings[key].place}: {key}: {problem}" for key, problem in problems.items()]
 
 
 def _source_problems(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
@@ -102,8 +101,22 @@ def _source_problems(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
                 problems.append(f"{place}: {error}")
             if key == "data.eval" and source.weight != 1:
                 problems.append(f"{place}: evaluation counts each row once. Remove the weight.")
-    if recipe.data.eval and recipe.data.eval_fraction:
-        problems.append(
-            f"{settings['data.eval_fraction'].place}: data.eval_fraction and data.eval are both set. Keep one."
-        )
     return problems
+
+
+def _conflicts(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
+    """Each rule is a key, whether it is in conflict, and the rest of a sentence about it."""
+    data, train = recipe.data, recipe.train
+    has_eval, needs_eval = data.eval or data.eval_fraction, "needs data.eval or data.eval_fraction. Set one."
+    rules = [
+        ("data.eval_fraction", data.eval and data.eval_fraction, "and data.eval are both set. Keep one."),
+        ("train.eval_generate", train.eval_generate and not has_eval, needs_eval),
+        ("train.best_metric", train.best_metric and not has_eval, needs_eval),
+        (
+            "train.best_metric",
+            train.best_metric in get_args(ReplyMetric) and not train.eval_generate,
+            "is measured on replies. Set train.eval_generate=true.",
+        ),
+        ("train.patience", train.patience and not train.best_metric, "needs train.best_metric, such as loss."),
+    ]
+    return [f"{settings[key].place}: {key} {problem}" for key, is_broken, problem in rules if is_broken]

@@ -2,15 +2,20 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Precision = Literal["bf16", "fp16", "fp32"]
 Part = Literal["language", "projector", "vision", "router"]
 Thinking = bool | Literal["mixed"]
+Quantization = Literal["int8", "nf4"]
 Mode = Literal["lora", "full", "frozen"]
+Tracker = Literal["tensorboard", "wandb", "swanlab"]
+TokenMetric = Literal["loss", "perplexity", "token_accuracy"]
+ReplyMetric = Literal["exact_match", "rouge1", "rouge2", "rouge_l", "bleu", "tool_call_accuracy", "stopped"]
 ALL_LINEAR = "all-linear"
+MAX_NEW_TOKENS = 512
 Column = Literal[
     "messages", "prompt", "input", "response", "system", "history", "tools", "images", "reasoning", "text", "role",
     "content",
@@ -36,6 +41,14 @@ def _names(value: Any) -> Any:
     """Let `q_proj,v_proj` be a list."""
     names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
     return ALL_LINEAR if names in ([ALL_LINEAR], ["all_linear"], ["all"]) else names
+
+
+def _metric_name(value: Any) -> Any:
+    """Let `eval_loss` be `loss`, and `ROUGE-L` be `rouge_l`."""
+    if not isinstance(value, str):
+        return value
+    name = value.strip().lower().replace("-", "_").removeprefix("eval_")
+    return {"rougel": "rouge_l", "rouge_1": "rouge1", "rouge_2": "rouge2"}.get(name, name)
 
 
 def _keywords(annotation: Any) -> list[str]:
@@ -88,7 +101,7 @@ class Section(BaseModel):
         tidy = dict(given)
         for key in given.keys() & cls.model_fields.keys():
             value, field = given[key], cls.model_fields[key]
-            if value is None and field.default in ("auto", 0, {}):
+            if value is None and field.default in ("auto", 0, {}, []):
                 del tidy[key]
             elif isinstance(value, str) and value.strip().lower() in _keywords(field.annotation):
                 tidy[key] = value.strip().lower()
@@ -144,6 +157,8 @@ class LoraSection(Section):
 class Reading(Section):
     """How to read a file. Set under `data` for every source, or on one source for that one."""
 
+    needs_reply: ClassVar[bool] = True
+
     columns: Annotated[dict[Column, Text], BeforeValidator(_usual_columns)] = {}
     """Your own column names, such as `{prompt: ask, response: reply}`."""
     roles: dict[Role, Text] = {}
@@ -162,6 +177,12 @@ class Reading(Section):
     """`false` for a table in which `"` is an ordinary character."""
     document: Literal["line", "paragraph", "file"] = "line"
     """What makes one document in a plain text file: a `line`, a `paragraph` or the whole `file`."""
+
+
+class Asking(Reading):
+    """For generation, where a row may be only a question."""
+
+    needs_reply = False
 
 
 class Source(Reading):
@@ -236,6 +257,14 @@ class TrainSection(Section):
     """The memory on each device that the `auto` settings may count on; unset, the whole card's."""
     eval_every: Count | None = None
     """Steps between evaluations; unset, `output.save_every`. The last step is always evaluated."""
+    eval_generate: bool = False
+    """Each evaluation also writes greedy replies, and scores them as `finetune eval` does."""
+    eval_max_new_tokens: Count = MAX_NEW_TOKENS
+    """The most tokens in such a reply."""
+    best_metric: Annotated[Literal[TokenMetric, ReplyMetric] | None, BeforeValidator(_metric_name)] = None
+    """Keep the checkpoint that is best by this, such as `loss` or `rouge_l`, and make the result from it."""
+    patience: Count | None = None
+    """Stop early after this many evaluations in a row that are no better than the best."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes the order of the data, LoRA's first weights and dropout."""
 
@@ -247,6 +276,8 @@ class OutputSection(Section):
     """Steps between checkpoints. The last step always saves one."""
     keep: Count = 2
     """How many checkpoints to keep."""
+    trackers: Annotated[list[Tracker], BeforeValidator(_names)] = []
+    """Where else the metrics go: any of `tensorboard`, `wandb` and `swanlab`."""
 
 
 class Recipe(Section):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from finetune.chat.image_inputs import ImageInput, Pixels
 from finetune.chat.messages import NO_LOSS, Tokens
+from finetune.data.past import Past
 
 # What a rank with nothing to do runs, so that it still takes part in every collective.
 _IDLE = Tokens(input_ids=[0], labels=[NO_LOSS])
@@ -35,6 +37,10 @@ class Batch:
     image_grids: torch.Tensor | None = None
     image_places: torch.Tensor | None = None
     """The places that image vectors take. Empty when `pixels` is only a stand-in."""
+    slots: Sequence[int] = ()
+    """In generation, where each sequence's past is kept."""
+    pasts: Sequence[Past] = ()
+    """What `Slots` found there. A sequence that has seen anything is a single token."""
 
     def to(self, device: torch.device) -> "Batch":
         """The host waits for a copy to a GPU unless it is from pinned memory."""
@@ -46,8 +52,16 @@ class Batch:
         return replace(self, **moved)
 
 
-def collate(sequences: Sequence[Tokens], images: ImageInput | None, *, stand_in_image: bool = False) -> Batch:
-    """With `stand_in_image`, a batch without images gets a blank one, which goes through the tower and no further."""
+class Slots(dict[int, Past]):
+    def attach(self, batch: Batch) -> Batch:
+        """A sequence that begins at position 0 takes its slot over."""
+        for slot, start in zip(batch.slots, accumulate(batch.lengths, initial=0), strict=False):
+            if batch.positions[0, start] == 0:
+                self[slot] = Past()
+        return replace(batch, pasts=[self[slot] for slot in batch.slots])
+
+
+def collate(sequences: Sequence[Tokens], images: ImageInput | None) -> Batch:
     ids, labels, positions, pixels = [], [], [], []
     image_places: list[int] = []
     offset, axes, margin = (0, images.axes, images.margin) if images else (0, 1, 0)
@@ -63,8 +77,6 @@ def collate(sequences: Sequence[Tokens], images: ImageInput | None, *, stand_in_
         positions.append(_positions(tokens, own, axes))
         pixels += own
         offset += tokens.length
-    if images and stand_in_image and not pixels:
-        pixels.append(images.pixels(None))
     next_labels = np.concatenate(labels)
     predicting = np.flatnonzero(next_labels != NO_LOSS)
     batch = Batch(
@@ -74,8 +86,15 @@ def collate(sequences: Sequence[Tokens], images: ImageInput | None, *, stand_in_
         predicting=torch.from_numpy(predicting),
         targets=torch.from_numpy(next_labels[predicting]),
     )
-    if not pixels:
-        return batch
+    return _with_images(batch, pixels, image_places) if pixels else batch
+
+
+def with_stand_in(batch: Batch, images: ImageInput | None) -> Batch:
+    """A batch without images gets a blank one, which goes through the tower and no further."""
+    return _with_images(batch, [images.pixels(None)], []) if images and batch.pixels is None else batch
+
+
+def _with_images(batch: Batch, pixels: Sequence[Pixels], image_places: list[int]) -> Batch:
     return replace(
         batch,
         pixels=torch.from_numpy(np.concatenate([each.values for each in pixels])),

@@ -61,7 +61,7 @@ class Encoder:
                     raise RowError(record.problem)
                 if not (row := read_row(record.value, record.line, self.reading, pictures.find)):
                     continue
-                conversations, event = self._encode(row)
+                conversations, event = self.encode(row)
                 digest = _digest(conversations, pictures)
             except RowError as error:
                 findings.bad_rows += 1
@@ -76,7 +76,7 @@ class Encoder:
         findings.largest_id, findings.failed_fetch = table.largest_id, pictures.failed_fetch
         return Encoded(table.batch(), findings, pictures.stamps, chunk.bytes_read)
 
-    def _encode(self, row: Row) -> tuple[list[list[Tokens]], str]:
+    def encode(self, row: Row) -> tuple[list[list[Tokens]], str]:
         """The sequences of each conversation that the row becomes, and what its length cost it."""
         if row.document:
             pieces = [[tokens] for tokens in self.codec.document(row.document, self.max_length)]

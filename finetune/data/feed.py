@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from finetune.chat.image_inputs import ImageInput
-from finetune.data.batches import Batch, collate
+from finetune.data.batches import Batch, collate, with_stand_in
 from finetune.data.packing import Packer
 
 T = TypeVar("T")
@@ -42,10 +42,10 @@ class Feed:
         runs_tower = [self.shares_tower and any(corpus.images[own].any() for own in ranks) for ranks in passes]
         runs_tower = [needed or self.tower_in_every_pass for needed in runs_tower]
         runs_tower[0] |= self.always_run_tower and not any(runs_tower)
-        batches = [
-            collate([corpus.tokens(index) for index in ranks[self.rank]], self.images, stand_in_image=needed)
-            for ranks, needed in zip(passes, runs_tower, strict=True)
-        ]
+        batches = []
+        for ranks, needed in zip(passes, runs_tower, strict=True):
+            batch = collate([corpus.tokens(index) for index in ranks[self.rank]], self.images)
+            batches.append(with_stand_in(batch, self.images) if needed else batch)
         return StepData(batches, int(corpus.lengths[sequences].sum()), int(corpus.supervised[sequences].sum()))
 
 

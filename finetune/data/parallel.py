@@ -3,8 +3,6 @@
 import multiprocessing
 import os
 import signal
-import threading
-import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +12,8 @@ from itertools import chain, islice
 from typing import Any, TypeVar
 
 from finetune.errors import FinetuneError
+from finetune.runtime.hardware import usable_cores
+from finetune.runtime.signals import end_with_parent
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,7 +25,7 @@ _work: Callable[[Any], Any]
 def parallel_map(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """The workers are forked, so they get `work` with its tokenizer as it is, and import nothing again."""
     items = iter(items)
-    first = list(islice(items, min(len(os.sched_getaffinity(0)), _MOST_WORKERS)))
+    first = list(islice(items, min(usable_cores(), _MOST_WORKERS)))
     if len(first) < 2:
         yield from map(work, chain(first, items))
         return
@@ -53,14 +53,7 @@ def _start(work: Callable[[Any], Any], parent: int) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-
-
-def _end_with(parent: int) -> None:
-    """A worker that outlived a killed parent would keep its locks on the cache and the run folder."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
+    end_with_parent(parent)
 
 
 def _call(item: Any) -> Any:

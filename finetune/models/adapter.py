@@ -34,6 +34,11 @@ class SavedAdapter:
         self.specs = {name: tensors.specs[stored] for name, stored in self._names.items()}
         self.targets = sorted({match["module"] for name in self.specs if (match := LORA_TENSOR.fullmatch(name))})
 
+    @property
+    def is_peft_folder(self) -> bool:
+        """Otherwise it is a checkpoint, which has tied weights once."""
+        return (self.folder / "adapter_config.json").exists()
+
     @classmethod
     def open(cls, folder: Path) -> "SavedAdapter":
         """From a PEFT folder."""

@@ -44,6 +44,10 @@ class Family:
     """In order. With the first few replaced by `nn.Identity`, the model takes their output in place of pixels."""
     has_prediction_layers: bool = False
     """The files may hold layers after the last, for multi-token prediction. They only pass through an export."""
+    keeps_past: Callable[[PreTrainedModel], bool] = lambda _model: True
+    """False if each new token needs the whole sequence again."""
+    generates_together: bool = True
+    """False if only one sequence in a pass can have a past, although several can be packed."""
     own_logits: Callable[[PreTrainedModel, Batch], torch.Tensor] | None = None
     """For code that may do anything after its decoder: [tokens, vocabulary], in place of `hidden_states`."""
     verified: bool = True

@@ -65,6 +65,13 @@ def model_folder(path: str) -> Path:
     raise UserError(f"model.path: {path} has no config.json. Give the folder that holds the config and the weights.")
 
 
+def adapter_folder(name: str) -> Path:
+    """A folder, or a PEFT repository on the hub."""
+    if (folder := expand_home(name)).is_dir():
+        return folder
+    return _download(name, "--adapter", allow_patterns=["adapter_*", "chat_template.jinja"])
+
+
 def codec_fingerprint(section: ModelSection, folder: Path) -> str:
     """Of all that decides how the model tokenizes. Even the folder's name may tell its family."""
     digests = {file.name: file_digest(file) for file in _codec_files(folder)}
@@ -103,7 +110,7 @@ def _shard_names(folder: Path, layout: str) -> list[str]:
     return names or [layout]
 
 
-def _download(hub_id: str, **selection: Any) -> Path:
+def _download(hub_id: str, setting: str = "model.path", **selection: Any) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
@@ -114,6 +121,6 @@ def _download(hub_id: str, **selection: Any) -> Path:
         neighbours: Sequence[str] = [entry.name for entry in parent.iterdir()] if parent.is_dir() else []
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise UserError(
-            f"model.path: there is no folder {hub_id}, and fetching it from the hub failed ({reason})."
+            f"{setting}: there is no folder {hub_id}, and fetching it from the hub failed ({reason})."
             f"{did_you_mean(Path(hub_id).name, neighbours)} Check the name, or download the model and give its folder."
         ) from error

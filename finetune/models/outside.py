@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 
 import torch
@@ -65,22 +65,24 @@ class HostEmbedding:
         return self._table.index_select(0, input_ids).to(self._dtype)
 
 
-@dataclass(frozen=True)
+@dataclass
 class StreamedTower:
-    """One stage's weights are on the device at a time, and only while it runs."""
+    """One stage's weights are on the device at a time, and only while it runs, unless the tower `stays`."""
 
     stages: Sequence[Stage]
     modules: dict[str, nn.Module]
     weights: ModelWeights
     dtype: torch.dtype
     device: torch.device
+    stays: bool = False
+    _present: set[str] = field(default_factory=set)
 
     @torch.no_grad()
     def __call__(self, pixels: Sequence[torch.Tensor], grids: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Each image's features, on the host. It runs alone, so they do not depend on the other images."""
         features = []
         for start in range(0, len(pixels), SWEEP_IMAGES):
-            values = [each.to(self.device, self.dtype) for each in pixels[start : start + SWEEP_IMAGES]]
+            values = [each.to(self.dtype).to(self.device) for each in pixels[start : start + SWEEP_IMAGES]]
             own_grids = [grid[None].to(self.device) for grid in grids[start : start + SWEEP_IMAGES]]
             for stage in self.stages:
                 with self._loaded(stage.module) as module:
@@ -92,15 +94,21 @@ class StreamedTower:
     @contextmanager
     def _loaded(self, name: str) -> Iterator[nn.Module]:
         module = self.modules[name].eval()
+        if name not in self._present:
+            self._fetch(name, module)
+        yield module
+        if self.stays:
+            self._present.add(name)
+        else:
+            for parameter in module.parameters():
+                parameter.data = parameter.new_empty(0)
+
+    def _fetch(self, name: str, module: nn.Module) -> None:
         for key, _ in list(module.named_parameters()):
             owner, _, attribute = key.rpartition(".")
-            values = _viewed(self.weights, f"{name}.{key}").to(self.device, self.dtype)
+            values = _viewed(self.weights, f"{name}.{key}").to(self.dtype).to(self.device)
             setattr(module.get_submodule(owner), attribute, nn.Parameter(values, requires_grad=False))
-        for buffer in module.buffers():
-            buffer.data = buffer.to(self.device)
-        yield module
-        for parameter in module.parameters():
-            parameter.data = parameter.new_empty(0)
+        module.to(self.device)
 
 
 def _viewed(weights: ModelWeights, name: str) -> torch.Tensor:

@@ -95,6 +95,7 @@ def with_own_code(family: Family, folder: Path, auto_map: dict[str, str]) -> Fam
         load_codec=load_codec,
         construct=construct,
         own_logits=logits,
+        keeps_past=lambda _model: False,
         enable_packing=lambda _config, _max_length: False,
         tower_stages=lambda _config: (),
         verified=True,

@@ -67,12 +67,6 @@ class Pretrained:
         layers = self.config.get_text_config().num_hidden_layers if self.family.has_prediction_layers else None
         return ModelWeights(stored, skeleton, layers)
 
-    def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-        """The whole model on one device, for inference."""
-        model = self.construct(dtype)
-        load_values(model, [self.weights(self.skeleton())], dtype, device)
-        return model.eval()
-
 
 def plain_name(name: str) -> str:
     """A tensor's name without what peft adds in memory: as in the base's files, or in an adapter's."""
@@ -109,10 +103,12 @@ def load_values(
                 fill(pending.pop(name), partial(source.read, name), dtype, device)
     if pending:
         raise RuntimeError(f"no values for {', '.join(pending)}")
-    for name, buffer in model.named_buffers():
-        name = plain_name(name)
-        stored = next((read_whole(source, name) for source in sources if name in source.specs), buffer)
-        buffer.data = stored.to(device, buffer.dtype)
+    for name, buffer in list(model.named_buffers()):
+        owner, _, attribute = name.rpartition(".")
+        stored = next(
+            (read_whole(source, plain) for source in sources if (plain := plain_name(name)) in source.specs), buffer
+        )
+        setattr(model.get_submodule(owner), attribute, stored.to(buffer.dtype).to(device))
     # Older code keeps tensors, such as a mask, in plain attributes.
     for attributes in map(vars, model.modules()):
         attributes.update({name: value.to(device) for name, value in attributes.items() if type(value) is torch.Tensor})

@@ -18,7 +18,7 @@ def find_family(folder: Path, section: ModelSection) -> Family:
     config = read_json(folder / "config.json")
     runs_own_code = section.trust_remote_code and bool(config.get("auto_map"))
     if reason := refusal(config, runs_own_code=runs_own_code):
-        raise UserError(f"{section.path} cannot be trained: {reason}")
+        raise UserError(f"{section.path} is not supported: {reason}")
     model_type = config.get("model_type")
     fitting = [family.name for family in LEGACY_FAMILIES]
     if model_type != "chatglm":

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 import torch
-from peft import LoraConfig, inject_adapter_in_model
+from peft import LoraConfig, import_utils, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers import PreTrainedModel
@@ -18,6 +18,7 @@ from finetune.models.experts import expert_parameters
 from finetune.models.family import Family
 from finetune.models.pretrained import plain_name
 from finetune.models.targets import adaptable, choose_targets, describe_targets, modules_holding
+from finetune.runtime.imports import hidden
 from finetune.runtime.zero.slices import full_shape
 from finetune.storage.tensors import TensorSource, read_whole
 
@@ -35,12 +36,7 @@ class Tuning:
     def apply(self, model: PreTrainedModel) -> dict[str, nn.Parameter]:
         """Add the LoRA layers and freeze the rest. Returns the trained parameters by their plain names."""
         if self.adapter_config:
-            # peft would train a copy of each of `modules_to_save` beside the original. We train the original.
-            try:
-                with no_init_weights():
-                    inject_adapter_in_model(LoraConfig(**self.adapter_config | {"modules_to_save": None}), model)
-            except ValueError as error:
-                raise UserError(f"lora.targets: peft cannot adapt these layers, so name others. {error}") from error
+            _inject(self.adapter_config, model)
         for router in map(model.get_submodule, self.frozen_routers):
             # The engine has one precision, and a rounded router picks other experts. As a buffer it stays in fp32.
             if not isinstance(router, LoraLayer):
@@ -78,6 +74,40 @@ class Tuning:
                     )
 
 
+def _inject(config: dict[str, Any], model: PreTrainedModel) -> None:
+    try:
+        # peft would import bitsandbytes only to see that no layer is one of its own.
+        with no_init_weights(), hidden("bitsandbytes"):
+            # It would train a copy of each of `modules_to_save` beside the original. We train the original.
+            inject_adapter_in_model(LoraConfig(**config | {"modules_to_save": None}), model)
+    except ValueError as error:
+        raise UserError(f"lora.targets: peft cannot adapt these layers, so name others. {error}") from error
+    finally:
+        import_utils.is_bnb_available.cache_clear()
+        import_utils.is_bnb_4bit_available.cache_clear()
+
+
+def tuning_of(saved: SavedAdapter | None, family: Family, skeleton: PreTrainedModel) -> Tuning:
+    """What a run trained to make `saved`. Inference arranges the model as that run did."""
+    if not saved:
+        return Tuning(frozenset(), None, None, [], _routers(family, skeleton))
+    _check_saved(saved, skeleton, linears := adaptable(skeleton), family)
+    full = {name for name, _ in skeleton.named_parameters() if name in saved.specs}
+    names = skeleton.state_dict(keep_vars=True)
+    if saved.saved_modules and (
+        tied := [n for n in names.keys() - saved.specs if any(names[n] is names[f] for f in full)]
+    ):
+        _refuse_misfits(saved, [f"{tied[0]} is tied to a weight that it replaces alone"] * saved.is_peft_folder)
+    targets = [name for name in saved.targets if name in linears]
+    config = _adapter_config(skeleton, saved.shape, targets, saved.parameters, full, 0.0) if saved.targets else None
+    routers = [name for name in _routers(family, skeleton) if f"{name}.weight" not in full]
+    return Tuning(frozenset(full), config, saved, [], routers)
+
+
+def _routers(family: Family, skeleton: PreTrainedModel) -> list[str]:
+    return [name for name, _ in skeleton.named_modules() if name.endswith(".gate") and family.part_of(name) == "router"]
+
+
 def plan_tuning(recipe: Recipe, family: Family, skeleton: PreTrainedModel, saved: SavedAdapter | None) -> Tuning:
     """`saved` is the adapter to continue."""
     parameters = [name for name, _ in skeleton.named_parameters() if family.is_trainable(name)]
@@ -88,10 +118,7 @@ def plan_tuning(recipe: Recipe, family: Family, skeleton: PreTrainedModel, saved
         raise UserError("Every part of this model is frozen. Set tune.language to lora or full.")
     lora_parts = [part for part, mode in modes.items() if mode == "lora" and part in present]
     full = {name for name in parameters if modes.get(family.part_of(name)) == "full"}
-    routers = [
-        name for name, _ in skeleton.named_modules() if name.endswith(".gate") and family.part_of(name) == "router"
-    ]
-    routers = [] if "router" in modes else routers
+    routers = [] if "router" in modes else _routers(family, skeleton)
     if not lora_parts and not saved:
         return Tuning(frozenset(full), None, None, notes, routers)
 
@@ -120,11 +147,23 @@ def plan_tuning(recipe: Recipe, family: Family, skeleton: PreTrainedModel, saved
             f"tune.{part} is lora, but {source} no layer in that part, whose linear layers are {', '.join(there)}. "
             f"Target one of them, or set tune.{part} to frozen or full."
         )
+    config = _adapter_config(skeleton, shape, targets, fused, full, recipe.lora.dropout)
+    return Tuning(frozenset(full), config, saved, notes, routers)
+
+
+def _adapter_config(
+    skeleton: PreTrainedModel,
+    shape: dict[str, Any],
+    targets: list[str],
+    fused: list[str],
+    full: set[str],
+    dropout: float,
+) -> dict[str, Any]:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         **shape,
-        "lora_dropout": recipe.lora.dropout,
+        "lora_dropout": dropout,
         "target_modules": describe_targets(skeleton, targets) or NO_TARGETS,
         "modules_to_save": modules_holding(skeleton, full) or None,
         "fan_in_fan_out": any(isinstance(skeleton.get_submodule(name), Conv1D) for name in targets),
@@ -132,7 +171,7 @@ def plan_tuning(recipe: Recipe, family: Family, skeleton: PreTrainedModel, saved
     }
     if fused:
         config |= {"target_parameters": fused} | ({} if targets else {"target_modules": []})
-    return Tuning(frozenset(full), config, saved, notes, routers)
+    return config
 
 
 def _expert_targets(recipe: Recipe, skeleton: PreTrainedModel) -> list[str]:

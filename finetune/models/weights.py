@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,6 +44,7 @@ class StoredWeights:
     def dtype(self) -> torch.dtype:
         return max(self.specs.values(), key=lambda spec: spec.numel).dtype
 
+    @cached_property
     def fingerprint(self) -> str:
         """Of the config and the weights, whatever the folder, the sharding or the file format."""
         config = {

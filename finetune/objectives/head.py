@@ -48,18 +48,20 @@ class _TargetLogProbs(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, targets: torch.Tensor, rule: LogitRule, chunk: int, *terms: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, targets: torch.Tensor, rule: LogitRule, chunk: int, *terms: torch.Tensor) -> Any:
         inputs, weights = terms[: len(terms) // 2], terms[len(terms) // 2 :]
         slopes = {index: torch.empty_like(values) for index, values in enumerate(inputs) if values.requires_grad}
         log_probs, peaks, totals = (targets.new_empty(len(targets), 1, dtype=torch.float32) for _ in range(3))
+        hits = targets.new_empty(len(targets), 1, dtype=torch.bool)
         size = max(chunk // len(weights[0]), 1)
         for rows in _pieces(len(targets), size):
             product = _product([values[rows] for values in inputs], weights)
-            by_token = (product, targets[rows], log_probs[rows], peaks[rows], totals[rows])
+            by_token = (product, targets[rows], log_probs[rows], peaks[rows], totals[rows], hits[rows])
             pieces = (each.split(-(-size // WIDE_PIECES)) for each in by_token)
-            for piece, target, log_prob, peak, total in zip(*pieces, strict=True):
+            for piece, target, log_prob, peak, total, hit in zip(*pieces, strict=True):
                 logits, slope = rule.logits(piece)
                 chosen = logits.sub_(peak.copy_(logits.amax(dim=1, keepdim=True))).gather(1, target[:, None])
+                hit.copy_(chosen == 0)
                 log_prob.copy_(chosen - total.copy_(logits.exp_().sum(dim=1, keepdim=True)).log())
                 if slopes:
                     piece.copy_(_by_logit(logits, total, target, slope))
@@ -68,10 +70,11 @@ class _TargetLogProbs(torch.autograd.Function):
             del product, by_token, piece, logits
         ctx.rule, ctx.chunk, ctx.slopes = rule, chunk, slopes
         ctx.save_for_backward(targets, peaks, totals, *terms)
-        return log_probs[:, 0]
+        ctx.mark_non_differentiable(hits)
+        return log_probs[:, 0], hits
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, upstream: torch.Tensor, _hits: None) -> tuple[torch.Tensor | None, ...]:
         targets, peaks, totals, *terms = ctx.saved_tensors
         count = len(terms) // 2
         inputs, weights = terms[:count], terms[count:]
@@ -123,7 +126,8 @@ class ChunkedHead(nn.Module):
             self.lora_scale = head.scaling["default"]
             self.lora_dropout = getattr(head.lora_dropout["default"], "p", 0.0)
 
-    def forward(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, targets: torch.Tensor | None, *, with_hits: bool = False) -> torch.Tensor:
+        """Without targets, the logits. `with_hits` adds a row that is 1 where the target is the likeliest token."""
         inputs, weights = [hidden], [self.weight]
         if self.bias is not None:
             inputs.append(hidden.new_ones(len(hidden), 1))
@@ -132,4 +136,7 @@ class ChunkedHead(nn.Module):
             dropped = nn.functional.dropout(hidden, self.lora_dropout, self.training)
             inputs.append(nn.functional.linear(dropped, self.lora_a) * self.lora_scale)
             weights.append(self.lora_b)
-        return _TargetLogProbs.apply(targets, self.rule, self.chunk, *inputs, *weights)
+        if targets is None:
+            return self.rule.logits(_product(inputs, weights))[0]
+        log_probs, hits = _TargetLogProbs.apply(targets, self.rule, self.chunk, *inputs, *weights)
+        return torch.stack((log_probs, hits[:, 0].float())) if with_hits else log_probs

@@ -1,13 +1,26 @@
 """The module that the engine runs: a packed batch in, the log-probability of each supervised token out."""
 
+from collections.abc import Callable, Sequence
+from typing import Literal
+
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from finetune.data.batches import Batch
+from finetune.chat.messages import Tokens
+from finetune.data.batches import Batch, collate
+from finetune.errors import UserError
 from finetune.models.family import Family
 from finetune.models.fused import OnlyWhereRead
+from finetune.models.pretrained import Pretrained
 from finetune.objectives.head import ChunkedHead, LogitRule
+
+Wanted = Literal["log_probs", "with_hits", "logits", "unassisted"]
+"""`with_hits` adds a row that is 1 where the target is the likeliest token. `logits` are of the places that predict.
+`unassisted` are the log-probabilities from the model's own forward pass and attention, a sequence at a time."""
+Score = Callable[[Batch, Wanted], torch.Tensor]
+"""Takes a batch on the host through a `Scorer`, wherever that is."""
+_PROBE_TOKENS = 8
 
 
 class Scorer(nn.Module):
@@ -18,15 +31,15 @@ class Scorer(nn.Module):
         if not self._own_logits:
             self.head = ChunkedHead(model.get_output_embeddings(), LogitRule.of(model.config))
 
-    def forward(self, *, batch: Batch, unassisted: bool = False) -> torch.Tensor:
-        """With `unassisted`, the model's own forward pass and attention score the sequences one at a time."""
+    def forward(self, *, batch: Batch, wanted: Wanted = "log_probs") -> torch.Tensor:
         if self._own_logits:
-            return _of_targets(self._own_logits(self.model, batch), batch)
-        if unassisted:
-            return self._unassisted(batch)
+            return _from_logits(self._own_logits(self.model, batch), batch, wanted)
+        if wanted == "unassisted":
+            return _from_logits(self._unassisted(batch), batch, wanted)
         if self._last_mlp:
             self._last_mlp.places = batch.predicting
-        return self.head(self._hidden_states(self.model, batch)[batch.predicting], batch.targets)
+        hidden = self._hidden_states(self.model, batch)[batch.predicting]
+        return self.head(hidden, None if wanted == "logits" else batch.targets, with_hits=wanted == "with_hits")
 
     def _unassisted(self, batch: Batch) -> torch.Tensor:
         config = self.model.config
@@ -36,8 +49,27 @@ class Scorer(nn.Module):
             logits = [self.model(ids[None], use_cache=False).logits[0] for ids in batch.input_ids.split(batch.lengths)]
         finally:
             config._attn_implementation = ours
-        return _of_targets(torch.cat(logits), batch)
+        return torch.cat(logits)
 
 
-def _of_targets(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-    return logits[batch.predicting].float().log_softmax(1).gather(1, batch.targets[:, None])[:, 0]
+def _from_logits(logits: torch.Tensor, batch: Batch, wanted: Wanted) -> torch.Tensor:
+    logits = logits[batch.predicting].float()
+    if wanted == "logits":
+        return logits
+    log_probs = logits.log_softmax(1).gather(1, batch.targets[:, None])[:, 0]
+    return torch.stack((log_probs, (logits.argmax(1) == batch.targets).float())) if wanted == "with_hits" else log_probs
+
+
+def check_against_own_forward(
+    score: Score, pretrained: Pretrained, ids: Sequence[int], *, packs: bool, is_fp32: bool
+) -> None:
+    """Our packing and our head stand in for parts of the model's forward pass. Make sure that they left nothing out."""
+    ids = list(ids[-_PROBE_TOKENS:])
+    batch = collate([Tokens(ids, ids), Tokens(ids[::-1], ids[::-1])][: 1 + packs], None)
+    ours, theirs = score(batch, "log_probs"), score(batch, "unassisted")
+    if (gap := ((ours - theirs).abs().mean() / theirs.abs().mean().clamp(min=1)).item()) > (1e-3 if is_fp32 else 0.02):
+        advice = "Try data.packing=false; if this stays, the" if packs else "The"
+        raise UserError(
+            f"{pretrained.path}: our forward pass differs from this {pretrained.config.model_type} model's own by "
+            f"{gap:.1%}, so the results would be wrong. {advice} architecture is not supported."
+        )

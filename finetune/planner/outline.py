@@ -66,6 +66,7 @@ def outline_run(recipe: Recipe, zero: ZeroFile, saved: SavedAdapter | None, prog
     fingerprint = codec_fingerprint(recipe.model, pretrained.folder)
     data = prepare(recipe.data, recipe.train.seed, fingerprint, lambda: pretrained.codec, progress)
     _check_data(recipe, base, data)
+    longest = data.max_length + recipe.train.eval_max_new_tokens * recipe.train.eval_generate
     return Outline(
         recipe=recipe,
         zero=zero,
@@ -79,7 +80,7 @@ def outline_run(recipe: Recipe, zero: ZeroFile, saved: SavedAdapter | None, prog
         first_values=first_values,
         data=data,
         order=Order(len(data.train), recipe.train.batch_size, recipe.train.seed),
-        packs=recipe.data.packing and pretrained.family.enable_packing(pretrained.config, data.max_length),
+        packs=recipe.data.packing and pretrained.family.enable_packing(pretrained.config, longest),
     )
 
 

@@ -17,7 +17,7 @@ import psutil
 from packaging.requirements import Requirement
 
 from finetune import __version__
-from finetune.runtime.hardware import GIB, gib, host_memory
+from finetune.runtime.hardware import GIB, gib, host_memory, usable_cores
 
 _IMPORTED = ("torch", "deepspeed", "transformers", "peft", "datasets")
 _SLOWER_ADAM = "Until then the offloaded optimizer is torch's, which is slower."
@@ -58,7 +58,7 @@ def _libraries() -> Iterator[Finding]:
     except PackageNotFoundError:
         # A clone that was never installed.
         wanted = [Requirement(name) for name in _IMPORTED]
-    for requirement in (each for each in wanted if not each.marker):
+    for requirement in (each for each in wanted if not each.marker or each.marker.evaluate({"extra": ""})):
         name, fix = requirement.name, f"Run: pip install '{requirement}'"
         try:
             found = version(name)
@@ -82,7 +82,7 @@ def _devices(torch: Any) -> Iterator[Finding]:
         if _output("nvidia-smi", "-L"):
             built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
             fix = f"torch is built for {built}. Check CUDA_VISIBLE_DEVICES, or install a build for nvidia-smi's CUDA."
-        yield Finding("devices", f"no GPU that torch can use, {len(psutil.Process().cpu_affinity())} CPU cores", fix)
+        yield Finding("devices", f"no GPU that torch can use, {usable_cores()} CPU cores", fix)
         is_fast = torch.ops.mkldnn._is_mkldnn_bf16_supported() if torch.backends.mkldnn.is_available() else False
         yield Finding("bf16", "works on this CPU" if is_fast else "is slow on this CPU, where auto takes fp32")
         yield Finding("CUDA", "not needed without a GPU")

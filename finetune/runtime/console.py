@@ -3,6 +3,8 @@
 import io
 import os
 import re
+import shlex
+import shutil
 import sys
 import threading
 import time
@@ -16,6 +18,8 @@ from rich.console import Console
 from finetune.errors import UserError
 
 _PATIENCE_SECONDS = 8
+# As the user has it: a rank adds to its own.
+_SHELL_PATH = os.environ.get("PATH", "")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -109,6 +113,18 @@ def _flush() -> None:
         except OSError:
             # A full disk under the log must not hide the error that explains it.
             continue
+
+
+def own_command(*arguments: str) -> str:
+    """A `finetune` command that works as it is typed, also in an environment that is not activated."""
+    script = Path(sys.executable).with_name("finetune")
+    if not script.exists():
+        return shlex.join([sys.executable, "-m", "finetune", *arguments])
+    if shutil.which("finetune", path=_SHELL_PATH) == str(script):
+        return shlex.join(["finetune", *arguments])
+    return shlex.join(
+        [str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd() / ".venv") else script), *arguments]
+    )
 
 
 def printable(text: str, *, one_line: bool = False) -> str:

@@ -38,6 +38,11 @@ def visible_gpus() -> int:
     return torch.cuda.device_count()
 
 
+def usable_cores() -> int:
+    """macOS has no affinity."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def host_memory() -> int:
     sizes = [psutil.virtual_memory().total]
     for path in _CONTAINER_LIMITS:

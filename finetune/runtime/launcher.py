@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -49,7 +50,8 @@ def launch(script: Path, arguments: Sequence[str], ranks: int, logs: Path) -> in
             with suppress(OSError):
                 os.write(2, b"\nStopping once the current step is saved. Ctrl-C again stops now, without saving.\n")
 
-    previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS if is_main}
     try:
         for rank, place in enumerate(rank_environments(ranks)):
             command = [sys.executable, "-u", str(script), f"--local_rank={rank}", *arguments]

@@ -11,7 +11,9 @@ DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.fl
 
 
 def has_bf16(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" or (device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0))
 
 
 def choose_precision(
@@ -30,4 +32,4 @@ def choose_precision(
     for precision in preferred:
         if precision in allowed and (precision != "bf16" or bf16_works):
             return precision
-    raise UserError("bf16 was asked for, but this GPU has none. Set model.dtype to fp16 or fp32.")
+    raise UserError("bf16 was asked for, but this device has none. Set model.dtype to fp16 or fp32.")

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from finetune.runtime.hardware import usable_cores
+
 # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, and M_MXFAST, whose small blocks would keep large holes apart.
 _MALLOC_OPTIONS = {-3: 32 << 20, -1: 256 << 20, 1: 0}
 # M_MMAP_MAX and M_TRIM_THRESHOLD.
@@ -20,8 +22,7 @@ def own_rank() -> int:
 
 def share_cores() -> None:
     """Left alone, every rank would start a thread for each core. Call this before torch is imported."""
-    cores = len(psutil.Process().cpu_affinity())
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // int(os.environ.get("LOCAL_SIZE", 1)))))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // int(os.environ.get("LOCAL_SIZE", 1)))))
 
 
 def expect_varying_sizes() -> None:

@@ -79,6 +79,17 @@ def ending_with(peer_ids: Iterable[int]) -> Iterator[None]:
         finished.set()
 
 
+def end_with_parent(parent: int) -> None:
+    """A helper that outlived a killed parent would keep its memory, and its locks on the cache and the run folder."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS / 2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _launchers() -> list[psutil.Process] | None:
     """Our parent and, above DeepSpeed's inner launcher, the `deepspeed` command, which passes no signal on.
 

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from finetune.chat.messages import Tokens
 from finetune.checkpoint.shards import Checkpoint
-from finetune.data.batches import collate
-from finetune.errors import UserError
+from finetune.data.batches import Batch
 from finetune.models.blocks import recompute_in_backward
 from finetune.models.fused import fuse, shorten
+from finetune.models.inputs import Inputs
 from finetune.models.pretrained import first_holding, load_values
 from finetune.models.tuning import adapted_parameters
-from finetune.objectives.scorer import Scorer
+from finetune.objectives.scorer import Scorer, Wanted, check_against_own_forward
 from finetune.planner.plan import Plan
 from finetune.runtime.group import Group
 from finetune.runtime.precision import DTYPES, choose_precision, has_bf16
@@ -31,10 +30,7 @@ from finetune.runtime.zero.engine import Engine, check_config
 from finetune.runtime.zero.optimizer import cpu_adam_builds, make_adamw, require_async_io
 from finetune.runtime.zero.slices import WEIGHT, Range
 from finetune.storage.tensors import TensorSource
-from finetune.training.inputs import Inputs
 from finetune.training.job import Job
-
-_PROBE_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | Non
 
     with linear_restored():
         model = build_partitioned(setup.config, build, reads_weights=bool(job.pretrained.family.own_logits))
-        inputs = Inputs(job, job.outside.take_from(model), dtype, group.device)
+        inputs = Inputs(job.outside, model, job.weights, dtype, group.device, job.recipe.data.feature_cache_gib)
         load_values(model, sources, dtype, group.device, job.weights if setup.plan.maps_weights else None)
         check_materialized(model, partitioned=job.zero.stage == 3)
         _arrange_blocks(model, job, setup.plan)
@@ -84,7 +80,7 @@ def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | Non
             if setup.plan.tactics.keeps_gathered:
                 engine.keep_gathered()
             if not job.pretrained.family.verified:
-                _check_against_own_forward(engine, job, setup, group)
+                _check_forward(engine, job, setup.plan, group)
             yield engine, inputs
 
 
@@ -120,17 +116,10 @@ def _load_optimizer(engine: Engine, sources: Sequence[TensorSource], checkpoint:
     engine.load_scaler_state(checkpoint.manifest.progress.loss_scaler if checkpoint else None)
 
 
-def _check_against_own_forward(engine: Engine, job: Job, setup: Setup, group: Group) -> None:
-    """Our packing and our head stand in for parts of the model's forward pass. Make sure that they left nothing out."""
-    ids = job.data.train.tokens(0).input_ids[-_PROBE_TOKENS:]
-    sequences = [Tokens(ids, ids), Tokens(ids[::-1], ids[::-1])]
-    batch = collate(sequences if job.packs else sequences[:1], None).to(group.device)
+def _check_forward(engine: Engine, job: Job, plan: Plan, group: Group) -> None:
+    def score(batch: Batch, wanted: Wanted) -> torch.Tensor:
+        return engine(batch=batch.to(group.device), wanted=wanted)
+
+    ids, is_fp32 = job.data.train.tokens(0).input_ids, plan.precision == "fp32"
     with engine.evaluating():
-        ours, theirs = engine(batch=batch), engine(batch=batch, unassisted=True)
-    gap = ((ours - theirs).abs().mean() / theirs.abs().mean().clamp(min=1)).item()
-    if any(group.exchange(gap > (1e-3 if setup.plan.precision == "fp32" else 0.02))):
-        advice = "Try data.packing=false; if this stays, the" if job.packs else "The"
-        raise UserError(
-            f"{job.pretrained.path}: our forward pass differs from this {job.pretrained.config.model_type} model's own "
-            f"by {gap:.1%}, so training would go wrong. {advice} architecture is not supported."
-        )
+        group.each(lambda: check_against_own_forward(score, job.pretrained, ids, packs=job.packs, is_fp32=is_fp32))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
-from finetune.checkpoint.manifest import Adapter, Base, Data, Identity
+from finetune.checkpoint.manifest import Adapter, Base, Best, Data, Identity
 from finetune.checkpoint.shards import Checkpoint
 from finetune.config.recipe import portable
 from finetune.config.schema import Recipe
@@ -22,6 +22,10 @@ class Job(Outline):
     weights: ModelWeights
     identity: Identity
 
+    def is_finished(self, step: int, best: Best | None) -> bool:
+        patience = self.recipe.train.patience
+        return step >= self.total_steps or bool(best and patience and best.evaluations_since >= patience)
+
 
 def plan_job(
     recipe: Recipe, zero: ZeroFile, checkpoint: Checkpoint | None = None, progress: Progress | None = None
@@ -34,7 +38,7 @@ def plan_job(
     identity = Identity(
         base=Base(
             path=portable(recipe)["model"]["path"],
-            fingerprint=weights.stored.fingerprint(),
+            fingerprint=weights.stored.fingerprint,
             stored_as={name: stored for name, stored in weights.stored_as.items() if stored != [name]},
             chat_template=read_text(template) if template else None,
         ),

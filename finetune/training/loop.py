@@ -7,24 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from finetune.checkpoint.manifest import Progress, Schedule
+from finetune.checkpoint.manifest import Best, Progress, Schedule
+from finetune.checkpoint.run_folder import RunFolder
 from finetune.checkpoint.store import CheckpointStore
 from finetune.config.recipe import portable
 from finetune.data.corpus import Corpus
 from finetune.data.feed import Feed, StepData
 from finetune.errors import FinetuneError
+from finetune.inference.questions import Questions
+from finetune.models.inputs import Inputs
 from finetune.planner.plan import Plan
 from finetune.runtime.group import Group
 from finetune.runtime.signals import StopRequest
 from finetune.runtime.zero.engine import Engine
 from finetune.storage.durable import explain_write_errors, sync
 from finetune.training import metrics
-from finetune.training.inputs import Inputs
+from finetune.training.evaluation import Evaluator, best_after
 from finetune.training.job import Job
+from finetune.training.plot import draw_curves
 from finetune.training.progress import ProgressDisplay
-from finetune.training.run_folder import RunFolder
 from finetune.training.schedule import learning_rates
-from finetune.training.step import evaluate, train_step
+from finetune.training.step import train_step
 
 MOST_SKIPPED_IN_A_ROW = 3
 
@@ -38,12 +41,14 @@ class Loop:
     group: Group
     run: RunFolder
     store: CheckpointStore
+    questions: Questions | None
     step: int = 0
     updates: int = 0
     skipped_in_a_row: int = 0
+    best: Best | None = None
 
     def train(self, stop: StopRequest, display: ProgressDisplay) -> None:
-        """Run to the last step, or to the end of the one in which any rank is asked to stop."""
+        """Run to the last step, to an early stop, or to the end of the one in which any rank is asked to stop."""
         job, output, last = self.job, self.job.recipe.output, self.job.total_steps
         eval_every = job.recipe.train.eval_every or output.save_every
         rates = learning_rates(job.recipe.train, last)
@@ -53,17 +58,21 @@ class Loop:
             self.step += 1
             line = self._advance(data, rates(self.step), began)
             if job.data.eval and (self.step % eval_every == 0 or self.step == last):
-                eval_feed = self._feed(job.data.eval, training=False)
-                line["eval_loss"] = _finite(evaluate(self.engine, self.group, self.inputs, eval_feed))
+                feed = self._feed(job.data.eval, training=False)
+                line |= Evaluator(job, self.engine, self.inputs, self.group, feed, self.questions)()
+                self.best = best_after(self.best, job, line, self.step)
             line["peak_memory_bytes"], stopping = self.group.maxima([self.group.peak_memory(), stop.requested])
             if self.group.rank == 0:
                 metrics.append(self.run.metrics, line)
             display.show(line)
             self._refuse_divergence()
-            if stopping or self.step % output.save_every == 0 or self.step == last:
+            ends = stopping or job.is_finished(self.step, self.best)
+            if ends or self.step % output.save_every == 0 or (self.best and self.best.step == self.step):
                 self._save(line)
-            if stopping:
+            if ends:
                 return
+            if self.step % output.save_every == 0 and self.group.rank == 0:
+                draw_curves(self.run)
             began = time.perf_counter()
 
     def _feed(self, corpus: Corpus, *, training: bool) -> Feed:
@@ -121,6 +130,7 @@ class Loop:
             precision=self.plan.precision,
             loss_scaler=self.engine.scaler_state(),
             metrics=line,
+            best=self.best,
         )
         if self.group.rank == 0:
             with explain_write_errors(self.run.metrics):

@@ -2,22 +2,26 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from finetune.storage.durable import explain_write_errors, write_text
 
 
+def read(path: Path) -> list[dict[str, Any]]:
+    """Without any line that a kill cut short."""
+    lines = {}
+    for text in path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else ():
+        with suppress(ValueError, KeyError, TypeError):
+            line = json.loads(text)
+            lines[int(line["step"])] = line
+    return list(lines.values())
+
+
 def rewind(path: Path, step: int) -> None:
-    """Drop the lines after `step`, which are about to be run again, and any line that a kill cut short."""
-    kept = {}
-    for line in path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else ():
-        try:
-            if (number := json.loads(line)["step"]) <= step:
-                kept[number] = f"{line}\n"
-        except (ValueError, KeyError, TypeError):
-            continue
-    write_text(path, "".join(kept.values()))
+    """Drop the lines after `step`, which are about to be run again."""
+    write_text(path, [f"{json.dumps(line)}\n" for line in read(path) if line["step"] <= step])
 
 
 def append(path: Path, line: Mapping[str, Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+_ALSO_SHOWN = {"eval_exact_match": "exact", "eval_rouge_l": "ROUGE-L", "eval_stopped": "stopped"}
 _RECENT_STEPS = 20
 _FIRST_STEPS_SHOWN = 10
 _SECONDS_BETWEEN_LINES = 10
@@ -50,6 +51,9 @@ class ProgressDisplay:
         event = "  not finite: skipped" if line.get("skipped") else ""
         if "eval_loss" in line:
             event += f"  eval loss {_number(line['eval_loss'])}"
+        event += "".join(
+            f"  {label} {line[key]:.3f}" for key, label in _ALSO_SHOWN.items() if line.get(key) is not None
+        )
         due = step < self._first + _FIRST_STEPS_SHOWN or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if event or (self._bar.disable and (due or step == self._total)):
             self._console.print(f"step {step}/{self._total}  {status}{event}")

@@ -1,17 +1,13 @@
-"""The mathematics of one optimizer step, and of an evaluation."""
+"""The mathematics of one optimizer step."""
 
 import math
 from dataclasses import dataclass
 
 import torch
 
-from finetune.data.feed import Feed, StepData
+from finetune.data.feed import StepData
 from finetune.runtime.group import Group
 from finetune.runtime.zero.engine import Engine
-from finetune.training.inputs import Inputs
-
-# Evaluation has no steps, so it is planned in pieces of this many conversations for each rank.
-_EVAL_CONVERSATIONS = 32
 
 
 @dataclass(frozen=True)
@@ -36,14 +32,3 @@ def train_step(engine: Engine, group: Group, data: StepData, learning_rate: floa
         # An fp16 overflow lowers the loss scale. Trying again, not skipping, keeps the step's data and the curve.
         if grad_norm is not None or not math.isfinite(outcome.loss) or engine.loss_scale >= scale:
             return outcome
-
-
-def evaluate(engine: Engine, group: Group, inputs: Inputs, feed: Feed) -> float:
-    """The mean loss of a supervised token, with each conversation counted once."""
-    conversations, size = range(len(feed.packer.corpus)), _EVAL_CONVERSATIONS * group.size
-    total = torch.zeros((), dtype=torch.float64, device=group.device)
-    with engine.evaluating():
-        for data in inputs.of(feed, (conversations[start : start + size] for start in conversations[::size])):
-            for batch in data.batches:
-                total -= engine(batch=batch.to(group.device)).double().sum()
-    return group.sum(total) / int(feed.packer.corpus.supervised.sum())

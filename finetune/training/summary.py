@@ -2,6 +2,7 @@
 
 from typing import get_args
 
+from finetune.checkpoint.run_folder import RunFolder
 from finetune.config.schema import Part
 from finetune.data.corpus import Corpus
 from finetune.data.report import notes as data_notes
@@ -10,7 +11,6 @@ from finetune.planner.advice import advise, shortfall
 from finetune.planner.wording import as_rows, memory_text, ranks_text, steps_text
 from finetune.training.assembly import Setup
 from finetune.training.job import Job
-from finetune.training.run_folder import RunFolder
 
 
 def summary(job: Job, setup: Setup) -> str:

@@ -8,7 +8,8 @@ from finetune.chat.messages import Tokens
 from finetune.config.schema import ModelSection, Reading
 from finetune.data.batches import collate
 from finetune.data.rows import read_row
-from finetune.models.pretrained import Pretrained
+from finetune.models.pretrained import Pretrained, load_values
+from finetune.models.quantized import bitsandbytes
 
 
 def open_model(folder, **settings):
@@ -16,7 +17,25 @@ def open_model(folder, **settings):
 
 
 def load_legacy(folder):
-    return open_model(folder).load(torch.float32, torch.device("cpu"))
+    pretrained = open_model(folder)
+    model = pretrained.construct(torch.float32)
+    load_values(model, [pretrained.weights(pretrained.skeleton())], torch.float32, torch.device("cpu"))
+    return model.eval()
+
+
+@torch.no_grad()
+def rounded_to(kind, model):
+    """A plain model whose decoder has the weights that bitsandbytes' own round trip gives."""
+    functional = bitsandbytes().functional
+    for name, layer in model.named_modules():
+        if type(layer) is torch.nn.Linear and ".layers." in name and "vis" not in name and "lora_" not in name:
+            if kind == "int8":
+                layer.weight.copy_(
+                    functional.int8_vectorwise_dequant(*functional.int8_vectorwise_quant(layer.weight)[:2])
+                )
+            elif layer.in_features % 64 == 0:
+                layer.weight.copy_(functional.dequantize_4bit(*functional.quantize_4bit(layer.weight, quant_type=kind)))
+    return model
 
 
 def messages_in(path):

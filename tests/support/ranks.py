@@ -13,8 +13,8 @@ from pathlib import Path
 
 from finetune.runtime.launcher import rank_environments
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.preload"])
 TIMEOUT = 600
 
 
@@ -44,7 +44,7 @@ class Ranks:
     def __init__(self, arguments, count, prepare=None, env=None):
         self._output = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.processes = [
-            _CONTEXT.Process(
+            CONTEXT.Process(
                 target=_rank,
                 args=(list(map(str, arguments)), place | (env or {}), Path.cwd(), self._output.name, prepare),
             )

@@ -68,6 +68,13 @@ def read_row(value: Any, line: int, reading: Reading, find_image: Callable[[Any]
         turns = _read_turns(fields["messages"], reading, unused)
     else:
         turns = _read_pair(fields, reading, unused)
+    if (
+        not reading.needs_reply
+        and turns
+        and turns[-1].role == "assistant"
+        and not (turns[-1].content or turns[-1].calls)
+    ):
+        turns.pop()
     if len(turns) > MESSAGES:
         raise RowError(f"it has {len(turns):,} messages, over the limit of {MESSAGES:,}. Split the row.")
     system, tools = as_text(fields.get("system"), '"system"'), read_tools(fields.get("tools"), '"tools"')
@@ -133,7 +140,7 @@ def _as_round(entry: dict[str, Any], place: str, reading: Reading) -> list[Turn]
 def _read_pair(fields: Fields, reading: Reading, unused: list[str]) -> list[Turn]:
     if is_absent(fields.get("prompt")) and is_absent(fields.get("input")):
         raise _missing("prompt", fields, unused)
-    if is_absent(response := fields.get("response")):
+    if is_absent(response := fields.get("response")) and reading.needs_reply:
         raise _missing("response", fields, unused)
     turns = _read_turns(fields.get("history"), reading, unused, "history entry")
     if _holds_messages(prompt := fields.get("prompt"), reading):

@@ -87,7 +87,7 @@ def names_a_format(names: Iterable[str], reading: Reading, *, or_text: bool = Tr
     return (
         "messages" in fields
         or (or_text and "text" in fields)
-        or ("response" in fields and bool(fields & {"prompt", "input"}))
+        or (("response" in fields or not reading.needs_reply) and bool(fields & {"prompt", "input"}))
     )
 
 

@@ -101,5 +101,6 @@ def _attention(
         for layer in (module.q_proj, module.k_proj, module.v_proj)
     )
     query, key, dropout = rotate(query, turns), rotate(key, turns), module.attention_dropout * module.training
-    mixed = attend_within(query, key, value, inputs["sequence_lengths"], module.scaling, dropout)
+    lengths, pasts = inputs["sequence_lengths"], inputs["sequence_pasts"]
+    mixed = attend_within(query, key, value, lengths, module.scaling, dropout, pasts, module)
     return module.o_proj(mixed.flatten(2)), None

@@ -1,12 +1,14 @@
 """The decoder: pre-norm blocks with grouped-query attention, half-width rotary and a fused SwiGLU."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from finetune.data.past import Past
 from finetune.models.attention import attend_within
 from finetune.models.fused.elementwise import rms_norm, rotate
 from finetune.models.legacy.config import ChatGLMConfig
@@ -52,10 +54,12 @@ class SelfAttention(nn.Module):
         self.query_key_value = nn.Linear(hidden, sum(self.head_counts) * width, bias=bias or config.add_qkv_bias)
         self.dense = nn.Linear(config.num_attention_heads * width, hidden, bias=bias)
 
-    def forward(self, hidden: torch.Tensor, turns: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+    def forward(
+        self, hidden: torch.Tensor, *, turns: torch.Tensor, lengths: Sequence[int], pasts: Sequence[Past]
+    ) -> torch.Tensor:
         heads = self.query_key_value(hidden).unflatten(-1, (sum(self.head_counts), -1))
         query, key, value = rotate(heads, turns, sum(self.head_counts[:2])).split(self.head_counts, dim=2)
-        mixed = attend_within(query, key, value, lengths, dropout=self.dropout if self.training else 0.0)
+        mixed = attend_within(query, key, value, lengths, dropout=self.dropout * self.training, pasts=pasts, layer=self)
         return self.dense(mixed.flatten(2))
 
 
@@ -79,8 +83,8 @@ class GLMBlock(GradientCheckpointingLayer):
         self.mlp = MLP(config)
         self.dropout = nn.Dropout(config.hidden_dropout)
 
-    def forward(self, hidden: torch.Tensor, *, turns: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
-        hidden = hidden + self.dropout(self.self_attention(self.input_layernorm(hidden), turns, lengths))
+    def forward(self, hidden: torch.Tensor, **for_attention: Any) -> torch.Tensor:
+        hidden = hidden + self.dropout(self.self_attention(self.input_layernorm(hidden), **for_attention))
         return hidden + self.dropout(self.mlp(self.post_attention_layernorm(hidden)))
 
 
@@ -90,7 +94,7 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(GLMBlock(config) for _ in range(config.num_layers))
         self.final_layernorm = RMSNorm(config)
 
-    def forward(self, hidden: torch.Tensor, *, turns: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, **for_attention: Any) -> torch.Tensor:
         for layer in self.layers:
-            hidden = layer(hidden, turns=turns, lengths=lengths)
+            hidden = layer(hidden, **for_attention)
         return self.final_layernorm(hidden)

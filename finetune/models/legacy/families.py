@@ -58,7 +58,7 @@ def _chatglm_codec(family: str, folder: Path, config: ChatGLMConfig, section: Mo
     tokenizer = ChatGlmTokenizer(folder)
     chat: ChatFormat
     if family == "chatglm3":
-        chat, stops = RoleFormat(tokenizer, takes_tools=True), _role_stops(folder, config, tokenizer)
+        chat, stops = RoleFormat(tokenizer, names_calls=True), _role_stops(folder, config, tokenizer)
     else:
         stops = stop_ids(folder, config, tokenizer.eos)
         rounds = RoundsFormat(tokenizer, stops[0])

@@ -1,5 +1,6 @@
 """The whole model, as a transformers model that peft can wrap."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 from finetune.data.batches import Batch
+from finetune.data.past import Past
 from finetune.models.legacy.config import ChatGLMConfig
 from finetune.models.legacy.decoder import Decoder, Rotary
 from finetune.models.legacy.vision import Vision
@@ -41,6 +43,7 @@ class ChatGLMModel(nn.Module):
         embedded: torch.Tensor | None = None,
         pixels: torch.Tensor | None = None,
         image_places: torch.Tensor | None = None,
+        pasts: Sequence[Past] = (),
     ) -> torch.Tensor:
         """The last hidden states. `image_places` index the flattened ids, which are already expanded."""
         hidden = self.embedding(input_ids) if embedded is None else embedded
@@ -48,7 +51,7 @@ class ChatGLMModel(nn.Module):
             # A stand-in image takes no place, but stays in the graph, and so gives the tower a gradient of zero.
             vectors = self.vision(pixels).flatten(0, 1)[: len(image_places)]
             hidden = hidden.flatten(0, 1).index_copy(0, image_places, vectors).view_as(hidden)
-        return self.encoder(hidden, turns=self.rotary_pos_emb(positions), lengths=lengths)
+        return self.encoder(hidden, turns=self.rotary_pos_emb(positions), lengths=lengths, pasts=pasts)
 
 
 class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
@@ -61,7 +64,7 @@ class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.transformer = ChatGLMModel(config)
         self.post_init()
-        # There is no key-value cache, so `generate` has to pass the whole sequence each time.
+        # Our KV cache is not transformers', whose `generate` has to pass the whole sequence each time.
         self.generation_config.use_cache = False
 
     def get_input_embeddings(self) -> nn.Module:
@@ -90,4 +93,5 @@ def hidden_states(model: ChatGLMForConditionalGeneration, batch: Batch) -> torch
         embedded=None if batch.embedded is None else batch.embedded[None],
         pixels=batch.pixels,
         image_places=batch.image_places,
+        pasts=batch.pasts,
     )[0]

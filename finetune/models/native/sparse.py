@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 
 from finetune.data.batches import Batch
-from finetune.models.native.text import TEXT, token_arguments
+from finetune.models.native.text import TEXT, run_decoder, token_arguments
 
 
 def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -46,7 +46,7 @@ def _attend_apart(
 
 def _hidden_states(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
     inputs = {"position_ids": batch.positions, "sequence_lengths": batch.lengths}
-    return model.get_decoder()(use_cache=False, **token_arguments(batch), **inputs)[0][0]
+    return run_decoder(model.get_decoder(), batch, **token_arguments(batch), **inputs)
 
 
 SPARSE_ATTENTION = replace(
@@ -60,4 +60,5 @@ SPARSE_ATTENTION = replace(
     # A rank calls its layers once for each of its own sequences.
     gathered_whole=r"\.self_attn$",
     has_prediction_layers=True,
+    generates_together=False,
 )

@@ -1,5 +1,7 @@
 """Decoder-only text models that transformers implements, dense or with experts."""
 
+import inspect
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from finetune.chat.template import TemplateFormat
 from finetune.chat.tokenizers import NativeTokenizer
 from finetune.config.schema import ModelSection
 from finetune.data.batches import Batch
+from finetune.data.past import Past
 from finetune.errors import UserError
 from finetune.models.attention import attend_within
 from finetune.models.family import Family, stop_ids
@@ -85,19 +88,22 @@ def _enable_packing(config: PreTrainedConfig, max_length: int) -> bool:
 
 
 def _packed_attention(
-    _module: nn.Module,
+    module: nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     _mask: None = None,
     *,
     sequence_lengths: list[int],
+    sequence_pasts: Sequence[Past] = (),
     scaling: float | None = None,
     dropout: float = 0.0,
     **_others: Any,
 ) -> tuple[torch.Tensor, None]:
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-    return attend_within(query, key, value, sequence_lengths, scaling, dropout).contiguous(), None
+    return attend_within(
+        query, key, value, sequence_lengths, scaling, dropout, sequence_pasts, module
+    ).contiguous(), None
 
 
 def choose_experts_kernel(config: PreTrainedConfig) -> str | None:
@@ -111,9 +117,22 @@ def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, experts_implementation=kernel)
 
 
-def packing_arguments(config: PreTrainedConfig, batch: Batch) -> dict[str, Any]:
-    is_packed = config._attn_implementation == _PACKED_ATTENTION
-    return {"position_ids": batch.positions, "sequence_lengths": batch.lengths} if is_packed else {}
+def run_decoder(decoder: PreTrainedModel, batch: Batch, **inputs: Any) -> torch.Tensor:
+    """With transformers' own attention, a batch is one sequence, and its past is transformers' own cache."""
+    if decoder.config._attn_implementation == _PACKED_ATTENTION:
+        packing = {"position_ids": batch.positions, "sequence_lengths": batch.lengths, "sequence_pasts": batch.pasts}
+        return decoder(use_cache=False, **packing | inputs)[0][0]
+    if not batch.pasts:
+        return decoder(use_cache=False, **inputs)[0][0]
+    (past,), name = batch.pasts, _cache_argument(decoder)
+    output = decoder(use_cache=True, **inputs, **{name: past.native})
+    past.native = output[name]
+    return output[0][0]
+
+
+def _cache_argument(decoder: PreTrainedModel) -> str:
+    parameters = inspect.signature(decoder.forward).parameters
+    return next((name for name in ("cache", "past_key_values", "cache_params") if name in parameters), "")
 
 
 def token_arguments(batch: Batch) -> dict[str, Any]:
@@ -121,10 +140,16 @@ def token_arguments(batch: Batch) -> dict[str, Any]:
 
 
 def _hidden_states(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
-    inputs = token_arguments(batch) | packing_arguments(model.config, batch)
-    return model.get_decoder()(use_cache=False, **inputs)[0][0]
+    return run_decoder(model.get_decoder(), batch, **token_arguments(batch))
 
 
 TEXT = Family(
-    "glm", _load_config, _load_codec, _construct, _hidden_states, _enable_packing, parts={r"\.mlp\.gate\.": "router"}
+    "glm",
+    _load_config,
+    _load_codec,
+    _construct,
+    _hidden_states,
+    _enable_packing,
+    parts={r"\.mlp\.gate\.": "router"},
+    keeps_past=lambda model: bool(_cache_argument(model.get_decoder())),
 )

@@ -14,7 +14,7 @@ from finetune.config.schema import ModelSection
 from finetune.data.batches import Batch
 from finetune.errors import UserError
 from finetune.models.family import Stage
-from finetune.models.native.text import TEXT, choose_experts_kernel, packing_arguments, read_config
+from finetune.models.native.text import TEXT, choose_experts_kernel, read_config, run_decoder
 from finetune.storage.text import read_json
 
 _ROTARY_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
@@ -79,8 +79,7 @@ def _hidden_states(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
         vectors = _see(model.model.visual, batch.pixels, batch.image_grids)
         # A stand-in image takes no place, but stays in the graph, and so gives the tower a gradient of zero.
         hidden = hidden.index_copy(0, batch.image_places, vectors[: len(batch.image_places)])
-    inputs = packing_arguments(decoder.config, batch) | {"position_ids": batch.positions[:, None]}
-    return decoder(inputs_embeds=hidden[None], use_cache=False, **inputs)[0][0]
+    return run_decoder(decoder, batch, inputs_embeds=hidden[None], position_ids=batch.positions[:, None])
 
 
 VISION = replace(

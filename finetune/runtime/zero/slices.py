@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from finetune.storage.tensors import scratch
 
@@ -51,7 +52,7 @@ def fill(parameter: Any, read: Reader, dtype: torch.dtype, device: torch.device)
     """Give a parameter its values, asking `read` only for this rank's range."""
     start, stop = own_range(parameter)
     if not _is_partitioned(parameter):
-        parameter.data = torch.empty(parameter.shape, dtype=dtype, device=device)
+        _replace(parameter, torch.empty(parameter.shape, dtype=dtype, device=device))
         _read_into(parameter.data.view(-1), read, start, stop)
     elif parameter.new_slice:
         own = parameter.new_slice(_slice_size(parameter))
@@ -79,7 +80,14 @@ def lend(parameter: Any, view: Reader) -> bool:
 def _read_into(values: torch.Tensor, read: Reader, start: int, stop: int) -> None:
     for begin in range(start, stop, _READ_ELEMENTS):
         end = min(begin + _READ_ELEMENTS, stop)
-        values[begin - start : end - start] = read(begin, end)
+        piece = read(begin, end)
+        # Cast on the host: the device may not have the stored dtype at all.
+        values[begin - start : end - start] = piece if values.is_cpu else piece.to(values.dtype)
+
+
+def _replace(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """In place, so that ties hold. Assigning to `data` cannot move a tensor to every kind of device."""
+    torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad))
 
 
 def _adopt(parameter: Any, own: torch.Tensor) -> None:

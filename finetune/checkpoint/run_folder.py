@@ -1,7 +1,5 @@
 """The run folder: whose it is, and where things go in it."""
 
-import errno
-import fcntl
 import json
 import os
 import socket
@@ -12,11 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from finetune.errors import UserError
-from finetune.storage.durable import explain_write_errors, write_text
+from finetune.storage.durable import explain_write_errors, try_lock, write_text
 from finetune.storage.text import read_json
 
 FORMAT_VERSION = 1
-_WRITTEN = ("run.json", "recipe.yaml", "metrics.jsonl", "skipped.jsonl", "checkpoints", "adapter", "model", "offload")
+_WRITTEN = (
+    "run.json",
+    "recipe.yaml",
+    "metrics.jsonl",
+    "skipped.jsonl",
+    "checkpoints",
+    "adapter",
+    "model",
+    "offload",
+    "curves.png",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,9 @@ class RunState:
     """Once this is set, a run without a checkpoint has lost them, and must not quietly start again."""
     result_of: str | None
     """A checksum of the manifest from which `adapter/` or `model/` was made."""
+    finished_at: int | None
+    """The step that the run had reached when it made that result."""
+    base_fingerprint: str | None
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,14 @@ class RunFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.yaml"
+
+    @property
+    def plot(self) -> Path:
+        return self.path / "curves.png"
 
     @property
     def logs(self) -> Path:
@@ -54,9 +73,22 @@ class RunFolder:
     def result(self, *, is_adapter: bool) -> Path:
         return self.path / ("adapter" if is_adapter else "model")
 
+    @property
+    def is_run(self) -> bool:
+        """A copy that kept only the checkpoints is still a run."""
+        return "format_version" in self._stored() or any(self.checkpoints.glob("step-*/rank-*.safetensors"))
+
+    def current_result(self) -> Path | None:
+        """None while the run has not finished, or has trained on since."""
+        finished = self.state().finished_at
+        steps = (folder.name.removeprefix("step-") for folder in self.checkpoints.glob("step-*"))
+        if not self.is_run or any(step.isdecimal() and int(step) > (finished or 0) for step in steps):
+            return None
+        return next(filter(Path.is_dir, (self.result(is_adapter=each) for each in (True, False))), None)
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder for this launch. The kernel lets go when the process ends, however it ends."""
+        """Hold the folder for this launch."""
         self._refuse_foreign()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -66,17 +98,11 @@ class RunFolder:
                 f"output.dir: cannot write to {self.path}: {error.strerror}. Name another folder."
             ) from error
         with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
+            if not try_lock(lock):
                 raise UserError(
                     f"{self.path} is in use by another launch ({self.lock.read_text().strip()}). "
                     "Wait for it, stop it, or set output.dir to another folder."
-                ) from error
-            except OSError as error:
-                # Some cluster file systems are mounted without locks. The run goes on unguarded there.
-                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
-                    raise
+                )
             with explain_write_errors(self.lock):
                 lock.truncate(0)
                 os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n".encode())
@@ -86,7 +112,7 @@ class RunFolder:
 
     def write_recipe(self, text: str) -> None:
         note = "# From here, this recipe continues the run in this folder. For a new run, add output.dir=... after it."
-        write_text(self.path / "recipe.yaml", f"{note}\n{text}")
+        write_text(self.recipe, f"{note}\n{text}")
 
     def write_skipped(self, lines: Iterable[str] | None) -> None:
         if lines is None:
@@ -96,7 +122,9 @@ class RunFolder:
 
     def state(self) -> RunState:
         stored = self._stored()
-        return RunState(stored.get("has_saved", False), stored.get("result_of"))
+        return RunState(
+            stored.get("has_saved", False), *map(stored.get, ("result_of", "finished_at", "base_fingerprint"))
+        )
 
     def record(self, **changes: Any) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(replace(self.state(), **changes))}
@@ -113,9 +141,7 @@ class RunFolder:
         version = self._stored().get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{self.path} has run folder format {version}, from a later release. Upgrade glm-finetune.")
-        # A copy that kept only the checkpoints is still a run.
-        is_run = version is not None or any(self.checkpoints.glob("step-*/rank-*.safetensors"))
-        if not is_run and (taken := [name for name in _WRITTEN if (self.path / name).exists()]):
+        if not self.is_run and (taken := [name for name in _WRITTEN if (self.path / name).exists()]):
             raise UserError(
                 f"output.dir: {self.path} is not a run folder, and a run would overwrite its {', '.join(taken)}. "
                 "Name another folder."

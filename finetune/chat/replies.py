@@ -1,0 +1,130 @@
+"""From what a model writes to its text, its reasoning and its tool calls."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from finetune.chat.calls import read_arguments
+from finetune.chat.codec import ChatCodec
+from finetune.chat.messages import Call, Message, Tokens
+
+_NEXT_TURN = "<|assistant|>"
+_STRUCTURE = re.compile(r"</?(think|answer|tool_call|arg_key|arg_value)>|<\|(assistant|(begin|end)_of_box)\|>")
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_ARGUMENT = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+_TOOL_NAME = re.compile(r"[^\W\d][\w.-]*")
+_PROMPT_TAIL = 8
+
+Tools = Sequence[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An assistant's turn, taken apart."""
+
+    content: str
+    reasoning: str = ""
+    tool_calls: list[Call] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, turns: Sequence[Message]) -> "Answer":
+        texts: list[str] = []
+        reasoning, calls = "", []
+        for turn in turns:
+            if turn.metadata:
+                calls.append(_named_call(turn.metadata, turn.content))
+            else:
+                thought, text = _split_reasoning(turn.content)
+                texts, reasoning = [*texts, text], reasoning + (turn.reasoning or thought)
+            calls += turn.calls
+        return cls("\n".join(filter(None, texts)), reasoning, calls)
+
+
+class ReplyReader:
+    def __init__(self, codec: ChatCodec) -> None:
+        self._codec, controls = codec, codec.tokenizer.controls
+        self._tags = {token: spelling for spelling, token in controls.items() if _STRUCTURE.fullmatch(spelling)}
+
+    def text(self, ids: Sequence[int]) -> str:
+        """With the tags that give a reply its structure, and without other control tokens or the stop token."""
+        ids = ids[:-1] if ids and ids[-1] in self._codec.stop_ids else ids
+        runs = groupby(ids, self._tags.__contains__)
+        decode = self._codec.tokenizer.decode
+        return "".join("".join(map(self._tags.__getitem__, run)) if is_tag else decode(run) for is_tag, run in runs)
+
+    def answer(self, prompt: Tokens, ids: Sequence[int], tools: Tools = ()) -> Answer:
+        # GLM-4.7's prompt opens the reasoning.
+        opening = "<think>" * self.text(prompt.input_ids[-_PROMPT_TAIL:]).rstrip().endswith("<think>")
+        reasoning, text = _split_reasoning(opening + self.text(ids))
+        if self._codec.format and self._codec.format.names_calls:
+            awaits_result = bool(ids) and ids[-1] == self._codec.tokenizer.controls.get("<|observation|>")
+            content, calls = _read_named_turns(text.split(_NEXT_TURN), awaits_result)
+        else:
+            content, calls = _read_tagged_calls(text.replace(_NEXT_TURN, "\n"), tools)
+        return Answer(content.strip(), reasoning, calls)
+
+
+def _split_reasoning(text: str) -> tuple[str, str]:
+    thought, tag, rest = text.partition("</think>")
+    if not tag and not text.lstrip().startswith("<think>"):
+        thought, rest = "", text
+    rest = rest.strip()
+    if rest.startswith("<answer>"):
+        rest = rest.removeprefix("<answer>").removesuffix("</answer>")
+    return thought.strip().removeprefix("<think>").strip(), rest.strip()
+
+
+def _read_named_turns(turns: list[str], awaits_result: bool) -> tuple[str, list[Call]]:
+    texts, calls = [], []
+    for number, turn in enumerate(turns, 1):
+        name, newline, body = turn.partition("\n")
+        is_code = awaits_result and number == len(turns)
+        if newline and _TOOL_NAME.fullmatch(name.strip()) and (is_code or read_arguments(body) is not None):
+            calls.append(_named_call(name.strip(), body))
+        else:
+            texts.append(turn.strip())
+    return "\n".join(texts), calls
+
+
+def _named_call(name: str, body: str) -> Call:
+    """ChatGLM3's interpreter and GLM-4's browser take code, not arguments."""
+    arguments = read_arguments(body)
+    return Call(name, {"code": body.strip()} if arguments is None else arguments)
+
+
+def _read_tagged_calls(text: str, tools: Tools) -> tuple[str, list[Call]]:
+    calls = []
+
+    def take(found: re.Match[str]) -> str:
+        if (call := _tagged_call(found[1].strip(), tools)) is None:
+            return found[0]
+        calls.append(call)
+        return ""
+
+    return _TAGGED_CALL.sub(take, text), calls
+
+
+def _tagged_call(body: str, tools: Tools) -> Call | None:
+    if (whole := read_arguments(body)) is not None:
+        name, arguments = whole.get("name"), whole.get("arguments", {})
+        return Call(name, arguments) if isinstance(name, str) and isinstance(arguments, dict) else None
+    if not _TOOL_NAME.fullmatch(name := _ARGUMENT.sub("", body).strip()):
+        return None
+    return Call(name, {key.strip(): _value(text, name, key.strip(), tools) for key, text in _ARGUMENT.findall(body)})
+
+
+def _value(text: str, tool: str, key: str, tools: Tools) -> Any:
+    """Strings are written raw and all else as JSON, so only the tool's schema tells 42 from "42"."""
+    for function in (each.get("function", each) for each in tools):
+        with suppress(KeyError, TypeError):
+            if function["name"] == tool and "string" in function["parameters"]["properties"][key]["type"]:
+                return text
+    with suppress(ValueError, RecursionError):
+        if not isinstance(value := json.loads(text), str):
+            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+            return value
+    return text

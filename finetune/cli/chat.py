@@ -1,0 +1,139 @@
+"""Chat with a model in the terminal. With piped input, each line is a message."""
+
+import argparse
+import re
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from finetune.cli.failures import report
+from finetune.cli.models import Request, add_model_arguments, note
+from finetune.config.schema import expand_home
+from finetune.errors import UserError
+from finetune.runtime.console import plain_console, printable
+
+if TYPE_CHECKING:
+    from finetune.inference.dialogue import Dialogue
+    from finetune.inference.model import Model
+
+_HELP = """/image PATH      send an image with your next message
+/system TEXT     set the system prompt, or remove it
+/clear           forget the conversation
+/base, /adapter  go on without the adapter, or with it
+/exit            leave; so does Ctrl-D
+Ctrl-C stops a reply. Alt-Enter begins a new line. Begin a message with // if it should begin with /."""
+_COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", default="", metavar="TEXT", help="the system prompt")
+    add_model_arguments(parser, batched=False)
+    parser.set_defaults(max_new_tokens=4096)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    request = Request(arguments)
+    from finetune.inference.dialogue import Dialogue, system_turn
+
+    system = system_turn(arguments.system, request.blueprint.pretrained.codec)
+    is_terminal, status = sys.stdin.isatty(), 0
+    with request.load() as model:
+        dialogue = Dialogue(model, request.sampling, system)
+        if is_terminal:
+            note("Ready. /help lists the commands.")
+        for line in _typed(model) if is_terminal else _piped():
+            try:
+                if not (command := _COMMAND.fullmatch(line.strip())):
+                    _reply(dialogue, line[1:] if line.startswith("//") else line)
+                elif command[1] in ("exit", "quit"):
+                    break
+                else:
+                    _obey(command[1], command[2] or "", dialogue, model)
+            except UserError as error:
+                status = report(error)
+                # What follows in a script may count on this line.
+                if not is_terminal:
+                    break
+    return 0 if is_terminal else status
+
+
+def _typed(model: "Model") -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys, screen = KeyBindings(), create_output(always_prefer_tty=True)
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    # Only a menu below the line needs the cursor's position, and not every terminal tells it.
+    vars(screen)["enable_cpr"] = False
+    session: PromptSession[str] = PromptSession(key_bindings=keys, output=screen)
+    with suppress(EOFError):
+        while True:
+            with suppress(KeyboardInterrupt):
+                if (line := session.prompt("base> " if model.is_base else "> ")).strip():
+                    yield line
+
+
+def _piped() -> Iterator[str]:
+    for number, content in enumerate(sys.stdin.buffer, 1):
+        try:
+            line = content.decode("utf-8-sig").rstrip("\r\n")
+        except UnicodeError as error:
+            raise UserError(f"Line {number} of the input is not UTF-8. Convert it, with iconv for example.") from error
+        if line.strip():
+            yield line
+
+
+def _reply(dialogue: "Dialogue", text: str) -> None:
+    # An exception in the middle of a pass would leave the other ranks behind, so Ctrl-C waits for the pass to end.
+    interrupted, console = threading.Event(), plain_console(sys.stdout)
+    previous = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    try:
+        for piece in dialogue.ask(text, interrupted.is_set):
+            console.file.write(printable(piece) if console.is_terminal else piece)
+            console.file.flush()
+        print(flush=True)
+        for remark in [*dialogue.remarks, *["Stopped."] * interrupted.is_set()]:
+            note(remark)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _obey(command: str, rest: str, dialogue: "Dialogue", model: "Model") -> None:
+    from finetune.inference.dialogue import system_turn
+
+    if command == "image":
+        dialogue.attach(_path(rest))
+        note("The image goes with your next message.")
+    elif command == "system":
+        dialogue.system = system_turn(rest, model.codec)
+        note("The system prompt is set." if rest else "There is no system prompt now.")
+    elif command == "clear":
+        dialogue.clear()
+        note("The conversation is forgotten.")
+    elif command in ("base", "adapter"):
+        if not model.has_adapter:
+            raise UserError("This model has no adapter to switch.")
+        model.use_base(command == "base")
+        note(f"The {command} replies now.")
+    elif command == "help":
+        note(_HELP)
+    else:
+        raise UserError(f"There is no command /{command}.\n{_HELP}")
+
+
+def _path(text: str) -> Path:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    spellings = [text]
+    with suppress(ValueError):
+        spellings += [" ".join(shlex.split(text))]
+    for path in map(expand_home, spellings):
+        with suppress(OSError, ValueError):
+            if path.is_file():
+                return path
+    raise UserError(f"There is no file {text}. Write /image PATH, and then your question on the next line.")

@@ -1,0 +1,100 @@
+"""What `generate`, `chat` and `eval` share: their flags, and the way from those to a model."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, redirect_stdout
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+from finetune.cli.arguments import positive
+from finetune.config.schema import Source
+from finetune.errors import UserError, counted
+from finetune.inference.sampling import BATCH_SIZE, Sampling
+from finetune.runtime.console import if_slow, plain_console, printable
+
+if TYPE_CHECKING:
+    from finetune.inference.model import Model
+    from finetune.inference.questions import Questions
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, *, batched: bool = True) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--model", required=True, help="a hub id, a model folder, an adapter, a run folder or a checkpoint")
+    add("--adapter", help="an adapter, a run folder or a checkpoint, to put on --model")
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
+    add("--dtype", default="auto", choices=("auto", "bf16", "fp16", "fp32"))
+    add("--quantize", choices=("int8", "nf4"), help="quantize the frozen linear layers as they load")
+    add("--tensor-parallel", type=positive, default=1, metavar="N", help="split the decoder over N devices")
+    add(
+        "overrides", nargs="*", metavar="key.path=value", help="such as model.thinking=false or data.columns.prompt=ask"
+    )
+    add, usual = parser.add_argument_group("generation").add_argument, Sampling()
+    add("--max-new-tokens", type=positive, default=usual.max_new_tokens, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, default=usual.temperature, metavar="T", help="default: 0, which is greedy")
+    add("--top-p", type=float, default=usual.top_p, metavar="P")
+    add("--top-k", type=int, default=usual.top_k, metavar="K")
+    add("--repetition-penalty", type=float, default=usual.repetition_penalty, metavar="R")
+    add("--seed", type=int, default=usual.seed, metavar="N")
+    if batched:
+        add(
+            "--batch-size",
+            type=positive,
+            default=BATCH_SIZE,
+            metavar="N",
+            help="replies at a time (default: %(default)s)",
+        )
+        add("--limit", type=positive, metavar="N", help="read only the first N rows")
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+class Request:
+    """Making one checks the flags, without loading weights."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.sampling = Sampling(**{field.name: getattr(arguments, field.name) for field in fields(Sampling)})
+        self._arguments = arguments
+        with redirect_stdout(sys.stderr):
+            from finetune.inference.origin import find_origin, naming_flags
+            from finetune.inference.placing import place
+            from finetune.inference.shard import Blueprint
+
+            with naming_flags():
+                self.blueprint = Blueprint(find_origin(arguments.model, arguments.adapter, arguments.overrides, note))
+            self.placement = place(
+                self.blueprint, arguments.device, arguments.dtype, arguments.quantize, arguments.tensor_parallel
+            )
+
+    @contextmanager
+    def questions(self, flag: str, path: str, *, to_score: bool) -> Iterator["Questions"]:
+        from finetune.data.sources import list_files
+        from finetune.inference.questions import Questions, read_questions
+
+        data, codec = self.blueprint.origin.data, self.blueprint.pretrained.codec
+        source = Source(path=path or " ", limit=self._arguments.limit)
+        try:
+            files = list_files(source, held_out=True)
+        except UserError as error:
+            raise UserError(f"{flag}: {error}") from error
+        with if_slow(plain_console(sys.stderr), printable(f"Reading {files.name}")):
+            rows = read_questions(files, source, data, codec, to_score=to_score)
+            questions = Questions(rows, skips_bad_rows=data.on_error == "skip")
+        with closing(questions):
+            if not len(questions):
+                raise UserError(f"{flag}: {files.name} holds no rows. Check the path, and how the file was made.")
+            if questions.bad_rows:
+                note(f"{counted(questions.bad_rows, 'bad row')} skipped.")
+            yield questions
+
+    def load(self) -> "Model":
+        from finetune.inference.model import Model
+
+        with redirect_stdout(sys.stderr), if_slow(plain_console(sys.stderr), "Loading the weights."):
+            model = Model(self.blueprint, self.placement)
+        if model.not_quantized:
+            layers = counted(model.not_quantized, "linear layer")
+            note(f"Not quantized, for a width that {self.placement.quantize} cannot take: {layers}.")
+        return model

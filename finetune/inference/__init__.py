@@ -1,0 +1,1 @@
+"""Generating and evaluating, on one device or several. Nothing here imports DeepSpeed."""

@@ -1,0 +1,157 @@
+"""A model that is loaded and ready to reply."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from finetune.chat.messages import RowError
+from finetune.config.schema import Asking
+from finetune.data.batches import Batch
+from finetune.data.cache import cache_folder
+from finetune.data.pictures import Pictures
+from finetune.data.rows import read_row
+from finetune.errors import FinetuneError, UserError
+from finetune.inference.generation import Generator, Reply
+from finetune.inference.questions import Question
+from finetune.inference.sampling import BATCH_SIZE, Sampling
+from finetune.inference.shard import Blueprint, Placement, Shard
+from finetune.inference.workers import Workers
+from finetune.objectives.scorer import Wanted, check_against_own_forward
+from finetune.runtime.hardware import is_out_of_memory
+
+Conversation = str | list[dict[str, Any]] | dict[str, Any]
+"""A question, a list of messages, or a row in any format that training reads."""
+
+
+class Model:
+    """Its public part is `generate`, `has_adapter`, `base` and `close`."""
+
+    def __init__(self, blueprint: Blueprint, placement: Placement) -> None:
+        self.blueprint, self.codec = blueprint, blueprint.pretrained.codec
+        # Fetched and checked before other ranks start.
+        _ = blueprint.weights
+        if placement.device.type == "cuda":
+            torch.cuda.set_device(placement.device)
+        self._workers = Workers(blueprint.origin, placement) if placement.ranks > 1 else None
+        self.is_base = False
+        try:
+            with _advising():
+                self._load(placement)
+        except BaseException:
+            self.close()
+            raise
+
+    def _load(self, placement: Placement) -> None:
+        blueprint = self.blueprint
+        self._shard = shard = Shard(blueprint, placement)
+        self.not_quantized = shard.not_quantized
+        self.decoder_bytes = [shard.decoder_bytes]
+        if self._workers:
+            self.decoder_bytes += self._workers.join(blueprint, placement, shard)
+        if placement.device.type == "cuda":
+            tower = sum(spec.numel for name, spec in blueprint.weights.specs.items() if blueprint.outside.holds(name))
+            shard.inputs.tower.stays = 2 * tower * placement.dtype.itemsize < torch.cuda.mem_get_info()[0]
+        if not blueprint.pretrained.family.verified:
+            ids, is_fp32 = self.codec.tokenizer.encode("Is this the same model?"), placement.dtype == torch.float32
+            check_against_own_forward(self.score, blueprint.pretrained, ids, packs=blueprint.packs, is_fp32=is_fp32)
+
+    def generate(
+        self, conversations: Iterable[Conversation], sampling: Sampling | None = None, *, batch_size: int = BATCH_SIZE
+    ) -> list[Reply]:
+        """A reply to each conversation. Assistant turns at the end of one are left out of its prompt."""
+        if isinstance(conversations, str | dict):
+            raise UserError("generate takes a list of conversations. Put this one into a list.")
+        questions = [self._question(number, each) for number, each in enumerate(conversations)]
+        with self.generator(batch_size) as generator:
+            return [reply for _, reply in generator.replies(questions, sampling or Sampling())]
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether there is a base to compare with."""
+        return self.blueprint.has_adapter
+
+    @contextmanager
+    def base(self) -> Iterator[None]:
+        """Inside the block, the model replies without its adapter."""
+        was_base = self.is_base
+        self.use_base(True)
+        try:
+            yield
+        finally:
+            self.use_base(was_base)
+
+    def close(self) -> None:
+        """Free the weights, and end the other ranks."""
+        if self._workers:
+            self._workers.close()
+        self._workers = None
+        vars(self).pop("_shard", None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_failure: object) -> None:
+        self.close()
+
+    def use_base(self, wanted: bool) -> None:
+        if wanted != self.is_base and self.has_adapter:
+            self._everywhere("switch")
+            self.is_base = wanted
+
+    @contextmanager
+    def generator(self, batch_size: int) -> Iterator[Generator]:
+        if batch_size < 1:
+            raise UserError(f"batch_size is {batch_size}. It should be 1 or more.")
+        family = self.blueprint.pretrained.family
+        slots = batch_size if self.blueprint.packs and family.generates_together else 1
+        yield Generator(self.score, self.codec, slots, family.keeps_past(self.blueprint.skeleton))
+        self._everywhere("forget")
+
+    def score(self, batch: Batch, wanted: Wanted) -> torch.Tensor:
+        with _advising():
+            found = self._everywhere("score", self._open_shard().inputs.ready(batch), wanted)
+        if wanted == "logits" and not found.isfinite().all():
+            raise FinetuneError("The model's output is not finite. fp16 overflows easily: try --dtype bf16 or fp32.")
+        return found
+
+    def _open_shard(self) -> Shard:
+        if not hasattr(self, "_shard"):
+            raise FinetuneError("This model is closed. Load it again.")
+        return self._shard
+
+    def _everywhere(self, method: str, *arguments: Any) -> Any:
+        if self._workers:
+            self._workers.send(method, *arguments)
+        with self._workers.watched() if self._workers else nullcontext():
+            return getattr(self._open_shard(), method)(*arguments)
+
+    def _question(self, number: int, conversation: Conversation) -> Question:
+        reading = Asking(**{key: getattr(self.blueprint.origin.data, key) for key in Asking.model_fields})
+        pictures = Pictures(Path(), reading, cache_folder() / "images")
+        messages: Sequence[Any] | dict[str, Any] = (
+            [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
+        )
+        try:
+            if not (row := read_row(json.dumps(messages, default=os.fspath), 1, reading, pictures.find)):
+                raise RowError("it is empty.")
+            return replace(Question.of(row, self.codec).within(self.codec.context), number=number)
+        except (RowError, TypeError) as error:
+            raise UserError(f"Conversation {number + 1}: {error}") from error
+
+
+@contextmanager
+def _advising() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise FinetuneError(
+            "Out of memory. Try --quantize nf4, --tensor-parallel, or a smaller --batch-size."
+        ) from error

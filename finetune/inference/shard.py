@@ -1,0 +1,107 @@
+"""What one process holds of a model: all of it, or its part under tensor parallelism."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from finetune.config.schema import Quantization
+from finetune.data.batches import Batch, Slots
+from finetune.errors import UserError
+from finetune.inference.origin import Origin
+from finetune.models.adapter import LORA_TENSOR
+from finetune.models.blocks import find_blocks
+from finetune.models.inputs import Inputs
+from finetune.models.outside import Outside
+from finetune.models.pretrained import Pretrained, load_values, plain_name
+from finetune.models.quantized import NF4_BLOCK, QuantizedWeights, frozen_linears, quantize
+from finetune.models.splitting import Splitter, SplitWeights
+from finetune.models.tuning import tuning_of
+from finetune.models.weights import ModelWeights
+from finetune.objectives.scorer import Scorer, Wanted
+from finetune.storage.tensors import TensorSource, read_whole
+
+
+class Blueprint:
+    """All that can be checked without loading weights."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin, self.pretrained = origin, Pretrained.open(origin.model)
+        family, self.skeleton = self.pretrained.family, self.pretrained.skeleton()
+        self.saved = origin.open_tuned()
+        self.has_adapter = bool(self.saved and (self.saved.targets or self.saved.is_peft_folder))
+        self.tuning = tuning_of(self.saved, family, self.skeleton)
+        with torch.device("meta"):
+            trained = self.tuning.apply(adapted := self.pretrained.skeleton())
+        self.tuning.first_values(trained, seed=0)
+        self.outside = Outside.of(family, adapted)
+        context = self.pretrained.codec.context or 2**62
+        self.packs = origin.data.packing and family.enable_packing(self.pretrained.config, context)
+
+    @cached_property
+    def weights(self) -> ModelWeights:
+        """A hub model's are fetched here."""
+        weights = self.pretrained.weights(self.skeleton)
+        if self.origin.base_fingerprint not in (None, weights.stored.fingerprint):
+            raise UserError(
+                f"{self.pretrained.path} is no longer the model that {self.origin.tuned} was trained from: its weights "
+                f"or its config differ. Use --model BASE --adapter {self.origin.tuned}."
+            )
+        return weights
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    quantize: Quantization | None
+    rank: int = 0
+    ranks: int = 1
+
+    def splitter(self, blueprint: Blueprint) -> Splitter:
+        return Splitter(blueprint.pretrained.family, self.rank, self.ranks, NF4_BLOCK if self.quantize == "nf4" else 1)
+
+
+class Shard:
+    def __init__(self, blueprint: Blueprint, placement: Placement) -> None:
+        pretrained, dtype, self.device = blueprint.pretrained, placement.dtype, placement.device
+        self.model = model = pretrained.construct(dtype).eval()
+        blueprint.tuning.apply(model)
+        if not blueprint.has_adapter:
+            # A fully tuned checkpoint is a model like any other, and can be quantized.
+            model.requires_grad_(False)
+        cuts = placement.splitter(blueprint).split(model) if placement.ranks > 1 else {}
+        self._base = SplitWeights(blueprint.weights, cuts)
+        sources: list[TensorSource] = [SplitWeights(blueprint.saved, cuts)] if blueprint.saved else []
+        sources.append(self._base)
+        cache_gib = blueprint.origin.data.feature_cache_gib if placement.rank == 0 else 0
+        self.inputs = Inputs(blueprint.outside, model, blueprint.weights, dtype, self.device, cache_gib)
+        linears = frozen_linears(model, placement.quantize, blueprint.outside.holds) if placement.quantize else {}
+        packings = {name: packing for name, packing in linears.items() if packing.is_possible}
+        self.not_quantized = len(linears) - len(packings)
+        quantize(model, packings, dtype)
+        load_values(model, [QuantizedWeights(sources, packings, dtype), *sources], dtype, self.device)
+        self._scorer, self._slots = Scorer(model, pretrained.family).eval(), Slots()
+        self._set_aside: dict[str, torch.Tensor] = {}
+        blocks = (block for name, block in find_blocks(model).items() if pretrained.family.part_of(name) == "language")
+        self.decoder_bytes = sum(parameter.nbytes for block in blocks for parameter in block.parameters())
+
+    @torch.no_grad()
+    def score(self, batch: Batch, wanted: Wanted) -> torch.Tensor:
+        """`batch` has been through the first rank's `inputs`."""
+        return self._scorer(batch=self._slots.attach(batch).to(self.device), wanted=wanted)
+
+    def forget(self) -> None:
+        self._slots.clear()
+
+    @torch.no_grad()
+    def switch(self) -> None:
+        """From the tuned weights to the base's, or back. A LoRA layer whose B is zero adds nothing."""
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and ".lora_A." not in (name := plain_name(name)):
+                if name in self._set_aside:
+                    parameter.copy_(self._set_aside.pop(name))
+                    continue
+                self._set_aside[name] = parameter.detach().to("cpu", copy=True)
+                base = torch.zeros(()) if LORA_TENSOR.fullmatch(name) else read_whole(self._base, name)
+                parameter.copy_(base.to(parameter.dtype))

@@ -1,0 +1,127 @@
+"""The other ranks of tensor parallelism. The caller is rank 0, and they repeat each of its calls on their own parts."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from finetune.errors import FinetuneError
+from finetune.inference.origin import Origin
+from finetune.inference.shard import Blueprint, Placement, Shard
+from finetune.runtime.signals import end_with_parent, ending_with
+
+CONTEXT: Any = multiprocessing.get_context("spawn")
+_LOST = "A tensor-parallel rank has ended. The kernel does that to a process when the host runs out of memory."
+
+
+class Workers:
+    """They start loading at once, so that the caller can load its own part meanwhile."""
+
+    def __init__(self, origin: Origin, placement: Placement) -> None:
+        if dist.is_initialized():
+            raise FinetuneError("This process is already in a process group. Close the other tensor-parallel model.")
+        self._stack, self._pipes, self._processes = ExitStack(), [], []
+        self._meeting = Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "meeting")
+        threads = torch.get_num_threads()
+        self._stack.callback(torch.set_num_threads, threads)
+        torch.set_num_threads(max(threads // placement.ranks, 1))
+        for rank in range(1, placement.ranks):
+            device = torch.device("cuda", rank) if placement.device.type == "cuda" else placement.device
+            ours, theirs = CONTEXT.Pipe()
+            job = (theirs, origin, replace(placement, rank=rank, device=device), self._meeting, torch.get_num_threads())
+            self._pipes.append(ours)
+            self._processes.append(CONTEXT.Process(target=_serve, args=job, daemon=True))
+            with _ignoring_ctrl_c():
+                self._processes[-1].start()
+            theirs.close()
+
+    def join(self, blueprint: Blueprint, placement: Placement, shard: Shard) -> list[int]:
+        """Returns the bytes that each of them holds of the decoder's blocks."""
+        with self.watched():
+            reports = [pipe.recv() for pipe in self._pipes]
+        for failure in (report for report in reports if isinstance(report, Exception)):
+            raise failure
+        self.send("join")
+        _join(blueprint, placement, shard, self._meeting)
+        self._stack.callback(dist.destroy_process_group)
+        self._stack.enter_context(ending_with(process.pid for process in self._processes))
+        return reports
+
+    def send(self, *call: Any) -> None:
+        # torch teaches multiprocessing's own pickler to put each tensor into shared memory.
+        message = pickle.dumps(call)
+        with self.watched():
+            for pipe in self._pipes:
+                pipe.send_bytes(message)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError, RuntimeError) as error:
+            for process in self._processes:
+                process.join(0.1)
+            if all(process.is_alive() for process in self._processes):
+                raise
+            raise FinetuneError(_LOST) from error
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._stack.close()
+
+
+@contextmanager
+def _ignoring_ctrl_c() -> Iterator[None]:
+    """A child inherits this. Ctrl-C reaches every process of a terminal's job, and only rank 0 should act on it."""
+    with ExitStack() as stack:
+        # Only the main thread may set a handler.
+        with suppress(ValueError):
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+        yield
+
+
+def _join(blueprint: Blueprint, placement: Placement, shard: Shard, meeting: Path) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Partial, Replicate
+    from torch.distributed.tensor.parallel import PrepareModuleOutput, parallelize_module
+
+    backend = "nccl" if placement.device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, meeting.as_uri(), rank=placement.rank, world_size=placement.ranks)
+    mesh = init_device_mesh(placement.device.type, (placement.ranks,))
+    for name in placement.splitter(blueprint).summed(shard.model):
+        summed = PrepareModuleOutput(output_layouts=Partial(), desired_output_layouts=Replicate())
+        parallelize_module(shard.model.get_submodule(name), mesh, summed)
+
+
+def _serve(pipe: Connection, origin: Origin, placement: Placement, meeting: Path, threads: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    end_with_parent(os.getppid())
+    os.dup2(2, 1)
+    torch.set_num_threads(threads)
+    try:
+        if placement.device.type == "cuda":
+            torch.cuda.set_device(placement.device)
+        blueprint = Blueprint(origin)
+        shard = Shard(blueprint, placement)
+    except (FinetuneError, RuntimeError, MemoryError) as error:
+        pipe.send(error)
+        return
+    with suppress(EOFError, BrokenPipeError):
+        pipe.send(shard.decoder_bytes)
+        pipe.recv_bytes()
+        _join(blueprint, placement, shard, meeting)
+        while True:
+            method, *arguments = pickle.loads(pipe.recv_bytes())
+            getattr(shard, method)(*arguments)

@@ -1,0 +1,160 @@
+"""Frozen linear layers in int8 or nf4, quantized by bitsandbytes as their weights are read.
+
+A layer's codes, and then its fp32 scales, lie in one flat parameter that claims the model's own dtype. So ZeRO-3
+partitions, offloads and gathers it like any other weight, and a rank quantizes only the range that it holds.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from finetune.config.schema import Quantization
+from finetune.errors import UserError
+from finetune.models.pretrained import first_holding, plain_name
+from finetune.runtime.imports import hidden
+from finetune.storage.tensors import TensorSource, TensorSpec, scratch
+
+NF4_BLOCK = 64
+_SCALE_BYTES = 4
+_QUANTIZED_AT_ONCE = 1 << 20
+
+
+@cache
+def bitsandbytes() -> Any:
+    """On some processors its import would fetch a kernel from the hub and run it. We use none."""
+    log = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    log.disabled = True
+    try:
+        with hidden("kernels"):
+            import bitsandbytes
+    except ImportError as error:
+        raise UserError(f"Quantizing needs bitsandbytes, which does not import ({error}). Install it.") from error
+    finally:
+        log.disabled = False
+    return bitsandbytes
+
+
+@dataclass(frozen=True)
+class Packing:
+    kind: Quantization
+    rows: int
+    width: int
+
+    @property
+    def is_possible(self) -> bool:
+        """On the CPU, bitsandbytes' nf4 is silently wrong at other widths. The scales after the codes must align."""
+        return self.width % NF4_BLOCK == 0 if self.kind == "nf4" else self.rows * self.width % _SCALE_BYTES == 0
+
+    @property
+    def block(self) -> int:
+        """The weights that share a scale."""
+        return NF4_BLOCK if self.kind == "nf4" else self.width
+
+    @property
+    def code_bytes(self) -> int:
+        return self.rows * self.width // (2 if self.kind == "nf4" else 1)
+
+    @property
+    def nbytes(self) -> int:
+        return self.code_bytes + self.rows * self.width // self.block * _SCALE_BYTES
+
+    def unpack(self, packed: torch.Tensor) -> torch.Tensor:
+        """The matrix, in the dtype that `packed` claims."""
+        codes, scales = self._split(packed)
+        if self.kind == "int8":
+            return codes.view(torch.int8).view(self.rows, -1).to(packed.dtype).mul_((scales / 127)[:, None])
+        return bitsandbytes().functional.dequantize_4bit(codes, self._state(scales, packed.dtype))
+
+    def multiply(self, inputs: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """Without gradients. On a GPU, nf4 has a kernel that never makes the matrix."""
+        if self.kind == "int8":
+            return nn.functional.linear(inputs, self.unpack(packed), bias)
+        codes, scales = self._split(packed)
+        return bitsandbytes().matmul_4bit(inputs, codes, self._state(scales, packed.dtype), bias=bias)
+
+    def _split(self, packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        # A gathered weight may begin anywhere in its message, and a view as fp32 may not.
+        is_aligned = packed.storage_offset() * packed.itemsize % _SCALE_BYTES == 0
+        content = (packed.detach() if is_aligned else packed.detach().clone()).view(torch.uint8)
+        return content[: self.code_bytes, None], content[self.code_bytes :].view(torch.float32)
+
+    def _state(self, scales: torch.Tensor, dtype: torch.dtype) -> Any:
+        shape = torch.Size((self.rows, self.width))
+        return bitsandbytes().functional.QuantState(scales, shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype)
+
+    def pack(self, read: Callable[[int, int], torch.Tensor], start: int, stop: int) -> torch.Tensor:
+        """Bytes `start` to `stop`, from only the weights that they stand for."""
+        content, blocks = scratch([stop - start], torch.uint8), self.rows * self.width // self.block
+        at_once = max(_QUANTIZED_AT_ONCE // self.block, 1)
+        for offset, size, make in (
+            (0, self.code_bytes // blocks, self._codes),
+            (self.code_bytes, _SCALE_BYTES, _scales),
+        ):
+            first, last = max((start - offset) // size, 0), min(-(-(stop - offset) // size), blocks)
+            for begin in range(first, last, at_once):
+                values = read(begin * self.block, min(begin + at_once, last) * self.block).float()
+                made, place = (
+                    make(values.view(-1, self.block)).view(-1).view(torch.uint8),
+                    offset + begin * size - start,
+                )
+                content[max(place, 0) : place + len(made)] = made[max(-place, 0) : len(content) - place]
+        return content
+
+    def _codes(self, blocks: torch.Tensor) -> torch.Tensor:
+        functional = bitsandbytes().functional
+        if self.kind == "nf4":
+            return functional.quantize_4bit(blocks, blocksize=NF4_BLOCK, quant_type="nf4")[0]
+        return functional.int8_vectorwise_quant(blocks)[0]
+
+
+def _scales(blocks: torch.Tensor) -> torch.Tensor:
+    return blocks.abs().amax(dim=1)
+
+
+class QuantizedLinear(nn.Module):
+    def __init__(self, packing: Packing, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.packing = packing
+        self.weight = nn.Parameter(torch.empty(packing.nbytes // dtype.itemsize, dtype=dtype), requires_grad=False)
+        self.bias = bias
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled():
+            return nn.functional.linear(inputs, self.packing.unpack(self.weight), self.bias)
+        return self.packing.multiply(inputs, self.weight, self.bias)
+
+
+def frozen_linears(model: PreTrainedModel, kind: Quantization, is_outside: Callable[[str], bool]) -> dict[str, Packing]:
+    """The head stays as it is: it decides each token, and may be the embedding too."""
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    return {
+        name: Packing(kind, layer.out_features, layer.in_features)
+        for name, layer in model.named_modules()
+        if type(layer) is nn.Linear and not (layer.weight.requires_grad or layer.weight is head or is_outside(name))
+    }
+
+
+def quantize(model: nn.Module, packings: dict[str, Packing], dtype: torch.dtype) -> None:
+    """Put in the layers. `QuantizedWeights` has their values."""
+    for name, packing in packings.items():
+        model.set_submodule(name, QuantizedLinear(packing, model.get_submodule(name).bias, dtype))  # type: ignore[arg-type]
+
+
+class QuantizedWeights:
+    def __init__(self, sources: list[TensorSource], packings: dict[str, Packing], dtype: torch.dtype) -> None:
+        self._sources, self._dtype = sources, dtype
+        self._packings = {plain_name(f"{name}.weight"): packing for name, packing in packings.items()}
+        self.specs = {
+            name: TensorSpec((each.nbytes // dtype.itemsize,), dtype) for name, each in self._packings.items()
+        }
+
+    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        source, size = first_holding(self._sources, name), self._dtype.itemsize
+        content = self._packings[name].pack(lambda a, b: source.read(name, a, b), start * size, stop * size)
+        return content.view(self._dtype)
