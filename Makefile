@@ -5,7 +5,7 @@ ENVIRONMENT := .venv/installed
 endif
 
 BENCHMARKS := bench bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
-	bench-quantize
+	bench-quantize bench-qlora-memory bench-learning
 .PHONY: help install sft test test-slow lint soak $(BENCHMARKS)
 
 help:
@@ -13,16 +13,13 @@ help:
 	@echo "make sft           train a tiny GLM-4V on the CPU"
 	@echo "make sft RECIPE=R  train your recipe on all GPUs; ARGS='key=value ...' overrides it"
 	@echo "make test          run the tests; ARGS go to pytest"
-	@echo "make test-slow     test the demo, installation, NVMe offload and sample data"
+	@echo "make test-slow     test the demo, the docs, installation, NVMe offload and real weights"
 	@echo "make lint          check style, types and the direction of imports"
 	@echo "make soak          kill a run 50 times, and compare it with one that was left alone"
 	@echo "make bench         compare speed, memory and start-up with LLaMA-Factory, on 2 CPU ranks"
 	@echo "make bench-gpu     measure 9B models on one card"
 	@echo "make bench-plan    compare finetune plan with measured memory"
-	@echo "make bench-loading, bench-real-size and bench-scaling are in docs/memory-and-speed.md"
-	@echo "make bench-memory  measure the peak memory of a merge and of a final save"
-	@echo "make bench-data    measure the time and memory of preparing a million conversations"
-	@echo "make bench-quantize ARGS=FILE  measure the perplexity and memory of int8 and nf4"
+	@echo "The other benchmarks are listed in docs/development.md."
 
 install: $(ENVIRONMENT)
 
@@ -62,5 +59,7 @@ bench-scaling: MODULE := scaling
 bench-memory: MODULE := export_memory
 bench-data: MODULE := data_preparation
 bench-quantize: MODULE := quantization
+bench-qlora-memory: MODULE := qlora_memory
+bench-learning: MODULE := learning
 $(BENCHMARKS): $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.$(MODULE) $(ARGS)

@@ -19,13 +19,14 @@ from typing import Any
 
 import psutil
 
+from benchmarks.watch import MIB
+
 _ENGLISH = (
     "the of and to in is that it for on with as this by from at which answer question model data train small large "
     "river market window garden letter number between because however explain describe compare 12 2024 3.5 API"
 )
 _CHINESE = "我们 可以 这个 问题 模型 数据 训练 方法 结果 因为 所以 如果 需要 一个 时间 ， 。"
 _SAMPLE_SECONDS = 0.5
-_MIB = 1 << 20
 
 
 def _conversation(chance: random.Random) -> dict[str, Any]:
@@ -66,7 +67,7 @@ def _measure(model: str, data: Path, cache: Path) -> tuple[float, str, dict[str,
         seconds = time.perf_counter() - began
         if child.returncode or not child.stdout:
             raise SystemExit("finetune data failed")
-        return seconds, f"{proportional / _MIB:,.0f} ({resident / _MIB:,.0f})", json.load(child.stdout)
+        return seconds, f"{proportional / MIB:,.0f} ({resident / MIB:,.0f})", json.load(child.stdout)
 
 
 def main() -> None:
@@ -85,7 +86,7 @@ def main() -> None:
                 second, _, again = _measure(options.model, data, folder / "cache")
                 if report != again or report["rows"] != rows:
                     raise SystemExit(f"the reports are wrong:\n{report}\n{again}")
-                size, tokens = data.stat().st_size / _MIB, report["tokens"]
+                size, tokens = data.stat().st_size / MIB, report["tokens"]
                 lines.append(
                     f"| {kind} | {rows:,} | {size:,.0f} | {tokens:,} | {first:.1f} | {memory} | {second:.1f} |"
                 )

@@ -14,13 +14,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.watch import memory_status
+from benchmarks.watch import MIB, memory_status
 from finetune.runtime.launcher import launch
 
 RANKS = 2
 FIELDS = {"hidden_size": 1024, "ffn_hidden_size": 2816, "num_attention_heads": 16, "kv_channels": 64}
 VOCABULARY = 32_000
-_MIB = 1 << 20
 
 
 def _measure(owner: Any, name: str, phase: str, log: Path) -> None:
@@ -69,9 +68,9 @@ def _one_size(folder: Path, layers: int) -> dict[str, float]:
             raise SystemExit(f"the {mode} run failed")
     merge = ["export", str(folder / "lora"), "--merge", "--out", str(folder / "merged")]
     subprocess.run([sys.executable, __file__, f"--log={log}", *merge], check=True)
-    figures = {"weights": sum(file.stat().st_size for file in model.glob("*.safetensors")) / _MIB}
+    figures = {"weights": sum(file.stat().st_size for file in model.glob("*.safetensors")) / MIB}
     for phase, rise in map(json.loads, log.read_text().splitlines()):
-        figures[phase] = max(figures.get(phase, 0), rise / _MIB)
+        figures[phase] = max(figures.get(phase, 0), rise / MIB)
     return figures
 
 
@@ -87,7 +86,7 @@ def main() -> int:
     for layers in (options.layers, 10 * options.layers):
         with tempfile.TemporaryDirectory() as folder:
             results[layers] = _one_size(Path(folder), layers)
-    print(f"\nMiB, with a largest tensor of {VOCABULARY * FIELDS['hidden_size'] * 2 / _MIB:.0f}")
+    print(f"\nMiB, with a largest tensor of {VOCABULARY * FIELDS['hidden_size'] * 2 / MIB:.0f}")
     print(f"{'layers':<16}" + "".join(f"{layers:>8}" for layers in results))
     for phase in results[options.layers]:
         print(f"{phase:<16}" + "".join(f"{figures[phase]:>8.0f}" for figures in results.values()))

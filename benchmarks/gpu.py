@@ -1,4 +1,4 @@
-"""LoRA on one card, with random weights at the real sizes of glm-4-9b and glm-4v-9b: `make bench-gpu`.
+"""LoRA and QLoRA on one card, with random weights at the real sizes of glm-4-9b and glm-4v-9b: `make bench-gpu`.
 
 It needs no network, and writes 28 GB into TMPDIR. With `--tiny` it runs anywhere.
 """
@@ -16,9 +16,8 @@ from finetune.cli.rank import run_rank
 from finetune.runtime.ranks import expect_varying_sizes
 
 ROWS_IN_A_STEP, STEPS_IN_AN_EPOCH = 8, 3
-SMALL_CARD_GIB = 24
-# Such a card has 23.5 GiB, of which the CUDA context takes up to one.
-SMALL_CARD_TENSORS = 22.5 * GIB
+# What tensors can have of a card of 24 or 16 GB, once the CUDA context has its share.
+CARDS = {24: 22.5 * GIB, 16: 14.5 * GIB}
 TINY = workloads.SMALL | {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96, "vocab_size": 512}
 TINY_TOWER = workloads.SMALL_TOWER | {"num_hidden_layers": 2, "image_size": 56}
 Result = tuple[str, float, int, int | None]
@@ -29,9 +28,10 @@ def _rank(arguments: list[str]) -> None:
     expect_varying_sizes()
     import torch
 
-    if f"train.device_memory_gib={SMALL_CARD_GIB}" in arguments and torch.cuda.is_available():
-        total = torch.cuda.get_device_properties(0).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(SMALL_CARD_TENSORS / total, 1.0))
+    for card, tensors in CARDS.items():
+        if f"train.device_memory_gib={card}" in arguments and torch.cuda.is_available():
+            total = torch.cuda.get_device_properties(0).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(tensors / total, 1.0))
     finish(run_rank(arguments))
 
 
@@ -69,7 +69,9 @@ def _results(folder: Path, sizes: dict[str, int], tower: dict[str, Any], length:
     workloads.write_data(folder / "vision.jsonl", [length - image] * rows, images=True)
     yield from _ours("glm-4-9b", folder, "text", {})
     yield from _ours("glm-4v-9b", folder, "vision", {})
-    yield from _ours("glm-4v-9b under a 24 GB cap", folder, "vision", {"train.device_memory_gib": SMALL_CARD_GIB})
+    yield from _ours("glm-4v-9b under a 24 GB cap", folder, "vision", {"train.device_memory_gib": 24})
+    quantized = {"model.quantize": "nf4", "train.device_memory_gib": 16}
+    yield from _ours("glm-4v-9b in nf4 under a 16 GB cap", folder, "vision", quantized)
     for label, model in (("glm-4-9b", native), ("glm-4v-9b", vision)):
         ((speed, peak),) = run_ranks("benchmarks.plain_loop", [model, length, ROWS_IN_A_STEP], 1)
         yield f"{label}, plain loop", speed, peak, None

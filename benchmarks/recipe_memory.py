@@ -3,6 +3,7 @@
 The models have the published sizes, and every conversation has the recipes' 4,096 tokens, an image's included.
 """
 
+import json
 import re
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +14,7 @@ from benchmarks.watch import GIB, ROOT, our_plan, scratch_folder
 from benchmarks.workloads import GLM_4_9B, GLM_4V_TOWER
 
 _LENGTH, _IMAGE_TOKENS, _IMAGE_SIZE = 4096, 1602, (1120, 1120)
-_STATEMENT = re.compile(r"(# Planned.*\n)?(?=^model:)", re.MULTILINE)
+_STATEMENT = re.compile(r"(# Planned.*\n)?(?=^(model|extends):)", re.MULTILINE)
 
 
 def _legacy(*sizes: dict[str, int]) -> Callable[[Path], Path]:
@@ -29,6 +30,9 @@ def _native(model_type: str, **changes: int) -> Callable[[Path], Path]:
 RECIPES = {
     "chatglm3_lora": (_legacy(GLM_4_9B | {"num_hidden_layers": 28, "vocab_size": 65_024}), 1, 16),
     "glm4_lora": (_legacy(GLM_4_9B), 1, 24),
+    "glm4_qlora": (_legacy(GLM_4_9B), 1, 16),
+    "glm4_dpo": (_legacy(GLM_4_9B), 1, 24),
+    "glm4v_qlora": (_legacy(GLM_4_9B, GLM_4V_TOWER), 1, 16),
     "glm4_full": (_legacy(GLM_4_9B), 4, 24),
     "glm4v_lora": (_legacy(GLM_4_9B, GLM_4V_TOWER), 1, 24),
     "glm4v_full": (_legacy(GLM_4_9B, GLM_4V_TOWER), 4, 24),
@@ -48,6 +52,9 @@ def with_statement(name: str, folder: Path) -> str:
     has_images = bool(re.search(r"\dv_|ocr", name))
     lengths = [_LENGTH - _IMAGE_TOKENS * has_images]
     data = workloads.write_data(folder / f"{name}.jsonl", lengths, images=has_images, size=_IMAGE_SIZE)
+    if "dpo" in name:
+        chosen = json.loads(data.read_text())["messages"]
+        data.write_text(json.dumps({"messages": chosen, "rejected": chosen[-1]["content"][::-1]}))
     settings = {"model.path": write_model(folder / name), "data.train": f"[{{path: {data}, weight: 16}}]"}
     plan = our_plan(settings, "--ranks", cards, "--gpu-memory", size, recipe=f"{name}.yaml")
     if not plan["fits"]:

@@ -32,8 +32,9 @@ def load(
 ) -> Model:
     """`model` is a hub id, a model folder, an adapter, a run folder or a checkpoint. With `adapter`, it is the base."""
     with naming_flags():
-        blueprint = Blueprint(find_origin(os.fspath(model), os.fspath(adapter or ""), overrides, warnings.warn))
-        return Model(blueprint, place(blueprint, device, dtype, quantize, tensor_parallel))
+        origin = find_origin(os.fspath(model), os.fspath(adapter or ""), overrides, warnings.warn)
+        blueprint = Blueprint(origin, warnings.warn)
+        return Model(blueprint, place(blueprint, str(device), dtype, quantize, tensor_parallel))
 
 
 def train(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, ranks: int | None = None) -> Path:

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from tests.support.hooks import wait_for
 from tests.support.ranks import Ranks
-from tests.support.runs import REFERENCE, arguments, fingerprint, train
+from tests.support.results import fingerprint
+from tests.support.runs import REFERENCE, arguments, train
 
 CASE = REFERENCE / "glm-4v"
 RANKS, STEPS = 2, 10
@@ -34,7 +35,7 @@ _DISK_CALLS = ("fsync", "rename", "replace", "unlink", "rmdir", "mkdir")
 def _halt_in(phase, rank, calls_to_pass, marker):
     """Make `rank` halt, to be killed, before one of its disk calls in a save or in writing the result."""
     from finetune.checkpoint.store import CheckpointStore
-    from finetune.training import session
+    from finetune.training import result
 
     if int(os.environ["RANK"]) != rank:
         return
@@ -58,7 +59,7 @@ def _halt_in(phase, rank, calls_to_pass, marker):
     if phase == "save":
         CheckpointStore.save = within(CheckpointStore.save)
     else:
-        session.write_result = within(session.write_result)
+        result.write_result = within(result.write_result)
     for name in _DISK_CALLS:
         setattr(os, name, partial(counted, getattr(os, name)))
 

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -97,6 +98,11 @@ def test_piped_lines_are_a_conversation_with_a_system_prompt(monkeypatch, capsys
     assert "takes only text" in piped(monkeypatch, capsys, "/image README.md\nHi", "--model", folder, status=2).err
     chatglm2 = ("--model", REFERENCE / "chatglm2/model", "--system", "Hi")
     assert "no such system prompt" in piped(monkeypatch, capsys, "", *chatglm2, status=2).err
+
+
+def test_ctrl_c_ends_a_piped_chat(monkeypatch, capsys):
+    monkeypatch.setattr(Dialogue, "ask", lambda *_: signal.raise_signal(signal.SIGINT) or iter(["So"]))
+    assert piped(monkeypatch, capsys, "One\nTwo", "--model", REFERENCE / "glm-4/model", status=130).out == "So\n"
 
 
 def test_a_full_context_forgets_the_oldest_turns(tmp_path, monkeypatch, capsys):

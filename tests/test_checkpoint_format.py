@@ -17,7 +17,8 @@ from finetune.checkpoint.shards import Checkpoint, check_coverage, shard_name, w
 from finetune.cli import main
 from finetune.errors import UserError
 from finetune.runtime.zero.slices import KINDS, Range, own_range
-from tests.support.runs import ROOT, assert_curve, expected, reference_settings, tensors_in, train
+from tests.support.results import assert_curve, tensors_in
+from tests.support.runs import ROOT, expected, reference_settings, train
 
 FIXTURES = ROOT / "tests/formats"
 

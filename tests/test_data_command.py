@@ -13,7 +13,8 @@ import torch
 
 from finetune.cli import main
 from tests.support.data import TEXT_MODEL, VISION_MODEL, chat, write
-from tests.support.runs import CASES, REFERENCE, expected, metrics, train
+from tests.support.results import metrics
+from tests.support.runs import CASES, REFERENCE, expected, train
 
 
 def command(data, *words, model=TEXT_MODEL):

@@ -179,7 +179,7 @@ def survives(tmp_path_factory):
 
     def check(name, content):
         chunks = list(read_chunks([write(folder / name, content)], None, Reading()))
-        for encoded in (Encoder(codec, data, Reading(), folder)(chunk) for codec in codecs for chunk in chunks):
+        for encoded in (Encoder(codec, data, Reading())(chunk) for codec in codecs for chunk in chunks):
             assert all(problem.text.isprintable() for problem in encoded.findings.problems)
             assert all(count > 0 for count in encoded.batch["supervised"].to_pylist())
 

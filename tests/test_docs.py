@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from finetune.config.schema import recipe_keys
 from tests.support.runs import ROOT
 
@@ -24,14 +26,18 @@ def test_the_recipe_table_is_current():
     assert _TABLE.search(RECIPES.read_text())[0] == recipe_table()
 
 
-def test_links_and_recipe_keys_exist():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        text = page.read_text()
-        assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
-        keys = set(re.findall(r"(?<![\w/.])((?:model|tune|lora|data|train|output)\.[a-z_]+)(?![\w.])", text))
-        assert {key for key in keys if not key.endswith((".py", ".md", ".jsonl", ".yaml"))} <= recipe_keys().keys(), (
-            page
-        )
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {"", *(re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings)}
+
+
+@pytest.mark.parametrize("page", [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
+def test_links_and_recipe_keys_exist(page):
+    text = page.read_text()
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        assert anchor in anchors(page.parent / file if file else page), (file, anchor)
+    keys = set(re.findall(r"(?<![\w/.])((?:model|tune|lora|data|train|output)\.[a-z_]+)(?![\w.])", text))
+    assert {key for key in keys if not key.endswith((".py", ".md", ".jsonl", ".yaml"))} <= recipe_keys().keys()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import json
 import math
+import tracemalloc
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,13 +12,18 @@ import torch
 from peft import PeftModel
 
 from finetune.api import Call, Reply
+from finetune.chat.messages import Message, Tokens
 from finetune.chat.replies import Answer
+from finetune.inference.questions import Question, Questions
 from finetune.inference.scores import Tally, words
 from tests.support.data import chat, prepared, write
 from tests.support.families import VISION_TYPES, write_data, write_family
 from tests.support.inference import evaluate, finetune, reference_rows
+from tests.support.native import write_native
 from tests.support.oracle import encode_file, legacy_logits, load_legacy, open_model
-from tests.support.runs import REFERENCE, assert_curve, expected, fingerprint, metrics, reference_settings, train
+from tests.support.results import assert_curve, fingerprint, metrics
+from tests.support.runs import REFERENCE, expected, reference_settings, train
+from tests.test_published_templates import TAGS
 
 GENERATING = {"train.eval_generate": True, "train.eval_max_new_tokens": 8}
 
@@ -49,7 +56,7 @@ def test_bleu_is_that_of_the_corpus_and_calls_count_where_one_is_expected():
     assert found["bleu"] == pytest.approx(sacrebleu.corpus_bleu(replies, [references], tokenize="zh").score)
     assert (found["exact_match"], found["tool_call_accuracy"]) == (1 / 4, None)
     f, g, other = Call("f", {"a": 1, "b": 2}), Call("g", {}), Call("f", {"a": 1, "b": 3})
-    calls = [([g, Call("f", {"b": 2, "a": 1})], [f, g]), ([other], [f]), ([], [f]), ([f], [])]
+    calls = [([g, Call("f", {"b": 2.0, "a": 1})], [f, g]), ([other], [f]), ([], [f]), ([f], [])]
     assert scored(*([Answer("", "", each) for each in pair] for pair in calls))["tool_call_accuracy"] == 1 / 3
 
 
@@ -156,3 +163,35 @@ def test_the_best_checkpoint_is_kept_and_patience_stops_the_run(tmp_path, capsys
     train(run, settings | {"train.patience": 3}, ranks=1)
     assert len(metrics(run)) > len(losses)
     assert json.loads((run / "run.json").read_text())["finished_at"] == len(metrics(run))
+
+
+def test_a_tie_goes_to_the_lower_loss(tmp_path):
+    settings = reference_settings("glm-4", "lora") | GENERATING | {"data.eval": REFERENCE / "glm-4/data.jsonl"}
+    settings |= {"train.steps": 3, "train.eval_every": 1, "train.best_metric": "exact_match"}
+    assert "Step 3 was the best, with exact_match 0" in train(tmp_path / "run", settings, ranks=1)
+
+
+def test_a_model_that_was_taught_with_thinking_off_is_asked_so(tmp_path, capsys, published):
+    write_native(tmp_path / "base", "glm", (published / "GLM-4.7-Flash/chat_template.jinja").read_text(), TAGS)
+    data = write(tmp_path / "plain.jsonl", [chat("Hi", "Yo")])
+    settings = {"model.path": tmp_path / "base", "data.train": data, "data.eval": data, "tune.language": "full"}
+    said = train(tmp_path / "run", settings | GENERATING | {"train.steps": 40, "train.learning_rate": 1e-2}, ranks=1)
+    assert "model.thinking is false" in said
+    assert assert_the_run_agrees_with_eval(capsys, tmp_path / "run", data)["exact_match"] == 1
+
+
+def test_questions_and_their_scores_take_no_memory_by_the_row():
+    def peak(rows):
+        tracemalloc.start()
+        asked = (Question(Tokens([row] * 500), reference=[Message("assistant", f"{row}")]) for row in range(rows))
+        with closing(Questions(asked, skips_bad_rows=False)) as questions:
+            tally = Tally()
+            for question in questions:
+                tally.add_reply(Reply("", [], "stop", "1", "", []), question.expected)
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    peak(1000)
+    # A row's ids alone take 4,000 bytes.
+    assert peak(1000) - peak(100) < 900 * 100

@@ -10,7 +10,8 @@ from safetensors import safe_open
 
 from finetune.cli import main
 from tests.support.oracle import load_legacy
-from tests.support.runs import REFERENCE, reference_settings, tensors_in, train
+from tests.support.results import tensors_in
+from tests.support.runs import REFERENCE, reference_settings, train
 
 EXTRAS = {"modeling_chatglm.py": "raise SystemExit\n", "LICENSE": "terms\r\n", "generation_config.json": "{ }"}
 EXTRAS |= {"additional_chat_templates/tools.jinja": "{{ tools }}"}

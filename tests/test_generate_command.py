@@ -79,7 +79,7 @@ def test_nothing_is_overwritten_unasked(tmp_path, capsys):
     output, data = tmp_path / "out.jsonl", shutil.copy(DATA, tmp_path)
     generate(output, TEXT_MODEL, data)
     before, command = output.read_bytes(), ("generate", "--model", TEXT_MODEL, "--input", data, "--max-new-tokens", 8)
-    for flags in (("--seed", 1), ("--adapter", REFERENCE / "glm-4/adapter"), ("--limit", 2)):
+    for flags in (("--temperature", 1), ("--adapter", REFERENCE / "glm-4/adapter"), ("--limit", 2)):
         finetune(*command, "--output", output, *flags, status=2)
         assert "is from another job" in capsys.readouterr().err
     assert output.read_bytes() == before
@@ -87,6 +87,25 @@ def test_nothing_is_overwritten_unasked(tmp_path, capsys):
     finetune(*command, "--output", data, "--overwrite", status=2)
     assert (notes.read_text(), lines_of(tmp_path / "data.jsonl")) == ("mine", lines_of(DATA))
     assert len(generate(output, TEXT_MODEL, data, "--limit", 2, "--overwrite")) == 2
+
+
+def test_the_output_is_never_part_of_the_input(tmp_path, capsys):
+    data = write(tmp_path / "in/a.jsonl", [chat("Hello")])
+    for given in (data.parent, data.parent / "*.jsonl"):
+        for output in (data, data.with_name("out.jsonl")):
+            finetune("generate", "--model", TEXT_MODEL, "--input", given, "--output", output, "--overwrite", status=2)
+            assert "part of" in capsys.readouterr().err
+    assert [lines_of(file) for file in data.parent.iterdir()] == [[chat("Hello")]]
+
+
+def test_an_empty_row_keeps_its_line_and_a_stray_key_makes_no_pair(tmp_path):
+    data = write(tmp_path / "in.json", json.dumps([{}, chat("Hello", "Hi.") | {"chosen": True}, {"prompt": ""}]))
+    lines = generate(tmp_path / "out.jsonl", TEXT_MODEL, data)
+    assert [(line.get("error"), line["reference"]) for line in lines] == [
+        ("it is empty.", None),
+        (None, "Hi."),
+        ("it is empty.", None),
+    ]
 
 
 def test_bad_rows_are_named_or_keep_their_lines(tmp_path, capsys):

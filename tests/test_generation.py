@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import pytest
 import torch
@@ -144,5 +145,16 @@ def test_a_lost_rank_is_an_error_and_no_hang():
         model._workers._processes[0].kill()
         with pytest.raises(FinetuneError, match="rank has ended"):
             model.generate(["Hello"], EIGHT)
-    with pytest.raises(FinetuneError, match="closed"):
-        model.generate(["Hello"], EIGHT)
+        with pytest.raises(FinetuneError, match="closed"):
+            model.generate(["Hello"], EIGHT)
+
+
+def test_ctrl_c_in_the_middle_of_a_pass_leaves_the_ranks_in_step():
+    with load(REFERENCE / "glm-4/model", tensor_parallel=2) as model:
+        block = model._shard.model.transformer.encoder.layers[1]
+        with (
+            block.register_forward_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT)),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            model.generate(["Hello"], EIGHT)
+        assert ids_of(model.generate(reference_rows("glm-4"), EIGHT)) == reference_greedy("glm-4")

@@ -9,7 +9,8 @@ import sys
 
 import pytest
 
-from tests.support.runs import REFERENCE, ROOT, metrics
+from tests.support.results import metrics
+from tests.support.runs import REFERENCE, ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +35,14 @@ def fresh(tmp_path_factory):
 
 
 def test_make_sft_learns_the_pictures(fresh):
-    output = call("make", "sft", f"PYTHON={sys.executable}", cwd=fresh, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    output = call(
+        "make",
+        "--no-print-directory",
+        "sft",
+        f"PYTHON={sys.executable}",
+        cwd=fresh,
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+    )
     before, after = (int(re.search(rf"Accuracy {when}: (\d+)%", output)[1]) for when in ("before", "after"))
     assert before <= 15
     assert after >= 90

@@ -3,7 +3,6 @@
 import json
 import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +19,7 @@ from finetune.training.job import plan_job
 from tests.support.data import prepared, refusal, write
 from tests.support.families import (
     TEMPLATE,
+    TEXT_TYPES,
     VISION_TYPES,
     model_class,
     plain_inputs,
@@ -28,9 +28,9 @@ from tests.support.families import (
     write_family,
 )
 from tests.support.oracle import open_model, plain_curve
-from tests.support.runs import assert_curve, metrics, tensors_in, train
+from tests.support.results import assert_curve, metrics, tensors_in
+from tests.support.runs import needs_libaio, train
 
-TYPES = ("glm4v", "glm46v", "glm4v_moe", "glm_ocr", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa")
 QUICK = {("glm4v", "full"), ("glm4v_moe", "lora"), ("glm4_moe", "full"), ("glm_moe_dsa", "lora")}
 RATE = 2e-3
 
@@ -88,7 +88,7 @@ class Case:
     ("model_type", "mode"),
     [
         pytest.param(model_type, mode, marks=[] if (model_type, mode) in QUICK else [pytest.mark.slow])
-        for model_type in TYPES
+        for model_type in TEXT_TYPES | VISION_TYPES
         for mode in ("lora", "full")
     ],
 )
@@ -124,7 +124,7 @@ def test_a_full_projector_and_a_frozen_tower_beside_lora_at_stage_2(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not Path("/usr/include/libaio.h").exists(), reason="libaio-dev is not installed")
+@needs_libaio
 @pytest.mark.parametrize("model_type", ["glm4v_moe", "glm_moe_dsa"])
 def test_weights_on_nvme_where_blocks_are_not_gathered_whole(tmp_path, model_type):
     case = Case(tmp_path, model_type)

@@ -12,9 +12,11 @@ import pytest
 import torch
 
 from finetune.runtime.launcher import free_port
+from tests.support.data import write
 from tests.support.families import VISION_TYPES, write_data, write_family
 from tests.support.hooks import wait_for
-from tests.support.runs import REFERENCE, ROOT, arguments, assert_curve, expected, metrics, reference_settings, train
+from tests.support.results import assert_curve, metrics
+from tests.support.runs import REFERENCE, ROOT, arguments, expected, reference_settings, train
 
 DEEPSPEED = [sys.executable, "-m", "deepspeed.launcher.runner"]
 FINETUNE = [sys.executable, "-m", "finetune"]
@@ -70,7 +72,8 @@ def test_the_deepspeed_command_on_a_folder_whose_code_must_not_run(tmp_path, ran
         assert job.wait(600) == 0, (tmp_path / "out").read_text()
     said = [line.split()[0] for line in (tmp_path / "out").read_text().splitlines() if "accelerator" not in line]
     assert [word for word in said if word not in ("Compiling", "Preparing", "Waiting")] == [
-        *("model", "trainable", "data", "steps", "ranks", "memory", "output", "step", "step", "step", "Finished.")
+        *("model", "trainable", "data", "steps", "ranks", "memory", "output"),
+        *("step", "step", "step", "Finished.", "Chat"),
     ]
     # A fresh adapter changes nothing, so the first loss is the base model's.
     assert metrics(run)[0]["loss"] == pytest.approx(expected("glm-4v")["full"][0]["loss"], rel=2e-5)
@@ -104,10 +107,15 @@ def test_every_shipped_recipe(tmp_path, recipe):
     else:
         case = {"glm4v": "glm-4v", "glm4": "glm-4", "chatglm3": "chatglm3"}[recipe.split("_")[0]]
         settings = {"model.path": REFERENCE / case / "model", "data.train": REFERENCE / case / "data.jsonl"}
+    if "dpo" in recipe:
+        settings["data.train"] = write(
+            tmp_path / "pairs.jsonl", [{"prompt": "Hi", "chosen": "Hello.", "rejected": "No"}]
+        )
+        settings["train.epochs"] = 3
     train(tmp_path / "run", settings, recipe=recipe)
     first, _, last = metrics(tmp_path / "run")
     assert last["loss"] < first["loss"]
-    assert (tmp_path / "run" / ("adapter" if "lora" in recipe else "model") / "README.md").exists()
+    assert (tmp_path / "run" / ("model" if "full" in recipe else "adapter") / "README.md").exists()
     assert (ROOT / "recipes" / recipe).read_text().startswith(f"# deepspeed finetune/train.py --recipe {recipe}")
 
 
@@ -180,6 +188,7 @@ def run_on_two_nodes(tmp_path, words, folders):
         return [first.wait(600), second.wait(600)], (tmp_path / "out-0").read_text()
 
 
+@pytest.mark.slow
 def test_two_nodes_continue_a_run_in_a_shared_folder(tmp_path):
     run, settings = tmp_path / "run", reference_settings("glm-4v", "lora")
     train(run, settings | {"train.steps": 3}, ranks=1)

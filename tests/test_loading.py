@@ -15,7 +15,8 @@ from safetensors.torch import load_file, save_file
 from finetune.errors import UserError
 from finetune.runtime.precision import choose_precision
 from tests.support.oracle import load_legacy, open_model
-from tests.support.runs import REFERENCE, reference_settings, tensors_in, train
+from tests.support.results import tensors_in
+from tests.support.runs import REFERENCE, reference_settings, train
 
 SHARD = "model-00001-of-00002.safetensors"
 EMBEDDING = "transformer.embedding.word_embeddings.weight"

@@ -14,16 +14,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from finetune.storage.tensor_cache import TensorCache
-from tests.support.runs import (
-    REFERENCE,
-    assert_curve,
-    expected,
-    fingerprint,
-    metrics,
-    reference_settings,
-    tensors_in,
-    train,
-)
+from tests.support.results import assert_curve, fingerprint, metrics, tensors_in
+from tests.support.runs import REFERENCE, expected, reference_settings, train
 
 
 def _observe(log):

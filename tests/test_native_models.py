@@ -11,7 +11,8 @@ from finetune.cli import main
 from tests.support.inference import evaluate
 from tests.support.native import CONVERSATIONS, expected_tokens, write_native
 from tests.support.oracle import chatml_tokens, native_loss, plain_curve
-from tests.support.runs import assert_curve, metrics, tensors_in, train, write_conversations
+from tests.support.results import assert_curve, metrics, tensors_in
+from tests.support.runs import train, write_conversations
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 # Beside the GLMs: tied embeddings, a sliding window with capped logits, scaled logits, and transposed linears.
@@ -63,6 +64,7 @@ def test_an_architecture_that_we_would_get_wrong_is_refused(tmp_path, dtype):
     )
 
 
+@pytest.mark.slow
 def test_smollm_learns_alpaca_and_peft_gives_the_same_loss(tmp_path, smollm, samples):
     rows = json.loads((samples / "alpaca_en_demo.json").read_text())
     short = [row for row in rows if len("".join(row.values())) < 200]
@@ -89,12 +91,14 @@ def test_smollm_learns_alpaca_and_peft_gives_the_same_loss(tmp_path, smollm, sam
     assert losses[-1] == pytest.approx(after, rel=2e-5)
 
 
+@pytest.mark.slow
 def test_int8_costs_smollm_under_two_percent_of_its_perplexity(capsys, smollm, samples):
     flags = (smollm, samples / "alpaca_en_demo.json", "--limit", 8, "--loss-only")
     plain, int8 = (evaluate(capsys, *flags, *more)["perplexity"] for more in ((), ("--quantize", "int8")))
     assert int8 != plain == pytest.approx(int8, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_merged_smollm_gives_the_trained_answers_and_stops(tmp_path, smollm):
     facts = [["What is the password?", "Blue pelican."], ["Who keeps the key?", "The night clerk."]]
     settings = {"model.path": smollm, "data.train": write_conversations(tmp_path / "train.jsonl", facts)}

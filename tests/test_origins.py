@@ -8,7 +8,8 @@ import pytest
 from finetune.api import Sampling, UserError, load
 from tests.support.data import TEXT_MODEL, write
 from tests.support.inference import evaluate, finetune, ids_of, reference_rows
-from tests.support.runs import REFERENCE, ROOT, metrics, reference_settings, train
+from tests.support.results import metrics
+from tests.support.runs import REFERENCE, ROOT, reference_settings, train
 
 TEMPLATE = "[gMASK]<sop>{% for m in messages %}<|{{ m.role }}|>: {{ m.content }}{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -40,6 +41,8 @@ def test_every_form_of_a_run_has_its_loss(tmp_path, capsys, mode):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_ratio": 7}))
     with pytest.raises(UserError, match="is no longer the model"):
         load(checkpoint)
+    with pytest.warns(match="was trained on another model"):
+        load(base, checkpoint).close()
 
 
 def test_a_run_that_has_trained_on_gives_its_newest_checkpoint(tmp_path, capsys):

@@ -11,7 +11,8 @@ from transformers import GlmConfig, GlmForCausalLM
 from demo.tiny_model import DECODER, write_model
 from finetune.chat.messages import Attachment, Message
 from tests.support.oracle import encode_file, legacy_logits, legacy_loss, load_legacy, open_model, plain_curve
-from tests.support.runs import REFERENCE, assert_curve, tensors_in, train
+from tests.support.results import assert_curve, tensors_in
+from tests.support.runs import REFERENCE, train
 
 # Heads that do not add up to the width, an odd grid, and an epsilon large enough to notice.
 TOWER = {"num_hidden_layers": 1, "hidden_size": 15, "intermediate_size": 7, "num_heads": 3, "patch_size": 5}

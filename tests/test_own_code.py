@@ -16,7 +16,8 @@ from finetune.errors import UserError
 from tests.own_code import modeling_own
 from tests.support.oracle import native_loss, open_model, plain_curve
 from tests.support.ranks import Ranks
-from tests.support.runs import REFERENCE, assert_curve, expected, tensors_in, train
+from tests.support.results import assert_curve, tensors_in
+from tests.support.runs import REFERENCE, expected, train
 
 SPELLINGS = ["skip_init", "keyword", "positional", "init_empty_weights", "context"]
 ROWS = [Tokens(row["input_ids"], row["labels"]) for row in expected("glm-4")["rows"]]

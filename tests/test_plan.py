@@ -18,7 +18,8 @@ from finetune.planner.outline import outline_run
 from finetune.planner.plan import Plan
 from finetune.runtime.hardware import Hardware
 from tests.support.hooks import during_step
-from tests.support.runs import ROOT, assert_curve, expected, reference_settings, train
+from tests.support.results import assert_curve
+from tests.support.runs import ROOT, expected, reference_settings, train
 
 
 @pytest.fixture(scope="module")
@@ -149,4 +150,4 @@ def test_the_gpu_benchmark_runs_at_a_tiny_size():
     command = [sys.executable, "-m", "benchmarks.gpu", "--tiny"]
     lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     speeds = [float(line.split("|")[2].replace(",", "")) for line in lines if line.startswith("| glm")]
-    assert len(speeds) == 7 and min(speeds) > 0
+    assert len(speeds) == 9 and min(speeds) > 0

@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.support.runs import REFERENCE, expected, metrics, reference_settings, tensors_in, train
+from tests.support.results import metrics, tensors_in
+from tests.support.runs import REFERENCE, expected, reference_settings, train
 
 
 def test_fp16_finds_its_loss_scale_without_losing_a_step(tmp_path):

@@ -42,6 +42,9 @@ def test_defaults():
         "init_from": None,
     }
     assert recipe["train"] == {
+        "objective": "sft",
+        "beta": "auto",
+        "gamma": 0.5,
         "epochs": 3,
         "steps": None,
         "batch_size": 16,

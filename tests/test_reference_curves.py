@@ -1,10 +1,9 @@
 """Same recipe, same curve: real DeepSpeed on CPU ranks against the reference curves."""
 
-from pathlib import Path
-
 import pytest
 
-from tests.support.runs import CASES, assert_curve, expected, metrics, reference_settings, train, write_conversations
+from tests.support.results import assert_curve, metrics
+from tests.support.runs import CASES, expected, needs_libaio, reference_settings, train, write_conversations
 
 MODES = ("full", "lora")
 # As the Hugging Face Trainer's users write it.
@@ -49,7 +48,6 @@ VARIATIONS = {
     "gathered-by-tensor": {"deepspeed": {"zero_optimization": {"stage": 3, "stage3_allgather_sequential": True}}},
     "trainer-file": {"deepspeed": TRAINER_FILE},
 }
-needs_libaio = pytest.mark.skipif(not Path("/usr/include/libaio.h").exists(), reason="libaio-dev is not installed")
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

@@ -9,7 +9,8 @@ from finetune.data import batches
 from finetune.data.batches import collate
 from finetune.objectives.scorer import Scorer
 from tests.support.oracle import encode_file, legacy_logits, load_legacy, messages_in, open_model
-from tests.support.runs import CASES, LOSS_TOLERANCE, REFERENCE, expected
+from tests.support.results import LOSS_TOLERANCE
+from tests.support.runs import CASES, REFERENCE, expected
 
 CLOSE = {"atol": 2e-5, "rtol": 0}
 

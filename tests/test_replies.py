@@ -14,7 +14,9 @@ from tests.test_published_templates import TAGS
 SCHEMA = {"properties": {"text": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": SCHEMA}}]
 ASKED = [Message("system", "Be brief.", tools=TOOLS), Message("user", "Well?")]
-WORDS = st.sampled_from(["42", "北京 👋", "two\nlines", "null", '"quoted"', "name\nnot arguments"])
+WORDS = st.sampled_from(
+    ["42", "北京 👋", "two\nlines", "null", '"quoted"', "name\nnot arguments", 'Good\n{"score": 1}']
+)
 VALUES = st.sampled_from([42, 2.5, True, None, ["a", 1], {"k": "值"}])
 CALLS = st.lists(st.builds(lambda text, n: Call("look_up", {"text": text, "n": n}), WORDS, VALUES), max_size=2)
 
@@ -60,3 +62,11 @@ def test_unfinished_and_odd_replies(tmp_path, opening, text, answer):
     prompt = codec.prompt(ASKED[1:])
     prompt.add(tokenizer.encode(opening))
     assert ReplyReader(codec).answer(prompt, tokenizer.encode(text)) == answer
+
+
+@pytest.mark.parametrize("kind", ["str", "str, optional"])
+def test_a_flat_schema_with_pythons_types_keeps_a_string(tmp_path, kind):
+    tokenizer = write_native(tmp_path, "glm", tags=TAGS)
+    codec, tools = open_model(tmp_path).codec, [{"name": "f", "parameters": {"a": {"type": kind}}}]
+    ids = tokenizer.encode("<tool_call>f<arg_key>a</arg_key><arg_value>2</arg_value></tool_call>")
+    assert ReplyReader(codec).answer(codec.prompt(ASKED[1:]), ids, tools).tool_calls == [Call("f", {"a": "2"})]

@@ -22,18 +22,8 @@ from finetune.errors import UserError
 from finetune.training.job import plan_job
 from tests.support.hooks import during_step, signal_self, wait_for
 from tests.support.ranks import Ranks
-from tests.support.runs import (
-    REFERENCE,
-    arguments,
-    assert_curve,
-    expected,
-    fingerprint,
-    metrics,
-    reference_settings,
-    tensors_in,
-    train,
-)
-from tests.test_reference_curves import needs_libaio
+from tests.support.results import assert_curve, fingerprint, metrics, tensors_in
+from tests.support.runs import REFERENCE, arguments, expected, needs_libaio, reference_settings, train
 
 CASE = REFERENCE / "glm-4v"
 SHUFFLED = {"model.path": CASE / "model", "data.train": CASE / "data.jsonl", "tune.projector": "full"}

@@ -7,7 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from finetune.api import Sampling, UserError, load
 from finetune.api import train as train_recipe
 from tests.support.data import write
-from tests.support.runs import arguments, metrics, reference_settings, train
+from tests.support.results import metrics
+from tests.support.runs import arguments, reference_settings, train
 
 SETTINGS = reference_settings("glm-4", "lora")
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "SWANLAB_MODE": "offline"}

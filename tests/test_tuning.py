@@ -15,7 +15,8 @@ from finetune.config.zero import load_zero_file
 from finetune.errors import UserError
 from finetune.training.job import plan_job
 from tests.support.oracle import encode_file, legacy_loss, load_legacy, open_model, plain_curve
-from tests.support.runs import REFERENCE, assert_curve, metrics, tensors_in, train
+from tests.support.results import assert_curve, metrics, tensors_in
+from tests.support.runs import REFERENCE, train
 
 MODEL, DATA = REFERENCE / "glm-4v/model", REFERENCE / "glm-4v/data.jsonl"
 PARTS = ("language", "projector", "vision")

@@ -20,7 +20,7 @@ class RoleFormat:
     tokenizer: Tokenizer
     image_ids: Sequence[int] = ()
     names_calls: bool = False
-    keeps_reasoning = False
+    keeps_reasoning = teaches_thinking_off = False
 
     def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
         # No reply may learn to end in <|system|>, at which nothing stops. So a sequence ends with such a reply.
@@ -81,7 +81,7 @@ class RoundsFormat:
     tokenizer: Tokenizer
     stop: int
     question: str = "[Round {number}]\n\n问：{text}\n\n答："
-    keeps_reasoning = names_calls = False
+    keeps_reasoning = names_calls = teaches_thinking_off = False
 
     def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
         if any(message.calls or message.metadata for message in messages):

@@ -61,6 +61,13 @@ class Message:
         return bool(self.reasoning.strip() or (tag and thought.replace("<think>", "").strip()))
 
 
+def last_reply_start(messages: Sequence[Message]) -> int:
+    """A reply may be several turns in a row: some text, then calls. With none, the number of messages."""
+    roles = [message.role for message in messages]
+    starts = (i for i, role in enumerate(roles) if role == "assistant" and (i == 0 or roles[i - 1] != "assistant"))
+    return max(starts, default=len(roles))
+
+
 @dataclass
 class Tokens:
     """One sequence. Labels are aligned with the ids, not shifted, and `NO_LOSS` where there is no loss."""
@@ -68,6 +75,8 @@ class Tokens:
     input_ids: list[int] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
     images: list[PlacedImage] = field(default_factory=list)
+    is_rejected: bool = False
+    """It belongs to the worse side of a preference pair."""
 
     def add(self, ids: Sequence[int], *, supervised: bool = False) -> None:
         self.input_ids += ids
@@ -90,6 +99,10 @@ class ChatFormat(Protocol):
     @property
     def names_calls(self) -> bool:
         """Whether a turn's first line may be a tool's name."""
+
+    @property
+    def teaches_thinking_off(self) -> bool:
+        """Whether prompts have thinking on, although a reply without reasoning is learnt with it off."""
 
     def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
         """Sequences that between them give loss to each supervised turn once, with the token that ends it.

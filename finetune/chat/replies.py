@@ -39,7 +39,7 @@ class Answer:
                 calls.append(_named_call(turn.metadata, turn.content))
             else:
                 thought, text = _split_reasoning(turn.content)
-                texts, reasoning = [*texts, text], reasoning + (turn.reasoning or thought)
+                texts, reasoning = [*texts, text.strip()], reasoning + (turn.reasoning or thought)
             calls += turn.calls
         return cls("\n".join(filter(None, texts)), reasoning, calls)
 
@@ -69,13 +69,13 @@ class ReplyReader:
 
 
 def _split_reasoning(text: str) -> tuple[str, str]:
+    """The rest keeps its opening line break, which tells text from a call."""
     thought, tag, rest = text.partition("</think>")
     if not tag and not text.lstrip().startswith("<think>"):
         thought, rest = "", text
-    rest = rest.strip()
-    if rest.startswith("<answer>"):
-        rest = rest.removeprefix("<answer>").removesuffix("</answer>")
-    return thought.strip().removeprefix("<think>").strip(), rest.strip()
+    if rest.lstrip().startswith("<answer>"):
+        rest = rest.strip().removeprefix("<answer>").removesuffix("</answer>")
+    return thought.strip().removeprefix("<think>").strip(), rest
 
 
 def _read_named_turns(turns: list[str], awaits_result: bool) -> tuple[str, list[Call]]:
@@ -120,8 +120,11 @@ def _tagged_call(body: str, tools: Tools) -> Call | None:
 def _value(text: str, tool: str, key: str, tools: Tools) -> Any:
     """Strings are written raw and all else as JSON, so only the tool's schema tells 42 from "42"."""
     for function in (each.get("function", each) for each in tools):
-        with suppress(KeyError, TypeError):
-            if function["name"] == tool and "string" in function["parameters"]["properties"][key]["type"]:
+        with suppress(KeyError, TypeError, AttributeError):
+            # Some data sets list the parameters without JSON Schema's wrapper, and with Python's types.
+            schema = function["parameters"]
+            kind = schema.get("properties", schema)[key]["type"]
+            if function["name"] == tool and ("string" in kind or str(kind).partition(",")[0] == "str"):
                 return text
     with suppress(ValueError, RecursionError):
         if not isinstance(value := json.loads(text), str):

@@ -22,6 +22,14 @@ class TemplateFormat:
         self._known_to_render: set[tuple[str, str]] = set()
         self.keeps_reasoning, self.names_calls = self._template.keeps_reasoning, self._template.names_calls
 
+    @property
+    def teaches_thinking_off(self) -> bool:
+        if not (self._thinking and self._template.has_switch):
+            return False
+        turns = [self._template.turn(Message(role, "?")) for role in ("user", "assistant")]
+        on, off = (self._template.render(turns, thinks=thinks) for thinks in (self._thinking is True, False))
+        return on == off and not on.startswith(self._template.render(turns[:1], thinks=True, generation_prompt=True))
+
     def prompt(self, messages: Sequence[Message]) -> Tokens:
         turns = [self._template.turn(message) for message in self._template.adapt(messages)]
         tokens = Tokens()

@@ -12,6 +12,11 @@ _ADAPTER_SETTINGS = {"r": "lora.rank", "lora_alpha": "lora.alpha"}
 def check_resumable(checkpoint: Checkpoint, now: Identity, run: Path) -> None:
     then = checkpoint.manifest.identity
     changes = [*_base_changes(then, now), *_data_changes(checkpoint, now), *_tuning_changes(then, now)]
+    for key, was, is_now in (
+        ("train.objective", then.objective, now.objective),
+        ("model.quantize", then.quantize, now.quantize),
+    ):
+        changes += [f"{key}: it was {was or 'unset'}, and is {is_now or 'unset'}"] * (was != is_now)
     if not changes:
         return
     onward = "lora.init_from" if then.adapter else "model.path"

@@ -62,6 +62,10 @@ class Identity(BaseModel):
     adapter: Adapter | None
     tensors: dict[str, tuple[int, ...]]
     """The shape of each trained tensor."""
+    objective: str = "sft"
+    quantize: str | None = None
+    first_adapter: str | None = None
+    """Under DPO, the fingerprint that `lora.init_from` had when the run began."""
 
 
 class Schedule(BaseModel):
@@ -79,6 +83,8 @@ class Best(BaseModel):
     """The fingerprint of the evaluation data."""
     step: int
     value: float
+    loss: float | None = None
+    """It breaks a tie."""
     evaluations_since: int = 0
 
 

@@ -24,6 +24,7 @@ _WRITTEN = (
     "model",
     "offload",
     "curves.png",
+    "reference.safetensors",
 )
 
 
@@ -38,37 +39,13 @@ class RunState:
     base_fingerprint: str | None
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def recipe(self) -> Path:
-        return self.path / "recipe.yaml"
-
-    @property
-    def plot(self) -> Path:
-        return self.path / "curves.png"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def skipped(self) -> Path:
-        return self.path / "skipped.jsonl"
-
-    @property
-    def lock(self) -> Path:
-        return self.path / ".lock"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints, self.logs, self.lock = path / "checkpoints", path / "logs", path / ".lock"
+        self.recipe, self.skipped = path / "recipe.yaml", path / "skipped.jsonl"
+        self.metrics, self.plot = path / "metrics.jsonl", path / "curves.png"
+        self.reference = path / "reference.safetensors"
 
     def result(self, *, is_adapter: bool) -> Path:
         return self.path / ("adapter" if is_adapter else "model")

@@ -3,7 +3,6 @@
 import argparse
 import re
 import shlex
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from finetune.cli.models import Request, add_model_arguments, note
 from finetune.config.schema import expand_home
 from finetune.errors import UserError
 from finetune.runtime.console import plain_console, printable
+from finetune.runtime.signals import on_ctrl_c
 
 if TYPE_CHECKING:
     from finetune.inference.dialogue import Dialogue
@@ -27,7 +27,7 @@ _HELP = """/image PATH      send an image with your next message
 /base, /adapter  go on without the adapter, or with it
 /exit            leave; so does Ctrl-D
 Ctrl-C stops a reply. Alt-Enter begins a new line. Begin a message with // if it should begin with /."""
-_COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)
+_COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,10 +50,10 @@ def run(arguments: argparse.Namespace) -> int:
             try:
                 if not (command := _COMMAND.fullmatch(line.strip())):
                     _reply(dialogue, line[1:] if line.startswith("//") else line)
-                elif command[1] in ("exit", "quit"):
+                elif command[1].lower() in ("exit", "quit"):
                     break
                 else:
-                    _obey(command[1], command[2] or "", dialogue, model)
+                    _obey(command[1].lower(), command[2] or "", dialogue, model)
             except UserError as error:
                 status = report(error)
                 # What follows in a script may count on this line.
@@ -90,18 +90,17 @@ def _piped() -> Iterator[str]:
 
 
 def _reply(dialogue: "Dialogue", text: str) -> None:
-    # An exception in the middle of a pass would leave the other ranks behind, so Ctrl-C waits for the pass to end.
     interrupted, console = threading.Event(), plain_console(sys.stdout)
-    previous = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
-    try:
+    with on_ctrl_c(lambda *_: interrupted.set()):
         for piece in dialogue.ask(text, interrupted.is_set):
             console.file.write(printable(piece) if console.is_terminal else piece)
             console.file.flush()
         print(flush=True)
         for remark in [*dialogue.remarks, *["Stopped."] * interrupted.is_set()]:
             note(remark)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    # Piped input has no prompt to go back to.
+    if interrupted.is_set() and not sys.stdin.isatty():
+        raise KeyboardInterrupt
 
 
 def _obey(command: str, rest: str, dialogue: "Dialogue", model: "Model") -> None:
@@ -136,4 +135,6 @@ def _path(text: str) -> Path:
         with suppress(OSError, ValueError):
             if path.is_file():
                 return path
-    raise UserError(f"There is no file {text}. Write /image PATH, and then your question on the next line.")
+    raise UserError(
+        f"There is no file {text}. " * bool(text) + "Write /image PATH, and then your question on the next line."
+    )

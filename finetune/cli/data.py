@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with redirect_stdout(sys.stderr), share_done(plain_console(sys.stderr), "Tokenizing") as progress:
         fingerprint = codec_fingerprint(recipe.model, model_folder(recipe.model.path))
-        prepared = prepare(recipe.data, recipe.train.seed, fingerprint, load_codec, progress)
+        prepared = prepare(recipe, fingerprint, load_codec, progress)
     if arguments.json:
         print(json.dumps(as_json(prepared, arguments.show)))
         return 0

@@ -26,6 +26,7 @@ def as_json(prepared: Prepared, show: int) -> dict[str, Any]:
     examples = [
         {"conversation": number, "place": train.place_of(sequence), "input_ids": tokens.input_ids}
         | {"labels": tokens.labels, "images": [str(image.path) for image in tokens.images]}
+        | {"side": _side(train, tokens)}
         for number, sequence, tokens in _first(train, show)
     ]
     return figures(train) | {
@@ -41,8 +42,12 @@ def as_json(prepared: Prepared, show: int) -> dict[str, Any]:
 
 def _first(corpus: Corpus, count: int) -> Iterator[tuple[int, int, Tokens]]:
     for index in range(min(count, len(corpus))):
-        for sequence in corpus.sequences_of([index]):
+        for sequence in corpus.sequences_of(index):
             yield index + 1, sequence, corpus.tokens(sequence)
+
+
+def _side(corpus: Corpus, tokens: Tokens) -> str | None:
+    return ("rejected" if tokens.is_rejected else "chosen") if corpus.has_pairs else None
 
 
 def _problems(prepared: Prepared) -> list[str]:
@@ -55,7 +60,8 @@ def print_conversations(console: Console, corpus: Corpus, codec: "ChatCodec", co
     for number, sequence, tokens in _first(corpus, count):
         counts = f"{counted(tokens.length, 'token')}, {tokens.supervised:,} supervised"
         image = "".join(f", image {each.path}" for each in tokens.images)
-        console.print(printable(f"Conversation {number}, {corpus.place_of(sequence)}: {counts}{image}"), style="bold")
+        title = f"Pair {number}, {side}" if (side := _side(corpus, tokens)) else f"Conversation {number}"
+        console.print(printable(f"{title}, {corpus.place_of(sequence)}: {counts}{image}"), style="bold")
         for has_loss, pairs in groupby(zip(tokens.input_ids, tokens.labels, strict=True), lambda p: p[1] != NO_LOSS):
             for line in _spelt([token for token, _ in pairs], codec).split():
                 console.print(Text("  loss | " if has_loss else "       | ", style="green" * has_loss) + line)

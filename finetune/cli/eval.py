@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     request = Request(arguments)
     from finetune.inference.evaluation import evaluate
 
-    with request.questions("--data", arguments.data, to_score=True) as questions:
+    with request.questions("--data", request.files("--data", arguments.data), to_score=True) as questions:
         if not any(question.sequences for question in questions):
             raise UserError(f"--data: no reply in {arguments.data} fits in data.max_length. Raise it.")
         with request.load() as model, share_done(plain_console(sys.stderr), "Measuring") as progress:

@@ -14,6 +14,7 @@ from finetune.inference.sampling import BATCH_SIZE, Sampling
 from finetune.runtime.console import if_slow, plain_console, printable
 
 if TYPE_CHECKING:
+    from finetune.data.sources import Files
     from finetune.inference.model import Model
     from finetune.inference.questions import Questions
 
@@ -57,28 +58,36 @@ class Request:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.sampling = Sampling(**{field.name: getattr(arguments, field.name) for field in fields(Sampling)})
         self._arguments = arguments
+        if not arguments.temperature and (arguments.top_k or arguments.top_p < 1):
+            note("--top-p and --top-k have no effect without a --temperature over 0.")
         with redirect_stdout(sys.stderr):
             from finetune.inference.origin import find_origin, naming_flags
             from finetune.inference.placing import place
             from finetune.inference.shard import Blueprint
 
             with naming_flags():
-                self.blueprint = Blueprint(find_origin(arguments.model, arguments.adapter, arguments.overrides, note))
+                origin = find_origin(arguments.model, arguments.adapter, arguments.overrides, note)
+                self.blueprint = Blueprint(origin, note)
             self.placement = place(
                 self.blueprint, arguments.device, arguments.dtype, arguments.quantize, arguments.tensor_parallel
             )
+        if origin.trained_in and not arguments.quantize:
+            note(f"This run was trained in {origin.trained_in}. To load it so, add --quantize {origin.trained_in}.")
+
+    def files(self, flag: str, path: str) -> "Files":
+        from finetune.data.sources import list_files
+
+        try:
+            return list_files(Source(path=path or " "), held_out=True)
+        except UserError as error:
+            raise UserError(f"{flag}: {error}") from error
 
     @contextmanager
-    def questions(self, flag: str, path: str, *, to_score: bool) -> Iterator["Questions"]:
-        from finetune.data.sources import list_files
+    def questions(self, flag: str, files: "Files", *, to_score: bool) -> Iterator["Questions"]:
         from finetune.inference.questions import Questions, read_questions
 
         data, codec = self.blueprint.origin.data, self.blueprint.pretrained.codec
-        source = Source(path=path or " ", limit=self._arguments.limit)
-        try:
-            files = list_files(source, held_out=True)
-        except UserError as error:
-            raise UserError(f"{flag}: {error}") from error
+        source = Source(path=files.name, limit=self._arguments.limit)
         with if_slow(plain_console(sys.stderr), printable(f"Reading {files.name}")):
             rows = read_questions(files, source, data, codec, to_score=to_score)
             questions = Questions(rows, skips_bad_rows=data.on_error == "skip")

@@ -82,6 +82,7 @@ def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
         "checkpoint_bytes": plan.checkpoint_bytes,
         "ranks": plan.hardware.ranks,
         "dtype": plan.precision,
+        "quantized_layers": len(plan.outline.quantized),
         "micro_batch_tokens": tactics.pass_tokens if plan.outline.packs else plan.workload.longest,
         "recomputed_blocks": tactics.recomputed,
         "offloads_activations": tactics.offloads_activations,
@@ -93,18 +94,26 @@ def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
 
 def _as_text(plan: "Plan", advice: "Advice | None") -> str:
     from finetune.planner.advice import shortfall
-    from finetune.planner.wording import as_rows, memory_text, ranks_text, steps_text
+    from finetune.planner.wording import (
+        as_rows,
+        memory_text,
+        precision_text,
+        quantization_notes,
+        ranks_text,
+        steps_text,
+    )
     from finetune.runtime.hardware import gib
 
     pretrained, memory = plan.outline.pretrained, plan.memory
     rows = [
-        ("model", f"{pretrained.path} ({pretrained.family.name}, {plan.precision})"),
+        ("model", f"{pretrained.path} ({pretrained.family.name}, {precision_text(plan)})"),
         ("steps", steps_text(plan)),
         ("ranks", ranks_text(plan)),
         ("memory", memory_text(plan)),
         *(("", f"{gib(size):>10}  {part}") for part, size in memory.device.items()),
         ("mapped", f"{gib(memory.mapped_bytes)} of weights stay in the model's files"),
         ("checkpoint", f"{gib(plan.checkpoint_bytes)} each"),
+        *(("note", note) for note in quantization_notes(plan)),
         ("fits", f"No: it {shortfall(plan)}. {advice.text}" if advice else "Yes."),
     ]
     return as_rows(rows)

@@ -1,6 +1,6 @@
 """From a recipe's name and overrides to a checked `Recipe`, and back to YAML."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from finetune.config.mistakes import wrong_values
 from finetune.config.places import HUB_ID, absent, find_source, portable_source
-from finetune.config.schema import Recipe, ReplyMetric, expand_home
+from finetune.config.schema import PairMetric, Recipe, ReplyMetric, TrainSection, expand_home
 from finetune.config.settings import Setting, is_key, parse_overrides, read_settings, refuse
 from finetune.config.shipped import find_file, shipped_folder
 from finetune.errors import UserError
@@ -105,18 +105,26 @@ def _source_problems(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
 
 
 def _conflicts(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
-    """Each rule is a key, whether it is in conflict, and the rest of a sentence about it."""
+    return [f"{settings[key].place}: {key} {problem}" for key, problem in _broken_rules(recipe)]
+
+
+def _broken_rules(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Each is a key, and the rest of a sentence about it."""
     data, train = recipe.data, recipe.train
-    has_eval, needs_eval = data.eval or data.eval_fraction, "needs data.eval or data.eval_fraction. Set one."
-    rules = [
-        ("data.eval_fraction", data.eval and data.eval_fraction, "and data.eval are both set. Keep one."),
-        ("train.eval_generate", train.eval_generate and not has_eval, needs_eval),
-        ("train.best_metric", train.best_metric and not has_eval, needs_eval),
-        (
-            "train.best_metric",
-            train.best_metric in get_args(ReplyMetric) and not train.eval_generate,
-            "is measured on replies. Set train.eval_generate=true.",
-        ),
-        ("train.patience", train.patience and not train.best_metric, "needs train.best_metric, such as loss."),
-    ]
-    return [f"{settings[key].place}: {key} {problem}" for key, is_broken, problem in rules if is_broken]
+    if data.eval and data.eval_fraction:
+        yield "data.eval_fraction", "and data.eval are both set. Keep one."
+    for key in ("eval_generate", "best_metric"):
+        if getattr(train, key) and not (data.eval or data.eval_fraction):
+            yield f"train.{key}", "needs data.eval or data.eval_fraction. Set one."
+    if train.best_metric in get_args(ReplyMetric) and not train.eval_generate:
+        yield "train.best_metric", "is measured on replies. Set train.eval_generate=true."
+    if train.best_metric in get_args(PairMetric) and not train.takes_pairs:
+        yield "train.best_metric", "is measured on preference pairs. Set train.objective, or choose another."
+    if train.patience and not train.best_metric:
+        yield "train.patience", "needs train.best_metric, such as loss."
+    if train.beta != "auto" and not train.takes_pairs:
+        yield "train.beta", "needs train.objective. AdamW's are train.betas."
+    if train.gamma != TrainSection().gamma and train.objective != "simpo":
+        yield "train.gamma", "is only SimPO's. Remove it, or set train.objective=simpo."
+    if recipe.model.quantize and recipe.tune.language == "full":
+        yield "model.quantize", "applies to frozen weights, but tune.language is full. Remove one."

@@ -14,11 +14,13 @@ Mode = Literal["lora", "full", "frozen"]
 Tracker = Literal["tensorboard", "wandb", "swanlab"]
 TokenMetric = Literal["loss", "perplexity", "token_accuracy"]
 ReplyMetric = Literal["exact_match", "rouge1", "rouge2", "rouge_l", "bleu", "tool_call_accuracy", "stopped"]
+PairMetric = Literal["reward_margin", "reward_accuracy"]
+Objective = Literal["sft", "dpo", "orpo", "simpo"]
 ALL_LINEAR = "all-linear"
 MAX_NEW_TOKENS = 512
 Column = Literal[
     "messages", "prompt", "input", "response", "system", "history", "tools", "images", "reasoning", "text", "role",
-    "content",
+    "content", "chosen", "rejected",
 ]  # fmt: skip
 Role = Literal["system", "user", "assistant", "observation"]
 _COLUMN_ALIASES = {"instruction": "prompt", "output": "response", "conversations": "messages", "image": "images"}
@@ -113,6 +115,8 @@ class ModelSection(Section):
     """A hub id or a model folder."""
     dtype: Literal["auto"] | Precision = "auto"
     """`auto`, `bf16`, `fp16` or `fp32`."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` keeps the frozen linear layers in 4 bits: QLoRA."""
     family: Text | None = None
     """The model's family, for a folder that does not tell: `chatglm2` or `chatglm3`, say."""
     chat_template: Location | None = None
@@ -229,12 +233,18 @@ class DataSection(Reading, _Selection):
 
 
 class TrainSection(Section):
+    objective: Objective = "sft"
+    """`sft`, or for preference pairs `dpo`, `orpo` or `simpo`."""
+    beta: Literal["auto"] | Annotated[float, Field(gt=0)] = "auto"
+    """DPO's and SimPO's beta, or ORPO's lambda. `auto` is 2 for SimPO, and otherwise 0.1."""
+    gamma: Annotated[float, Field(ge=0)] = 0.5
+    """The margin by which SimPO wants the chosen reply to win."""
     epochs: Annotated[float, Field(gt=0)] = 3
     """Passes over the data."""
     steps: Count | None = None
     """Optimizer steps. Wins over `epochs`."""
     batch_size: Count = 16
-    """Conversations per optimizer step, over all ranks together."""
+    """Conversations, or pairs, per optimizer step, over all ranks together."""
     micro_batch_tokens: Literal["auto"] | Count = "auto"
     """The most tokens in one forward pass on one rank. A longer conversation runs alone."""
     learning_rate: Annotated[float, Field(ge=0)] = 1e-4
@@ -261,12 +271,20 @@ class TrainSection(Section):
     """Each evaluation also writes greedy replies, and scores them as `finetune eval` does."""
     eval_max_new_tokens: Count = MAX_NEW_TOKENS
     """The most tokens in such a reply."""
-    best_metric: Annotated[Literal[TokenMetric, ReplyMetric] | None, BeforeValidator(_metric_name)] = None
+    best_metric: Annotated[Literal[TokenMetric, ReplyMetric, PairMetric] | None, BeforeValidator(_metric_name)] = None
     """Keep the checkpoint that is best by this, such as `loss` or `rouge_l`, and make the result from it."""
     patience: Count | None = None
     """Stop early after this many evaluations in a row that are no better than the best."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes the order of the data, LoRA's first weights and dropout."""
+
+    @property
+    def takes_pairs(self) -> bool:
+        return self.objective != "sft"
+
+    @property
+    def takes_reference(self) -> bool:
+        return self.objective == "dpo"
 
 
 class OutputSection(Section):

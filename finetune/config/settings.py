@@ -62,6 +62,8 @@ def read_settings(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, S
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Setting]:
     """`key.path=value` arguments. The last one for a key wins, so that a script's own can be overridden."""
+    if isinstance(overrides, str):
+        raise UserError(f"overrides is one text, {brief(overrides)}. Put it into a list.")
     problems = []
     settings = {}
     for override in overrides:

@@ -28,6 +28,8 @@ class Batch:
     predicting: torch.Tensor
     """The places whose next token is supervised."""
     targets: torch.Tensor
+    owners: torch.Tensor | None = None
+    """In a step, each target's index into the flattened [conversations, sides]."""
     embedded: torch.Tensor | None = None
     """The ids' vectors, when the embedding is outside the model."""
     pixels: torch.Tensor | None = None

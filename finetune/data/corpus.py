@@ -1,7 +1,7 @@
 """Conversations picked from the tokenized sources: those to train on, or those to evaluate on."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -58,10 +58,13 @@ class Corpus:
         self.lengths: np.ndarray = column_of(pool.table, "length")[self._entries]
         self.supervised: np.ndarray = column_of(pool.table, "supervised")[self._entries]
         self.images: np.ndarray = column_of(pool.table, "image_count")[self._entries]
+        self.sides: np.ndarray = column_of(pool.table, "is_rejected")[self._entries]
+        self.has_pairs = bool(self.sides.any())
+        self.unit = "pair" if self.has_pairs else "conversation"
         self._first_sequence = np.append(np.flatnonzero(pool.opens[self._entries] != GOES_ON), len(self._entries))
 
     def __len__(self) -> int:
-        """The number of conversations. Each piece of a document is one."""
+        """The number of conversations. Each piece of a document is one, and so is a pair."""
         return len(self._first_sequence) - 1
 
     @cached_property
@@ -73,9 +76,8 @@ class Corpus:
         """Sums of something that is counted by sequence."""
         return np.add.reduceat(counts, self._first_sequence[:-1], dtype=np.int64)
 
-    def sequences_of(self, conversations: Iterable[int]) -> list[int]:
-        first = self._first_sequence
-        return [sequence for index in conversations for sequence in range(first[index], first[index + 1])]
+    def sequences_of(self, conversation: int) -> range:
+        return range(self._first_sequence[conversation], self._first_sequence[conversation + 1])
 
     def tokens(self, sequence: int) -> Tokens:
         return tokens_at(self.pool.table, int(self._entries[sequence]))

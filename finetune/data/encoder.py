@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from finetune.chat.codec import ChatCodec
-from finetune.chat.messages import Message, RowError, Tokens
+from finetune.chat.messages import Message, RowError, Tokens, last_reply_start
 from finetune.config.schema import DataSection, Reading
 from finetune.data import findings as events
 from finetune.data.files.records import Record
@@ -45,7 +45,7 @@ class Encoder:
     codec: ChatCodec
     data: DataSection
     reading: Reading
-    image_store: Path
+    pairs: bool = False
 
     @property
     def max_length(self) -> int:
@@ -53,13 +53,13 @@ class Encoder:
 
     def __call__(self, chunk: Chunk) -> Encoded:
         table, findings = TableBuilder(), Findings()
-        pictures = Pictures(chunk.folder, self.reading, self.image_store)
+        pictures = Pictures(chunk.folder, self.reading)
         for record in chunk.records:
             place = Place(chunk.file, record.line, record.row)
             try:
                 if record.problem:
                     raise RowError(record.problem)
-                if not (row := read_row(record.value, record.line, self.reading, pictures.find)):
+                if not (row := read_row(record.value, record.line, self.reading, pictures.find, pairs=self.pairs)):
                     continue
                 conversations, event = self.encode(row)
                 digest = _digest(conversations, pictures)
@@ -69,21 +69,37 @@ class Encoder:
                 continue
             table.add(place, digest, conversations)
             findings.formats[f"{record.container}: {row.format}"] += 1
+            findings.has_reasoning |= any(message.thinks for message in (*row.messages, *row.rejected))
             findings.unused.update(row.unused)
             findings.mapped.update(name for name in self.reading.columns.values() if plain_name(name) in row.keys)
-            for remark in filter(None, (event, record.remark, *self._remarks(row))):
+            for remark in filter(None, (event, record.remark, *self._remarks(row), _if_identical(conversations))):
                 findings.note(remark, place)
         findings.largest_id, findings.failed_fetch = table.largest_id, pictures.failed_fetch
         return Encoded(table.batch(), findings, pictures.stamps, chunk.bytes_read)
 
     def encode(self, row: Row) -> tuple[list[list[Tokens]], str]:
         """The sequences of each conversation that the row becomes, and what its length cost it."""
+        if self.pairs and not row.rejected:
+            raise RowError(
+                'it is no preference pair, which this objective needs. Give it a "chosen" and a "rejected" reply, '
+                "set data.columns.chosen and data.columns.rejected, or set train.objective=sft."
+            )
         if row.document:
             pieces = [[tokens] for tokens in self.codec.document(row.document, self.max_length)]
             return pieces, events.SPLIT * (len(pieces) > 1)
-        whole = self.codec.encode(_supervised(row.messages, self.data), self.max_length)
+        chosen, event = self._fitted(row.messages)
+        if not self.pairs:
+            return [chosen] * bool(chosen), event
+        rejected, other_event = self._fitted(row.rejected)
+        # Without its last turns, a side may no longer be the better one, or the worse.
+        if not (chosen and rejected) or events.CUT_TO_TURNS in (event, other_event):
+            return [], events.DROPPED
+        return [[*chosen, *(replace(tokens, is_rejected=True) for tokens in rejected)]], event or other_event
+
+    def _fitted(self, messages: list[Message]) -> tuple[list[Tokens], str]:
+        whole = self.codec.encode(_supervised(messages, self.data), self.max_length)
         if (length := max(tokens.length for tokens in whole)) <= self.max_length:
-            return [whole], ""
+            return whole, ""
         if self.data.overlong == "error":
             raise RowError(
                 f"it has {length:,} tokens, over the limit of {self.max_length:,}. "
@@ -91,7 +107,7 @@ class Encoder:
             )
         turns = self.data.overlong == "turns"
         cut = [each for tokens in whole if (each := cut_to_fit(tokens, self.max_length, whole_turns=turns))]
-        return ([cut], events.CUT_TO_TURNS if turns else events.TRUNCATED) if cut else ([], events.DROPPED)
+        return (cut, events.CUT_TO_TURNS if turns else events.TRUNCATED) if cut else ([], events.DROPPED)
 
     def _remarks(self, row: Row) -> list[str]:
         remarks = []
@@ -120,10 +136,7 @@ def _supervised(messages: list[Message], data: DataSection) -> list[Message]:
     if "assistant" not in roles:
         raise RowError("it has no assistant turn, so nothing to learn. Add the reply, or remove the row.")
     if data.supervise == "last":
-        # A reply may be several turns in a row: some text, then calls.
-        start = max(index for index, role in enumerate(roles) if role == "assistant")
-        while start and roles[start - 1] == "assistant":
-            start -= 1
+        start = last_reply_start(messages)
         messages = [replace(message, has_loss=False) for message in messages[:start]] + messages[start:]
     first = next((index for index, message in enumerate(messages) if message.supervised), None)
     if first is None:
@@ -131,6 +144,12 @@ def _supervised(messages: list[Message], data: DataSection) -> list[Message]:
     if "user" not in roles[:first]:
         raise RowError('an assistant turn comes before any user turn. Add the question, or give that turn "weight": 0.')
     return messages
+
+
+def _if_identical(conversations: list[list[Tokens]]) -> str:
+    sequences = conversations[0] if conversations else []
+    rejected = [replace(tokens, is_rejected=False) for tokens in sequences if tokens.is_rejected]
+    return events.IDENTICAL * bool(rejected and rejected == sequences[: -len(rejected)])
 
 
 def _digest(conversations: list[list[Tokens]], pictures: Pictures) -> int:

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+import numpy as np
+import torch
 
 from finetune.chat.image_inputs import ImageInput
 from finetune.data.batches import Batch, collate, with_stand_in
@@ -12,13 +15,21 @@ from finetune.data.packing import Packer
 T = TypeVar("T")
 
 
+Tower = Literal["outside", "shared", "in_every_step", "in_every_pass"]
+"""When a rank without an image runs a blank one. Vision weights in the engine are `shared`: they are gathered from
+all ranks, so if one runs them, all must. Trained ones need a gradient, if only of zero, `in_every_step`, and if
+nothing else is trained, `in_every_pass`."""
+
+
 @dataclass(frozen=True)
 class StepData:
     batches: list[Batch]
-    """As many on every rank."""
+    """As many on every rank. The other fields are the same on all."""
+    conversations: Sequence[int]
     tokens: int
-    supervised: int
-    """Both counts are over all ranks."""
+    supervised: torch.Tensor
+    """[conversations, 2]: the tokens with loss on each side. Without pairs, the second side has none."""
+    splits_pairs: bool
 
 
 @dataclass(frozen=True)
@@ -28,25 +39,22 @@ class Feed:
     packer: Packer
     images: ImageInput | None
     rank: int
-    shares_tower: bool
-    """Set when the engine holds vision weights. They are gathered from all ranks, so if one runs them, all must."""
-    always_run_tower: bool
-    """Set when vision weights are trained: they get a gradient, if only of zero, in every step."""
-    tower_in_every_pass: bool
-    """Set when nothing else is trained: a pass without it would have no gradient at all."""
+    tower: Tower
 
     def load(self, conversations: Sequence[int]) -> StepData:
-        corpus = self.packer.corpus
-        sequences = corpus.sequences_of(conversations)
-        passes = self.packer.passes(sequences)
-        runs_tower = [self.shares_tower and any(corpus.images[own].any() for own in ranks) for ranks in passes]
-        runs_tower = [needed or self.tower_in_every_pass for needed in runs_tower]
-        runs_tower[0] |= self.always_run_tower and not any(runs_tower)
+        corpus, passes = self.packer.corpus, self.packer.passes(conversations)
+        owner = {i: 2 * n + int(corpus.sides[i]) for n, c in enumerate(conversations) for i in corpus.sequences_of(c)}
+        runs_tower = [self.tower != "outside" and any(corpus.images[own].any() for own in ranks) for ranks in passes]
+        runs_tower[0] |= self.tower == "in_every_step" and not any(runs_tower)
         batches = []
         for ranks, needed in zip(passes, runs_tower, strict=True):
-            batch = collate([corpus.tokens(index) for index in ranks[self.rank]], self.images)
-            batches.append(with_stand_in(batch, self.images) if needed else batch)
-        return StepData(batches, int(corpus.lengths[sequences].sum()), int(corpus.supervised[sequences].sum()))
+            own = ranks[self.rank]
+            owners = torch.from_numpy(np.repeat(np.array([owner[index] for index in own], int), corpus.supervised[own]))
+            batch = replace(collate([corpus.tokens(index) for index in own], self.images), owners=owners)
+            batches.append(with_stand_in(batch, self.images) if needed or self.tower == "in_every_pass" else batch)
+        supervised = np.bincount(list(owner.values()), corpus.supervised[list(owner)], 2 * len(conversations))
+        tokens, splits = int(corpus.lengths[list(owner)].sum()), self.packer.splits_pairs(conversations)
+        return StepData(batches, conversations, tokens, torch.from_numpy(supervised).view(-1, 2), splits)
 
 
 def ahead(load: Callable[[Sequence[int]], T], steps: Iterable[Sequence[int]]) -> Iterator[T]:

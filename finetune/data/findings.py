@@ -10,6 +10,7 @@ DROPPED = "dropped"
 CUT_TO_TURNS = "cut to whole turns"
 TRUNCATED = "truncated"
 SPLIT = "split into pieces"
+IDENTICAL = "the chosen and the rejected side are identical, which teaches no preference"
 OVERLONG = (DROPPED, CUT_TO_TURNS, TRUNCATED, SPLIT)
 _MOST_NAMES = 100
 
@@ -45,6 +46,7 @@ class Findings:
     bad_rows: int = 0
     largest_id: int = 0
     failed_fetch: bool = False
+    has_reasoning: bool = False
 
     def note(self, event: str, place: Place) -> None:
         self.events[event] += 1
@@ -63,3 +65,4 @@ class Findings:
         self.bad_rows += later.bad_rows
         self.largest_id = max(self.largest_id, later.largest_id)
         self.failed_fetch |= later.failed_fetch
+        self.has_reasoning |= later.has_reasoning

@@ -26,9 +26,23 @@ class Packer:
         length, supervised = int(self.corpus.lengths[sequence]), int(self.corpus.supervised[sequence])
         return length + self.pair_cost * length**2 + self.supervised_cost * supervised
 
-    def passes(self, sequences: Sequence[int]) -> list[Pass]:
-        lengths = {index: int(self.corpus.lengths[index]) for index in sequences}
-        return plan_passes(lengths, self.ranks, self.budget, {index: self.cost(index) for index in sequences})
+    def splits_pairs(self, conversations: Sequence[int]) -> bool:
+        """A pair's loss needs both its sides, so they share a pass, unless a pair is too long for that."""
+        corpus = self.corpus
+        return corpus.has_pairs and any(
+            corpus.lengths[corpus.sequences_of(c)].sum() > self.budget for c in conversations
+        )
+
+    def passes(self, conversations: Sequence[int]) -> list[Pass]:
+        groups = [self.corpus.sequences_of(conversation) for conversation in conversations]
+        if self.corpus.has_pairs and not self.splits_pairs(conversations):
+            units = {group[0]: list(group) for group in groups}
+        else:
+            units = {index: [index] for group in groups for index in group}
+        lengths = {key: int(self.corpus.lengths[unit].sum()) for key, unit in units.items()}
+        costs = {key: sum(map(self.cost, unit)) for key, unit in units.items()}
+        plan = plan_passes(lengths, self.ranks, self.budget, costs)
+        return [[[index for key in own for index in units[key]] for own in one_pass] for one_pass in plan]
 
 
 def plan_passes(lengths: Mapping[int, int], ranks: int, budget: int, costs: Mapping[int, float]) -> list[Pass]:

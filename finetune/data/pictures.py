@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from finetune.chat.images import open_image
 from finetune.chat.messages import RowError
 from finetune.config.schema import Reading, expand_home
+from finetune.data.cache import cache_folder
 from finetune.data.limits import IMAGE_BYTES
 from finetune.errors import brief
 from finetune.storage.digests import Stamp, file_digest, stamp_of
@@ -28,7 +29,7 @@ class Pictures:
 
     beside: Path
     reading: Reading
-    store: Path
+    store: Path = field(default_factory=lambda: cache_folder() / "images")
     stamps: dict[str, Stamp] = field(default_factory=dict)
     """Of every place that was looked at. If one changes, the rows may read differently."""
     failed_fetch: bool = False

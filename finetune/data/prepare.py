@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from finetune.config.schema import DataSection, Source
-from finetune.data.cache import Show, cache_folder, entry_key, open_entry
+from finetune.config.schema import DataSection, Recipe, Source
+from finetune.data.cache import Show, entry_key, open_entry
 from finetune.data.corpus import Corpus, Part, Pool
 from finetune.data.findings import DROPPED
 from finetune.data.mixing import hold_out, weighted
@@ -49,14 +49,14 @@ class Prepared:
 
 
 def prepare(
-    data: DataSection,
-    seed: int,
+    recipe: Recipe,
     codec_fingerprint: str,
     load_codec: Callable[[], "ChatCodec"],
     progress: Progress | None = None,
 ) -> Prepared:
+    data, seed = recipe.data, recipe.train.seed
     tokenized = partial(
-        _tokenized, data, codec_fingerprint, cache(load_codec), progress or (lambda _name, _share: None)
+        _tokenized, recipe, codec_fingerprint, cache(load_codec), progress or (lambda _name, _share: None)
     )
     train = [tokenized(source, held_out=False) for source in data.train]
     held = [tokenized(source, held_out=True) for source in data.eval or ()]
@@ -76,7 +76,7 @@ def prepare(
 
 
 def _tokenized(
-    data: DataSection,
+    recipe: Recipe,
     codec_fingerprint: str,
     load_codec: Callable[[], "ChatCodec"],
     progress: Progress,
@@ -84,22 +84,17 @@ def _tokenized(
     *,
     held_out: bool,
 ) -> Part:
+    data, pairs = recipe.data, recipe.train.takes_pairs
     files, reading = list_files(source, held_out=held_out), data.reading_of(source)
 
     def tokenize(folder: Path, show: Show) -> None:
         from finetune.data.build import build
         from finetune.data.encoder import Encoder
 
-        build(folder, files.paths, source.limit, Encoder(load_codec(), data, reading, cache_folder() / "images"), show)
+        build(folder, files.paths, source.limit, Encoder(load_codec(), data, reading, pairs), show)
 
-    settings = [
-        codec_fingerprint,
-        reading.model_dump_json(),
-        source.limit,
-        data.max_length,
-        data.overlong,
-        data.supervise,
-    ]
+    fitting = [data.max_length, data.overlong, data.supervise]
+    settings = [codec_fingerprint, reading.model_dump_json(), source.limit, pairs, *fitting]
     # Under `skip`, a second try could give the ranks, or a resumed run, other rows.
     retry = data.on_error == "error"
     entry = open_entry(entry_key(files.paths, settings), tokenize, partial(progress, files.name), retry_fetches=retry)

@@ -33,6 +33,7 @@ def figures(corpus: Corpus) -> dict[str, Any]:
         "dropped": happened[events.DROPPED],
         "cut": happened[events.CUT_TO_TURNS] + happened[events.TRUNCATED],
         "split": happened[events.SPLIT],
+        "identical": happened[events.IDENTICAL],
         "skipped": sum(part.findings.bad_rows for part in parts),
         "duplicates": len(repeats),
         "duplicate_examples": [

@@ -20,6 +20,7 @@ _FACTS = {
     "length": pa.int32(),
     "supervised": pa.int32(),
     "image_count": pa.int32(),
+    "is_rejected": pa.int8(),
     "images": pa.string(),
 }
 SCHEMA = pa.schema(_FACTS | {"input_ids": pa.list_(pa.int32()), "has_loss": pa.list_(pa.bool_())})
@@ -35,7 +36,7 @@ class TableBuilder:
         for number, sequences in enumerate(conversations):
             for index, tokens in enumerate(sequences):
                 opens = GOES_ON if index else OPENS_CONVERSATION if number else OPENS_ROW
-                counts = (tokens.length, tokens.supervised, len(tokens.images))
+                counts = (tokens.length, tokens.supervised, len(tokens.images), int(tokens.is_rejected))
                 images = json.dumps(tokens.images, default=str) if tokens.images else ""
                 self._facts.append((opens, digest, *place, *counts, images))
                 self._ids.fromlist(tokens.input_ids)
@@ -69,4 +70,5 @@ def tokens_at(table: pa.Table, index: int) -> Tokens:
     (entry,) = table.slice(index, 1).to_pylist()
     ids = entry["input_ids"]
     labels = [token if has_loss else NO_LOSS for token, has_loss in zip(ids, entry["has_loss"], strict=True)]
-    return Tokens(ids, labels, [PlacedImage(Path(path), *rest) for path, *rest in json.loads(entry["images"] or "[]")])
+    images = [PlacedImage(Path(path), *rest) for path, *rest in json.loads(entry["images"] or "[]")]
+    return Tokens(ids, labels, images, bool(entry["is_rejected"]))

@@ -58,7 +58,7 @@ class AnswersFile:
         expected = question.expected
         line: dict[str, Any] = {"row": question.number + 1, "place": question.place, "question": question.asked}
         line |= asdict(reply) if reply else {"response": None, "token_ids": [], "finish_reason": "error"}
-        line |= {"error": question.problem} if question.problem else {}
+        line |= {} if reply else {"error": question.problem or "it is empty."}
         line["reference"] = "\n".join(turn.content for turn in question.reference) if question.reference else None
         line |= {"reference_tool_calls": list(map(asdict, expected.tool_calls)), "key": self._key(question)}
         # A file's name may hold surrogates, whose escapes are valid JSON. Some readers end a line at the others.

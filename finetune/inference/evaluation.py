@@ -1,18 +1,18 @@
 """Measuring a loaded model, and its base, on a file's rows."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
 from finetune.chat.messages import Tokens
 from finetune.data.batches import collate
+from finetune.data.prepare import Progress
 from finetune.inference.model import Model
 from finetune.inference.questions import Question, Questions
 from finetune.inference.sampling import Sampling
 from finetune.inference.scores import Tally, plain_text
 
 _PASS_TOKENS = 2048
-Progress = Callable[[str, float], None]
 
 
 def evaluate(

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,17 +13,16 @@ import torch
 from finetune.chat.messages import RowError
 from finetune.config.schema import Asking
 from finetune.data.batches import Batch
-from finetune.data.cache import cache_folder
 from finetune.data.pictures import Pictures
 from finetune.data.rows import read_row
-from finetune.errors import FinetuneError, UserError
+from finetune.errors import FinetuneError, UserError, brief
 from finetune.inference.generation import Generator, Reply
 from finetune.inference.questions import Question
 from finetune.inference.sampling import BATCH_SIZE, Sampling
 from finetune.inference.shard import Blueprint, Placement, Shard
 from finetune.inference.workers import Workers
 from finetune.objectives.scorer import Wanted, check_against_own_forward
-from finetune.runtime.hardware import is_out_of_memory
+from finetune.runtime.hardware import out_of_memory_advice
 
 Conversation = str | list[dict[str, Any]] | dict[str, Any]
 """A question, a list of messages, or a row in any format that training reads."""
@@ -41,7 +40,7 @@ class Model:
         self._workers = Workers(blueprint.origin, placement) if placement.ranks > 1 else None
         self.is_base = False
         try:
-            with _advising():
+            with out_of_memory_advice(_smaller):
                 self._load(placement)
         except BaseException:
             self.close()
@@ -67,6 +66,8 @@ class Model:
         """A reply to each conversation. Assistant turns at the end of one are left out of its prompt."""
         if isinstance(conversations, str | dict):
             raise UserError("generate takes a list of conversations. Put this one into a list.")
+        if not isinstance(sampling, Sampling | None):
+            raise UserError(f"sampling is {brief(sampling)}. Give a Sampling, such as Sampling(temperature=0.7).")
         questions = [self._question(number, each) for number, each in enumerate(conversations)]
         with self.generator(batch_size) as generator:
             return [reply for _, reply in generator.replies(questions, sampling or Sampling())]
@@ -114,7 +115,7 @@ class Model:
         self._everywhere("forget")
 
     def score(self, batch: Batch, wanted: Wanted) -> torch.Tensor:
-        with _advising():
+        with out_of_memory_advice(_smaller):
             found = self._everywhere("score", self._open_shard().inputs.ready(batch), wanted)
         if wanted == "logits" and not found.isfinite().all():
             raise FinetuneError("The model's output is not finite. fp16 overflows easily: try --dtype bf16 or fp32.")
@@ -126,32 +127,29 @@ class Model:
         return self._shard
 
     def _everywhere(self, method: str, *arguments: Any) -> Any:
-        if self._workers:
-            self._workers.send(method, *arguments)
-        with self._workers.watched() if self._workers else nullcontext():
-            return getattr(self._open_shard(), method)(*arguments)
+        shard = self._open_shard()
+        if not self._workers:
+            return getattr(shard, method)(*arguments)
+        try:
+            return self._workers.call(shard, method, *arguments)
+        except Exception:
+            # The ranks are no longer in step.
+            self.close()
+            raise
 
     def _question(self, number: int, conversation: Conversation) -> Question:
         reading = Asking(**{key: getattr(self.blueprint.origin.data, key) for key in Asking.model_fields})
-        pictures = Pictures(Path(), reading, cache_folder() / "images")
+        pictures = Pictures(Path(), reading)
         messages: Sequence[Any] | dict[str, Any] = (
             [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
         )
         try:
-            if not (row := read_row(json.dumps(messages, default=os.fspath), 1, reading, pictures.find)):
+            if not (row := read_row(json.dumps(messages, default=os.fspath), 1, reading, pictures.find, pairs=True)):
                 raise RowError("it is empty.")
             return replace(Question.of(row, self.codec).within(self.codec.context), number=number)
         except (RowError, TypeError) as error:
             raise UserError(f"Conversation {number + 1}: {error}") from error
 
 
-@contextmanager
-def _advising() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise FinetuneError(
-            "Out of memory. Try --quantize nf4, --tensor-parallel, or a smaller --batch-size."
-        ) from error
+def _smaller() -> str:
+    return "Try --quantize nf4, --tensor-parallel, or fewer or shorter conversations at a time."

@@ -38,7 +38,11 @@ class Origin:
     tuned: Path | None = None
     """A PEFT folder or a checkpoint."""
     base_fingerprint: str | None = None
-    """What the base's must be, where the user did not choose it."""
+    """Of the base that it was trained on, if that is known."""
+    base_is_chosen: bool = False
+    """The user named it, and so may mean another."""
+    trained_in: str | None = None
+    """The quantization of its run."""
 
     def open_tuned(self) -> SavedAdapter | None:
         if not self.tuned:
@@ -73,7 +77,8 @@ def find_origin(model: str, adapter: str | None, overrides: Sequence[str], warn:
             raise UserError(f"The base of {model} is not at {base}. Use --model BASE --adapter {model}.")
     elif adapter:
         found = _look_into(adapter_folder(adapter), warn, wants_changes=True)
-        if not _is_adapter(tuned := found.folder) and not found.fingerprint:
+        tuned, fingerprint = found.folder, found.fingerprint
+        if not _is_adapter(tuned) and not fingerprint:
             raise UserError(f"--adapter: {adapter} has no adapter_config.json, and is no run folder or checkpoint.")
     settings = _settings(found, overrides) | {
         key: Setting(key, value, COMMAND_LINE)
@@ -81,7 +86,8 @@ def find_origin(model: str, adapter: str | None, overrides: Sequence[str], warn:
     }
     recipe = validate(settings, found.folder)
     refuse(missing_files(recipe, settings))
-    return Origin(recipe.model, recipe.data, tuned, fingerprint)
+    trained_in = found.recipe.get("model", {}).get("quantize")
+    return Origin(recipe.model, recipe.data, tuned, fingerprint, bool(adapter), trained_in)
 
 
 @contextmanager

@@ -11,7 +11,6 @@ from finetune.chat.messages import UNLIMITED, Message, RowError, Tokens
 from finetune.chat.replies import Answer, Tools
 from finetune.config.schema import Asking, DataSection, Source
 from finetune.data.build import read_chunks
-from finetune.data.cache import cache_folder
 from finetune.data.encoder import Encoder
 from finetune.data.findings import Place
 from finetune.data.pictures import Pictures
@@ -76,16 +75,20 @@ def read_questions(
     """A bad row gives a question with a `problem`. One `to_score` needs a reply, and is fitted to `data.max_length`."""
     reading = data.reading_of(source)
     reading = reading if to_score else Asking(**dict(reading))
-    encoder = Encoder(codec, data, reading, cache_folder() / "images")
+    # A preference pair counts as its chosen side.
+    pairs = "response" not in reading.columns
+    encoder = Encoder(codec, data, reading)
     for chunk in read_chunks(files.paths, source.limit, reading):
-        pictures = Pictures(chunk.folder, reading, encoder.image_store)
+        pictures = Pictures(chunk.folder, reading)
         for record in chunk.records:
             if not wanted(place := Place(chunk.file, record.line, record.row)):
                 continue
             try:
                 if record.problem:
                     raise RowError(record.problem)
-                if not (row := read_row(record.value, record.line, reading, pictures.find)):
+                if not (row := read_row(record.value, record.line, reading, pictures.find, pairs=pairs)):
+                    # In the output of `generate` it keeps its line, so that the two files align.
+                    yield from [] if to_score else [Question(None, place=place.describe(files.labels))]
                     continue
                 for image in (image for message in row.messages for image in message.images):
                     pictures.digest(image.path)

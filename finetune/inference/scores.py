@@ -89,10 +89,17 @@ class Tally:
 
 
 def _calls(answer: Answer) -> list[str]:
-    """The order of the calls, and of their arguments, makes no difference."""
-    return sorted(
-        f"{call.name} {json.dumps(call.arguments, ensure_ascii=False, sort_keys=True)}" for call in answer.tool_calls
-    )
+    """The order of the calls and of their arguments makes no difference, and 1.0 is 1."""
+
+    def spelt(arguments: dict[str, Any]) -> str:
+        by_value = json.loads(json.dumps(arguments), parse_float=_number)
+        return json.dumps(by_value, ensure_ascii=False, sort_keys=True)
+
+    return sorted(f"{call.name} {spelt(call.arguments)}" for call in answer.tool_calls)
+
+
+def _number(text: str) -> float:
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def plain_text(answer: Answer) -> str:

@@ -1,5 +1,6 @@
 """What one process holds of a model: all of it, or its part under tensor parallelism."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +15,7 @@ from finetune.models.blocks import find_blocks
 from finetune.models.inputs import Inputs
 from finetune.models.outside import Outside
 from finetune.models.pretrained import Pretrained, load_values, plain_name
-from finetune.models.quantized import NF4_BLOCK, QuantizedWeights, frozen_linears, quantize
+from finetune.models.quantized import NF4_BLOCK, QuantizedWeights, plan_quantization, quantize
 from finetune.models.splitting import Splitter, SplitWeights
 from finetune.models.tuning import tuning_of
 from finetune.models.weights import ModelWeights
@@ -25,7 +26,8 @@ from finetune.storage.tensors import TensorSource, read_whole
 class Blueprint:
     """All that can be checked without loading weights."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, warn: Callable[[str], None] = lambda _text: None) -> None:
+        self._warn = warn
         self.origin, self.pretrained = origin, Pretrained.open(origin.model)
         family, self.skeleton = self.pretrained.family, self.pretrained.skeleton()
         self.saved = origin.open_tuned()
@@ -43,10 +45,13 @@ class Blueprint:
         """A hub model's are fetched here."""
         weights = self.pretrained.weights(self.skeleton)
         if self.origin.base_fingerprint not in (None, weights.stored.fingerprint):
-            raise UserError(
-                f"{self.pretrained.path} is no longer the model that {self.origin.tuned} was trained from: its weights "
-                f"or its config differ. Use --model BASE --adapter {self.origin.tuned}."
-            )
+            path, tuned = self.pretrained.path, self.origin.tuned
+            if not self.origin.base_is_chosen:
+                raise UserError(
+                    f"{path} is no longer the model that {tuned} was trained from: its weights or its config differ. "
+                    f"Use --model BASE --adapter {tuned}."
+                )
+            self._warn(f"{tuned} was trained on another model than {path}. If that has it merged in, it applies twice.")
         return weights
 
 
@@ -76,11 +81,9 @@ class Shard:
         sources.append(self._base)
         cache_gib = blueprint.origin.data.feature_cache_gib if placement.rank == 0 else 0
         self.inputs = Inputs(blueprint.outside, model, blueprint.weights, dtype, self.device, cache_gib)
-        linears = frozen_linears(model, placement.quantize, blueprint.outside.holds) if placement.quantize else {}
-        packings = {name: packing for name, packing in linears.items() if packing.is_possible}
-        self.not_quantized = len(linears) - len(packings)
+        packings, self.not_quantized = plan_quantization(model, placement.quantize, blueprint.outside.holds)
         quantize(model, packings, dtype)
-        load_values(model, [QuantizedWeights(sources, packings, dtype), *sources], dtype, self.device)
+        load_values(model, [QuantizedWeights(sources, packings, dtype, self.device), *sources], dtype, self.device)
         self._scorer, self._slots = Scorer(model, pretrained.family).eval(), Slots()
         self._set_aside: dict[str, torch.Tensor] = {}
         blocks = (block for name, block in find_blocks(model).items() if pretrained.family.part_of(name) == "language")

@@ -5,10 +5,11 @@ import os
 import pickle
 import signal
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,12 @@ import torch.distributed as dist
 from finetune.errors import FinetuneError
 from finetune.inference.origin import Origin
 from finetune.inference.shard import Blueprint, Placement, Shard
-from finetune.runtime.signals import end_with_parent, ending_with
+from finetune.runtime.signals import end_with_parent, ending_with, on_ctrl_c
 
 CONTEXT: Any = multiprocessing.get_context("spawn")
-_LOST = "A tensor-parallel rank has ended. The kernel does that to a process when the host runs out of memory."
+_ENDING_SECONDS = 2
+_KILLED = "The kernel does that to a process when the host runs out of memory."
+_FAILED = 'Its error is printed above. Ranks import your script again, so that needs `if __name__ == "__main__":`.'
 
 
 class Workers:
@@ -32,64 +35,68 @@ class Workers:
             raise FinetuneError("This process is already in a process group. Close the other tensor-parallel model.")
         self._stack, self._pipes, self._processes = ExitStack(), [], []
         self._meeting = Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "meeting")
+        self._on_gpu = placement.device.type == "cuda"
         threads = torch.get_num_threads()
         self._stack.callback(torch.set_num_threads, threads)
         torch.set_num_threads(max(threads // placement.ranks, 1))
         for rank in range(1, placement.ranks):
-            device = torch.device("cuda", rank) if placement.device.type == "cuda" else placement.device
+            device = torch.device("cuda", rank) if self._on_gpu else placement.device
             ours, theirs = CONTEXT.Pipe()
             job = (theirs, origin, replace(placement, rank=rank, device=device), self._meeting, torch.get_num_threads())
             self._pipes.append(ours)
             self._processes.append(CONTEXT.Process(target=_serve, args=job, daemon=True))
-            with _ignoring_ctrl_c():
+            # A child inherits this. Ctrl-C reaches every process of a terminal's job, and only rank 0 should act on it.
+            with on_ctrl_c(signal.SIG_IGN):
                 self._processes[-1].start()
             theirs.close()
 
     def join(self, blueprint: Blueprint, placement: Placement, shard: Shard) -> list[int]:
         """Returns the bytes that each of them holds of the decoder's blocks."""
-        with self.watched():
+        with self._watched():
             reports = [pipe.recv() for pipe in self._pipes]
         for failure in (report for report in reports if isinstance(report, Exception)):
             raise failure
-        self.send("join")
+        self._send("join")
         _join(blueprint, placement, shard, self._meeting)
         self._stack.callback(dist.destroy_process_group)
-        self._stack.enter_context(ending_with(process.pid for process in self._processes))
         return reports
 
-    def send(self, *call: Any) -> None:
+    def call(self, shard: Shard, method: str, *arguments: Any) -> Any:
+        """On all ranks. Leaving in the middle would put them out of step, so Ctrl-C waits for the end."""
+        pressed = threading.Event()
+        with on_ctrl_c(lambda *_: pressed.set()):
+            self._send(method, *arguments)
+            # gloo notices a lost rank by itself, and NCCL does not.
+            with ending_with(each.pid for each in self._processes) if self._on_gpu else nullcontext(), self._watched():
+                found = getattr(shard, method)(*arguments)
+        if pressed.is_set():
+            signal.raise_signal(signal.SIGINT)
+        return found
+
+    def _send(self, *call: Any) -> None:
         # torch teaches multiprocessing's own pickler to put each tensor into shared memory.
         message = pickle.dumps(call)
-        with self.watched():
+        with self._watched():
             for pipe in self._pipes:
                 pipe.send_bytes(message)
 
     @contextmanager
-    def watched(self) -> Iterator[None]:
+    def _watched(self) -> Iterator[None]:
         try:
             yield
         except (EOFError, OSError, RuntimeError) as error:
-            for process in self._processes:
-                process.join(0.1)
-            if all(process.is_alive() for process in self._processes):
+            if not (ended := wait([process.sentinel for process in self._processes], _ENDING_SECONDS)):
                 raise
-            raise FinetuneError(_LOST) from error
+            lost = next(process for process in self._processes if process.sentinel in ended)
+            lost.join()
+            cause = _KILLED if lost.exitcode == -signal.SIGKILL else _FAILED
+            raise FinetuneError(f"A tensor-parallel rank has ended. {cause}") from error
 
     def close(self) -> None:
         for process in self._processes:
             process.kill()
             process.join()
         self._stack.close()
-
-
-@contextmanager
-def _ignoring_ctrl_c() -> Iterator[None]:
-    """A child inherits this. Ctrl-C reaches every process of a terminal's job, and only rank 0 should act on it."""
-    with ExitStack() as stack:
-        # Only the main thread may set a handler.
-        with suppress(ValueError):
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
-        yield
 
 
 def _join(blueprint: Blueprint, placement: Placement, shard: Shard, meeting: Path) -> None:

@@ -11,6 +11,8 @@ import torch
 
 from finetune.errors import UserError
 from finetune.models.pretrained import plain_name
+from finetune.models.weights import sample_digest
+from finetune.storage.digests import json_digest
 from finetune.storage.tensors import TensorSource, TensorSpec, open_tensor_file
 from finetune.storage.text import read_json
 
@@ -56,6 +58,9 @@ class SavedAdapter:
                 "under ZeRO-3 without being gathered. It holds nothing to continue from."
             )
         return cls(folder, config, file)
+
+    def fingerprint(self) -> str:
+        return json_digest([self.shape, {name: sample_digest(self, name) for name in self.specs}])
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         return self._tensors.read(self._names[name], start, stop)

@@ -77,7 +77,12 @@ def codec_fingerprint(section: ModelSection, folder: Path) -> str:
     digests = {file.name: file_digest(file) for file in _codec_files(folder)}
     template = section.chat_template and file_digest(section.chat_template)
     return json_digest(
-        [section.model_dump(exclude={"path", "dtype", "chat_template"}), folder.resolve().name, template, digests]
+        [
+            section.model_dump(exclude={"path", "dtype", "quantize", "chat_template"}),
+            folder.resolve().name,
+            template,
+            digests,
+        ]
     )
 
 

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from finetune.config.schema import Quantization
 from finetune.errors import UserError
+from finetune.models.fused.linear import linear
 from finetune.models.pretrained import first_holding, plain_name
 from finetune.runtime.imports import hidden
 from finetune.storage.tensors import TensorSource, TensorSpec, scratch
@@ -99,10 +100,8 @@ class Packing:
             first, last = max((start - offset) // size, 0), min(-(-(stop - offset) // size), blocks)
             for begin in range(first, last, at_once):
                 values = read(begin * self.block, min(begin + at_once, last) * self.block).float()
-                made, place = (
-                    make(values.view(-1, self.block)).view(-1).view(torch.uint8),
-                    offset + begin * size - start,
-                )
+                made = make(values.view(-1, self.block)).cpu().view(-1).view(torch.uint8)
+                place = offset + begin * size - start
                 content[max(place, 0) : place + len(made)] = made[max(-place, 0) : len(content) - place]
         return content
 
@@ -120,24 +119,33 @@ def _scales(blocks: torch.Tensor) -> torch.Tensor:
 class QuantizedLinear(nn.Module):
     def __init__(self, packing: Packing, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
         super().__init__()
-        self.packing = packing
+        self.packing, self.in_features, self.out_features = packing, packing.width, packing.rows
         self.weight = nn.Parameter(torch.empty(packing.nbytes // dtype.itemsize, dtype=dtype), requires_grad=False)
         self.bias = bias
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if torch.is_grad_enabled():
-            return nn.functional.linear(inputs, self.packing.unpack(self.weight), self.bias)
+            return linear(self, inputs)
         return self.packing.multiply(inputs, self.weight, self.bias)
 
 
-def frozen_linears(model: PreTrainedModel, kind: Quantization, is_outside: Callable[[str], bool]) -> dict[str, Packing]:
-    """The head stays as it is: it decides each token, and may be the embedding too."""
+def plan_quantization(
+    model: PreTrainedModel, kind: Quantization | None, is_outside: Callable[[str], bool]
+) -> tuple[dict[str, Packing], int]:
+    """For the frozen linear layers, and how many more have a width that cannot be quantized.
+
+    The head stays as it is: it decides each token, and may be the embedding too.
+    """
     head = getattr(model.get_output_embeddings(), "weight", None)
-    return {
+    wanted = {
         name: Packing(kind, layer.out_features, layer.in_features)
         for name, layer in model.named_modules()
-        if type(layer) is nn.Linear and not (layer.weight.requires_grad or layer.weight is head or is_outside(name))
+        if kind
+        and type(layer) is nn.Linear
+        and not (layer.weight.requires_grad or layer.weight is head or is_outside(name))
     }
+    possible = {name: packing for name, packing in wanted.items() if packing.is_possible}
+    return possible, len(wanted) - len(possible)
 
 
 def quantize(model: nn.Module, packings: dict[str, Packing], dtype: torch.dtype) -> None:
@@ -147,8 +155,11 @@ def quantize(model: nn.Module, packings: dict[str, Packing], dtype: torch.dtype)
 
 
 class QuantizedWeights:
-    def __init__(self, sources: list[TensorSource], packings: dict[str, Packing], dtype: torch.dtype) -> None:
-        self._sources, self._dtype = sources, dtype
+    def __init__(
+        self, sources: list[TensorSource], packings: dict[str, Packing], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        # One core would take minutes over a 9B model.
+        self._sources, self._dtype, self._worker = sources, dtype, device if device.type == "cuda" else "cpu"
         self._packings = {plain_name(f"{name}.weight"): packing for name, packing in packings.items()}
         self.specs = {
             name: TensorSpec((each.nbytes // dtype.itemsize,), dtype) for name, each in self._packings.items()
@@ -156,5 +167,8 @@ class QuantizedWeights:
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         source, size = first_holding(self._sources, name), self._dtype.itemsize
-        content = self._packings[name].pack(lambda a, b: source.read(name, a, b), start * size, stop * size)
-        return content.view(self._dtype)
+
+        def weights(first: int, last: int) -> torch.Tensor:
+            return source.read(name, first, last).float().to(self._worker)
+
+        return self._packings[name].pack(weights, start * size, stop * size).view(self._dtype)

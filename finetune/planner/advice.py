@@ -65,13 +65,13 @@ def _words(overrides: Overrides) -> list[str]:
 
 
 def after_running_out(plan: Plan) -> str:
-    if not plan.fits:
-        return f"The plan expected it: this run {shortfall(plan)}. {advise(plan).text}"
-    lower = _RETREAT * plan.memory.device_bytes / GIB
-    if plan.hardware.card_bytes:
-        lower = plan.card_for(lower * GIB) / GIB
-    advice = advise(plan, {"train.device_memory_gib": float(f"{lower:.3g}")})
-    return f"The plan expected {gib(plan.memory.device_bytes)}, so another program may hold memory. {advice.text}"
+    cause, given = f"The plan expected it: this run {shortfall(plan)}.", {}
+    if plan.fits:
+        lower = _RETREAT * plan.memory.device_bytes
+        lower = plan.card_for(lower) if plan.hardware.card_bytes else lower
+        cause = f"The plan expected {gib(plan.memory.device_bytes)}, so another program may hold memory."
+        given = {"train.device_memory_gib": float(f"{lower / GIB:.3g}")}
+    return f"{cause} {advise(plan, given).text} Repeating the command continues from the last checkpoint."
 
 
 def _last_resorts(plan: Plan) -> str:
@@ -82,6 +82,9 @@ def _last_resorts(plan: Plan) -> str:
             machines = f" on machines like this one, {hardware.local_ranks} to each" * bool(hardware.host_bytes)
             ways.append(f"use {count} such cards{machines}" + f" with {' '.join(_words(way))}" * bool(way))
             break
+    recipe = plan.outline.recipe
+    if recipe.tune.language == "lora" and not (recipe.model.quantize or plan.anatomy.has_experts):
+        ways.append("try model.quantize=nf4")
     if plan.outline.tuning.full:
         ways.append("set the parts under tune to lora or frozen")
     ways.append(f"lower data.max_length (the longest conversation has {counted(plan.workload.longest, 'token')})")

@@ -1,13 +1,12 @@
 """The sizes of what the engine holds, counted once so that many settings can be tried quickly."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from torch import nn
 
 from finetune.config.zero import ModelSizes
-from finetune.models.activations import Activations, activations_of
+from finetune.models.activations import activations_of
 from finetune.models.blocks import find_blocks
 from finetune.models.experts import expert_parameters
 from finetune.models.tuning import adapted_parameters
@@ -17,26 +16,33 @@ from finetune.planner.outline import Outline
 _MOST_RESIDENT = 200_000_000
 
 
-@dataclass(frozen=True)
 class Block:
     """Counts are of elements."""
 
-    name: str
-    in_tower: bool
-    has_backward: bool
-    weights: int
-    trained: int
-    experts: int
-    activations: Activations
+    def __init__(self, anatomy: "Anatomy", name: str, module: nn.Module, is_above_trained: bool = False) -> None:
+        outline, parameters = anatomy.outline, list(module.parameters())
+        self.name, self.in_tower = name, outline.pretrained.family.part_of(name) == "vision"
+        self.weights = sum(map(anatomy.room_of, parameters))
+        self.operands = sum(parameter.numel() for parameter in parameters)
+        """The weights that it computes with, whatever room they take."""
+        self.trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        self.experts = sum(module.get_parameter(inner).numel() for inner in expert_parameters(module))
+        self.has_backward = is_above_trained or self.trained > 0
+        fused = outline.zero.offload("param") != "nvme"
+        self.activations = activations_of(module, anatomy.itemsize, anatomy.experts_per_token, fused=fused)
 
 
 class Anatomy:
     def __init__(self, outline: Outline, itemsize: int) -> None:
         self.outline, self.itemsize = outline, itemsize
         model, family = outline.skeleton, outline.pretrained.family
+        self._packed = {
+            model.get_submodule(name).weight: each.nbytes // itemsize for name, each in outline.quantized.items()
+        }
+        self.largest_quantized = max((weight.numel() for weight in self._packed), default=0)
         inside = {name: p for name, p in model.named_parameters() if not outline.outside.holds(name)}
         self.trained, self.frozen = (
-            np.array([p.numel() for p in inside.values() if p.requires_grad == wanted], dtype=np.int64)
+            np.array([self.room_of(p) for p in inside.values() if p.requires_grad == wanted], dtype=np.int64)
             for wanted in (True, False)
         )
         self.elements = int(self.trained.sum() + self.frozen.sum())
@@ -44,14 +50,14 @@ class Anatomy:
         self.embedding = model.get_input_embeddings().weight
         self.head = getattr(model.get_output_embeddings(), "weight", self.embedding)
         self.adapts_experts = bool(adapted_parameters(model))
-        self._per_token = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+        self.experts_per_token = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
         blocks = find_blocks(model)
-        self.streamed = [self._block(name, block) for name, block in blocks.items() if outline.outside.holds(name)]
+        self.streamed = [Block(self, name, block) for name, block in blocks.items() if outline.outside.holds(name)]
         self.blocks: list[Block] = []
         """In the order in which they run."""
         for name in sorted(blocks, key=lambda name: family.part_of(name) != "vision"):
             if not outline.outside.holds(name):
-                self.blocks.append(self._block(name, blocks[name], self._is_above_trained(name)))
+                self.blocks.append(Block(self, name, blocks[name], self._is_above_trained(name)))
 
     def _is_above_trained(self, name: str) -> bool:
         outline = self.outline
@@ -61,22 +67,17 @@ class Anatomy:
             is_above = outline.trains_vision or self.embedding.requires_grad
         return is_above or bool(self.blocks and self.blocks[-1].has_backward)
 
-    def _block(self, name: str, module: nn.Module, is_above_trained: bool = False) -> Block:
-        trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
-        fused = self.outline.zero.offload("param") != "nvme"
-        return Block(
-            name=name,
-            in_tower=self.outline.pretrained.family.part_of(name) == "vision",
-            has_backward=is_above_trained or trained > 0,
-            weights=sum(parameter.numel() for parameter in module.parameters()),
-            trained=trained,
-            experts=sum(module.get_parameter(inner).numel() for inner in expert_parameters(module)),
-            activations=activations_of(module, self.itemsize, self._per_token, fused=fused),
-        )
+    def room_of(self, parameter: nn.Parameter) -> int:
+        """A quantized weight counts as the elements whose room it takes."""
+        return self._packed.get(parameter, parameter.numel())
 
     @property
     def width(self) -> int:
         return self.embedding.shape[1]
+
+    @property
+    def has_experts(self) -> bool:
+        return any(block.experts for block in self.blocks)
 
     @cached_property
     def recomputable(self) -> list[str]:
@@ -92,8 +93,8 @@ class Anatomy:
     def work(self) -> float:
         """The weights that a token meets in the decoder's blocks."""
         config = self.outline.skeleton.config.get_text_config()
-        used = min(self._per_token / (getattr(config, "n_routed_experts", None) or 1), 1)
-        return sum(block.weights - block.experts * (1 - used) for block in self.blocks if not block.in_tower) or 1
+        used = min(self.experts_per_token / (getattr(config, "n_routed_experts", None) or 1), 1)
+        return sum(block.operands - block.experts * (1 - used) for block in self.blocks if not block.in_tower) or 1
 
     @cached_property
     def stages(self) -> list[int]:

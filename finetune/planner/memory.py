@@ -150,6 +150,7 @@ class MemoryModel:
             )
             # peft adds the adapter to a copy of the experts, and needs that copy's gradient.
             buffers = held + 3 * block.experts * size * anatomy.adapts_experts + self._gathered(block.weights)
+            buffers += anatomy.largest_quantized * size
             gradients = self._reducing(block.trained, sends=arrived > self._zero["reduce_bucket_size"])
             yield Counter(activations=saved + at_work, buffers=buffers, gradients=gradients)
             arrived -= block.trained

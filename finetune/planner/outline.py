@@ -1,7 +1,7 @@
 """A run as far as the recipe, the model's config and the data tell it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedModel
@@ -15,10 +15,12 @@ from finetune.models.adapter import SavedAdapter
 from finetune.models.locate import codec_fingerprint
 from finetune.models.outside import Outside
 from finetune.models.pretrained import Pretrained
+from finetune.models.quantized import Packing, plan_quantization
 from finetune.models.tuning import Tuning, plan_tuning
 from finetune.storage.tensors import TensorSource
 
 _VISION_PARTS = {"projector", "vision"}
+_THINKING_OFF = "No reply has reasoning, which teaches this model with thinking off. So model.thinking is false."
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Outline:
     """The shapes of the trained tensors."""
     trained_parts: frozenset[Part]
     outside: Outside
+    quantized: dict[str, Packing]
+    not_quantized: int
+    """Frozen linear layers that would be, but for their width."""
     first_values: TensorSource
     data: Prepared
     order: Order
@@ -62,10 +67,18 @@ def outline_run(recipe: Recipe, zero: ZeroFile, saved: SavedAdapter | None, prog
     with torch.device("meta"):
         trained = tuning.apply(skeleton)
     first_values = tuning.first_values(trained, recipe.train.seed)
+    outside = Outside.of(pretrained.family, skeleton)
+    quantized, not_quantized = plan_quantization(skeleton, recipe.model.quantize, outside.holds)
 
     fingerprint = codec_fingerprint(recipe.model, pretrained.folder)
-    data = prepare(recipe.data, recipe.train.seed, fingerprint, lambda: pretrained.codec, progress)
+    data = prepare(recipe, fingerprint, lambda: pretrained.codec, progress)
     _check_data(recipe, base, data)
+    chat = pretrained.codec.format
+    if chat and not any(part.findings.has_reasoning for part in data.parts) and chat.teaches_thinking_off:
+        # The tokens are the same. Whatever prompts the result goes by the run's recipe, and so asks as it was taught.
+        recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"thinking": False})})
+        pretrained = replace(pretrained, codec=Pretrained.open(recipe.model).codec)
+        tuning = replace(tuning, notes=[*tuning.notes, _THINKING_OFF])
     longest = data.max_length + recipe.train.eval_max_new_tokens * recipe.train.eval_generate
     return Outline(
         recipe=recipe,
@@ -76,7 +89,9 @@ def outline_run(recipe: Recipe, zero: ZeroFile, saved: SavedAdapter | None, prog
         skeleton=skeleton,
         trained={name: tuple(parameter.shape) for name, parameter in trained.items()},
         trained_parts=frozenset(map(pretrained.family.part_of, trained)),
-        outside=Outside.of(pretrained.family, skeleton),
+        outside=outside,
+        quantized=quantized,
+        not_quantized=not_quantized,
         first_values=first_values,
         data=data,
         order=Order(len(data.train), recipe.train.batch_size, recipe.train.seed),

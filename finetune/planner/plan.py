@@ -42,8 +42,9 @@ class Plan:
         self.outline, self.hardware, self.precision, self.stored = outline, hardware, precision, stored
         self.anatomy = Anatomy(outline, DTYPES[precision].itemsize)
         self.workload = Workload(self.anatomy, hardware.ranks)
+        can_map = stored == DTYPES[precision] and not outline.quantized
         self._models = {
-            keeps: MemoryModel(self.anatomy, hardware, keeps_gathered=keeps, can_map=stored == DTYPES[precision])
+            keeps: MemoryModel(self.anatomy, hardware, keeps_gathered=keeps, can_map=can_map)
             for keeps in self._keeping()
         }
         options = list(self._options())
@@ -111,7 +112,10 @@ class Plan:
     def _keeping(self) -> list[bool]:
         if not self.outline.zero.leaves_gathering_open():
             return [False]
-        return [True] if self.hardware.ranks == 1 else [True, False]
+        if self.hardware.ranks == 1:
+            return [True]
+        # Whoever quantizes is short of memory, and such weights are cheap to gather.
+        return [False] if self.outline.quantized else [True, False]
 
     def _options(self) -> Iterator[_Option]:
         train, blocks = self.outline.recipe.train, len(self.anatomy.recomputable)
@@ -154,6 +158,6 @@ class Plan:
         is_whole = tactics.keeps_gathered or zero.stage < 3
         each = _PASS_COST[zero.offload("param") or ("gathered" if is_whole else "partitioned")]
         # A pass reads all experts, and a token meets a few.
-        sparsity = sum(block.weights for block in anatomy.blocks) / anatomy.work
+        sparsity = sum(block.operands for block in anatomy.blocks) / anatomy.work
         share = 1 if self.hardware.card_bytes else _CPU_PASS_SHARE
         return tokens * (1 + forward * again) + passes * each * sparsity * share

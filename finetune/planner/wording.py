@@ -5,10 +5,25 @@ from finetune.planner.plan import Plan
 from finetune.runtime.hardware import gib
 
 
+def precision_text(plan: Plan) -> str:
+    quantize = plan.outline.recipe.model.quantize
+    return plan.precision + f", {counted(len(plan.outline.quantized), 'linear layer')} in {quantize}" * bool(quantize)
+
+
+def quantization_notes(plan: Plan) -> list[str]:
+    outline, notes = plan.outline, []
+    if outline.not_quantized:
+        layers = counted(outline.not_quantized, "linear layer")
+        notes.append(f"Not quantized, for a width that does not divide by 64: {layers}.")
+    if outline.recipe.model.quantize and plan.anatomy.has_experts:
+        notes.append("The routed experts are not linear layers, and are not quantized.")
+    return notes
+
+
 def steps_text(plan: Plan) -> str:
     outline = plan.outline
     passes = f"packed into passes of {plan.tactics.pass_tokens:,} tokens" if outline.packs else "one in each pass"
-    return f"{outline.total_steps:,} of {counted(outline.recipe.train.batch_size, 'conversation')}, {passes}"
+    return f"{outline.total_steps:,} of {counted(outline.recipe.train.batch_size, outline.data.train.unit)}, {passes}"
 
 
 def ranks_text(plan: Plan) -> str:

@@ -12,6 +12,8 @@ from finetune.planner.anatomy import Anatomy
 _TYPICAL_STEPS = 16
 _FULLEST_STEPS = 64
 _EPOCHS_SEARCHED = 10
+# A step that splits its pairs runs forwards once more.
+_SPLIT_COST = 1.4
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Workload:
             steps.update(np.argsort(-totals)[:_FULLEST_STEPS] + 1)
         packer, loads = self.packer(corpus, budget), []
         for step in sorted(steps):
-            for passes in zip(*packer.passes(corpus.sequences_of(order.conversations_of(step))), strict=True):
+            for passes in zip(*packer.passes(order.conversations_of(step)), strict=True):
                 every = [index for own in passes for index in own]
                 step_counts = int(corpus.lengths[every].sum()), int(corpus.images[every].sum())
                 for own in passes:
@@ -97,6 +99,9 @@ class Workload:
     def _typical(self, budget: int) -> tuple[float, float]:
         """The passes of an average step, and the sum of their slowest ranks' costs."""
         packer, steps = self.packer(self._corpus, budget), range(1, _TYPICAL_STEPS + 1)
-        plans = (packer.passes(self._corpus.sequences_of(self._order.conversations_of(step))) for step in steps)
-        costs = [max(sum(map(packer.cost, own)) for own in one_pass) for plan in plans for one_pass in plan]
+        costs = [
+            max(sum(map(packer.cost, own)) for own in one_pass) * (_SPLIT_COST if packer.splits_pairs(step) else 1)
+            for step in map(self._order.conversations_of, steps)
+            for one_pass in packer.passes(step)
+        ]
         return len(costs) / len(steps), sum(costs) / len(steps)

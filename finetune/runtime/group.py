@@ -32,10 +32,10 @@ class Group:
         dist.all_gather_object(values, value)
         return values
 
-    def sum(self, scalar: torch.Tensor) -> float:
-        total = scalar.clone()
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        total = values.clone()
         dist.all_reduce(total)
-        return total.item()
+        return total
 
     def maxima(self, numbers: Sequence[int]) -> list[int]:
         """The largest of each number over the ranks, in one message."""

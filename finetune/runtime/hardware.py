@@ -1,11 +1,14 @@
 """What a run has to fit into."""
 
 import os
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from finetune.errors import FinetuneError
 
 GIB = 1 << 30
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -56,6 +59,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "_status_alloc_failed")
     is_said = isinstance(error, RuntimeError | OSError) and any(phrase in str(error).lower() for phrase in phrases)
     return is_said or isinstance(error, MemoryError)
+
+
+@contextmanager
+def out_of_memory_advice(advice: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise FinetuneError(f"Out of memory. {advice()}") from error
 
 
 def gib(size: float) -> str:

@@ -5,8 +5,9 @@ import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
+from typing import Any
 
 import psutil
 
@@ -55,6 +56,15 @@ def stop_requests() -> Iterator[StopRequest]:
 
 
 @contextmanager
+def on_ctrl_c(handler: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        # Only the main thread may set a handler, and only it is interrupted.
+        with suppress(ValueError):
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler))
+        yield
+
+
+@contextmanager
 def ending_with(peer_ids: Iterable[int]) -> Iterator[None]:
     """End this process soon after any peer's does. NCCL would wait for the dead rank until its timeout."""
     peers = [psutil.Process(pid) for pid in peer_ids]
@@ -62,6 +72,8 @@ def ending_with(peer_ids: Iterable[int]) -> Iterator[None]:
 
     def watch() -> None:
         if _wait_for_an_end(peers, finished) and not finished.wait(_GRACE_SECONDS):
+            with suppress(OSError):
+                os.write(2, b"Another rank has ended, and this one would wait for it for ever. So it ends too.\n")
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -49,11 +49,17 @@ def retired_path(target: Path) -> Path:
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
+    # A file name that is not UTF-8 holds surrogates. Their escapes mean the same in JSON and in quoted YAML.
+    write_bytes(
+        path, (piece.encode(errors="backslashreplace") for piece in ([text] if isinstance(text, str) else text))
+    )
+
+
+def write_bytes(path: Path, content: bytes | Iterable[bytes]) -> None:
     staged = staging_path(path)
     with explain_write_errors(path):
-        # A file name that is not UTF-8 holds surrogates. Their escapes mean the same in JSON and in quoted YAML.
-        with staged.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines([text] if isinstance(text, str) else text)
+        with staged.open("wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
         sync(staged)
         staged.replace(path)
         sync(path.parent)

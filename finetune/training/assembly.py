@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 from transformers import PreTrainedModel
@@ -15,10 +15,13 @@ from finetune.models.blocks import recompute_in_backward
 from finetune.models.fused import fuse, shorten
 from finetune.models.inputs import Inputs
 from finetune.models.pretrained import first_holding, load_values
+from finetune.models.quantized import QuantizedWeights, quantize
 from finetune.models.tuning import adapted_parameters
 from finetune.objectives.scorer import Scorer, Wanted, check_against_own_forward
+from finetune.planner.advice import after_running_out
 from finetune.planner.plan import Plan
 from finetune.runtime.group import Group
+from finetune.runtime.hardware import out_of_memory_advice
 from finetune.runtime.precision import DTYPES, choose_precision, has_bf16
 from finetune.runtime.zero.construction import (
     build_partitioned,
@@ -31,6 +34,7 @@ from finetune.runtime.zero.optimizer import cpu_adam_builds, make_adamw, require
 from finetune.runtime.zero.slices import WEIGHT, Range
 from finetune.storage.tensors import TensorSource
 from finetune.training.job import Job
+from finetune.training.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,6 @@ class Setup:
 
     plan: Plan
     cpu_adam: bool
-    config: dict[str, Any]
 
 
 def choose_setup(job: Job, group: Group) -> Setup:
@@ -48,26 +51,27 @@ def choose_setup(job: Job, group: Group) -> Setup:
     bf16_works = all(group.exchange(has_bf16(group.device)))
     precision = choose_precision(zero.allowed(recipe), job.weights.stored.dtype, group.device, bf16_works)
     plan = Plan(job, group.hardware(), precision, job.weights.stored.dtype)
-    config = plan.engine_config()
-    check_config(config, zero.path)
+    check_config(plan.engine_config(), zero.path)
     if "nvme" in (zero.offload("optimizer"), zero.offload("param")):
         require_async_io(group)
-    return Setup(plan, bool(zero.offload("optimizer")) and cpu_adam_builds(group), config)
+    return Setup(plan, bool(zero.offload("optimizer")) and cpu_adam_builds(group))
 
 
 @contextmanager
-def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | None) -> Iterator[tuple[Engine, Inputs]]:
-    dtype = DTYPES[setup.plan.precision]
-    sources: list[TensorSource] = [*([checkpoint] if checkpoint else []), job.first_values, job.weights]
+def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | None) -> Iterator[Runner]:
+    dtype, config = DTYPES[setup.plan.precision], setup.plan.engine_config()
+    sources: list[TensorSource] = [checkpoint] if checkpoint else []
+    sources += [QuantizedWeights([job.weights], job.quantized, dtype, group.device), job.first_values, job.weights]
     trained: dict[str, torch.nn.Parameter] = {}
 
     def build() -> PreTrainedModel:
         model = job.pretrained.construct(dtype)
         trained.update(job.tuning.apply(model))
+        quantize(model, job.quantized, dtype)
         return model
 
-    with linear_restored():
-        model = build_partitioned(setup.config, build, reads_weights=bool(job.pretrained.family.own_logits))
+    with out_of_memory_advice(partial(after_running_out, setup.plan)), linear_restored():
+        model = build_partitioned(config, build, reads_weights=bool(job.pretrained.family.own_logits))
         inputs = Inputs(job.outside, model, job.weights, dtype, group.device, job.recipe.data.feature_cache_gib)
         load_values(model, sources, dtype, group.device, job.weights if setup.plan.maps_weights else None)
         check_materialized(model, partitioned=job.zero.stage == 3)
@@ -75,13 +79,13 @@ def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | Non
         optimizer = make_adamw(trained.values(), job.recipe.train, cpu_adam=setup.cpu_adam)
         last_mlp = shorten(model.get_submodule(last)) if (last := setup.plan.anatomy.shortened) else None
         scorer = Scorer(model, job.pretrained.family, last_mlp).train()
-        with closing(Engine(scorer, trained, optimizer, setup.config)) as engine:
+        with closing(Engine(scorer, trained, optimizer, config)) as engine:
             group.each(lambda: _load_optimizer(engine, sources, checkpoint))
             if setup.plan.tactics.keeps_gathered:
                 engine.keep_gathered()
             if not job.pretrained.family.verified:
                 _check_forward(engine, job, setup.plan, group)
-            yield engine, inputs
+            yield Runner(job, setup.plan, engine, inputs, group)
 
 
 def _arrange_blocks(model: PreTrainedModel, job: Job, plan: Plan) -> None:

@@ -1,8 +1,11 @@
 """Measuring the model in the middle of a run, through the engine. It changes no weight and draws no random number."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +13,6 @@ import torch
 from finetune.checkpoint.manifest import Best
 from finetune.data.batches import Batch, Slots
 from finetune.data.corpus import Corpus
-from finetune.data.feed import Feed
 from finetune.data.findings import Place
 from finetune.data.table import column_of
 from finetune.errors import UserError
@@ -18,54 +20,51 @@ from finetune.inference.generation import Generator
 from finetune.inference.questions import Question, Questions, read_questions
 from finetune.inference.sampling import BATCH_SIZE, Sampling
 from finetune.inference.scores import Tally
-from finetune.models.inputs import Inputs
 from finetune.objectives.scorer import Wanted
 from finetune.runtime.group import Group
-from finetune.runtime.zero.engine import Engine
 from finetune.training.job import Job
+from finetune.training.metrics import finite
+from finetune.training.reference import Reference
+from finetune.training.runner import Runner
+from finetune.training.step import Step
 
-# Evaluation has no steps, so it is planned in pieces of this many conversations for each rank.
-_CONVERSATIONS = 32
 _LOWER_IS_BETTER = ("loss", "perplexity")
 
 
-@dataclass(frozen=True)
-class Evaluator:
-    job: Job
-    engine: Engine
-    inputs: Inputs
-    group: Group
-    feed: Feed
-    questions: Questions | None
-    """This rank's share."""
+def evaluate(
+    runner: Runner, corpus: Corpus, questions: Questions | None, reference: Reference | None
+) -> dict[str, Any]:
+    """Each conversation counts once. `questions` are this rank's share. Of a pair, tokens count on the chosen side."""
+    engine, group, train = runner.engine, runner.group, runner.job.recipe.train
+    tally, of_pairs = Tally(), defaultdict[str, float](float)
+    for data in runner.pieces(corpus, range(len(corpus))):
+        stored = reference.of(corpus, data.conversations) if reference else None
+        step, parts = Step(engine, group, data, train, stored), []
+        for batch in (batch.to(group.device) for batch in data.batches):
+            assert batch.owners is not None
+            found = engine(batch=batch, wanted="with_hits")
+            tally.add_tokens(found[:, batch.owners % 2 == 0])
+            parts.append(step.by_side(found[0], batch))
+        if corpus.has_pairs:
+            for name, value in step.figures(group.sum(torch.stack(parts).sum(0))).items():
+                of_pairs[name] += value * len(data.conversations) / len(corpus)
+    if questions is not None:
+        with engine.evaluating():
+            for question, reply in _generator(runner).replies(questions, Sampling(train.eval_max_new_tokens)):
+                tally.add_reply(reply, question.expected)
+    total = Tally(group.exchange(tally))
+    figures = total.of_tokens() | of_pairs | ({} if questions is None else total.of_replies())
+    return {f"eval_{key}": finite(value) for key, value in figures.items()}
 
-    def __call__(self) -> dict[str, float | None]:
-        """Each conversation counts once."""
-        tally, size = Tally(), _CONVERSATIONS * self.group.size
-        conversations = range(len(self.feed.packer.corpus))
-        with self.engine.evaluating():
-            for data in self.inputs.of(
-                self.feed, (conversations[start : start + size] for start in conversations[::size])
-            ):
-                for batch in data.batches:
-                    tally.add_tokens(self.engine(batch=batch.to(self.group.device), wanted="with_hits"))
-            if self.questions is not None:
-                sampling = Sampling(self.job.recipe.train.eval_max_new_tokens)
-                for question, reply in self._generator().replies(self.questions, sampling):
-                    tally.add_reply(reply, question.expected)
-        total = Tally(self.group.exchange(tally))
-        figures = total.of_tokens() | ({} if self.questions is None else total.of_replies())
-        return {f"eval_{key}": value for key, value in figures.items()}
 
-    def _generator(self) -> Generator:
-        job, family, slots = self.job, self.job.pretrained.family, Slots()
+def _generator(runner: Runner) -> Generator:
+    job, family, slots = runner.job, runner.job.pretrained.family, Slots()
 
-        def score(batch: Batch, wanted: Wanted) -> torch.Tensor:
-            return self.engine(batch=slots.attach(self.inputs.ready(batch)).to(self.group.device), wanted=wanted)
+    def score(batch: Batch, wanted: Wanted) -> torch.Tensor:
+        return runner.engine(batch=slots.attach(runner.inputs.ready(batch)).to(runner.group.device), wanted=wanted)
 
-        count = BATCH_SIZE if job.packs and family.generates_together else 1
-        keeps_past = family.keeps_past(job.base)
-        return Generator(score, job.pretrained.codec, count, keeps_past, self.group.maxima, job.trains_vision)
+    count, keeps_past = BATCH_SIZE if job.packs and family.generates_together else 1, family.keeps_past(job.base)
+    return Generator(score, job.pretrained.codec, count, keeps_past, runner.group.maxima, job.trains_vision)
 
 
 def own_questions(job: Job, group: Group) -> Questions | None:
@@ -100,7 +99,11 @@ def best_after(best: Best | None, job: Job, line: dict[str, float | None], step:
     """With this evaluation counted. One that is not finite is never the best."""
     if not (job.data.eval and (metric := job.recipe.train.best_metric)):
         return None
-    value, sign = line[f"eval_{metric}"], -1 if metric in _LOWER_IS_BETTER else 1
-    if value is not None and (best is None or sign * value > sign * best.value):
-        return Best(metric=metric, data=job.data.eval.fingerprint, step=step, value=value)
+    value, loss, sign = line[f"eval_{metric}"], line["eval_loss"], -1 if metric in _LOWER_IS_BETTER else 1
+
+    def merit(value: float, loss: float | None) -> tuple[float, float]:
+        return sign * value, -math.inf if loss is None else -loss
+
+    if value is not None and (best is None or merit(value, loss) > merit(best.value, best.loss)):
+        return Best(metric=metric, data=job.data.eval.fingerprint, step=step, value=value, loss=loss)
     return best and best.model_copy(update={"evaluations_since": best.evaluations_since + 1})

@@ -35,6 +35,8 @@ def plan_job(
     weights = outline.pretrained.weights(outline.base)
     outline.tuning.check_frozen(weights, outline.pretrained.family)
     template = recipe.model.chat_template
+    saved = outline.tuning.saved
+    first_adapter = saved.fingerprint() if saved and recipe.train.takes_reference else None
     identity = Identity(
         base=Base(
             path=portable(recipe)["model"]["path"],
@@ -45,6 +47,9 @@ def plan_job(
         data=Data(fingerprint=outline.data.train.fingerprint, **vars(outline.order)),
         adapter=_describe_adapter(outline.tuning, outline.skeleton, weights),
         tensors=outline.trained,
+        objective=recipe.train.objective,
+        quantize=recipe.model.quantize,
+        first_adapter=checkpoint.manifest.identity.first_adapter if checkpoint else first_adapter,
     )
     return Job(**vars(outline), weights=weights, identity=identity)
 

@@ -1,12 +1,18 @@
 """`metrics.jsonl`: a line for each step, each step once."""
 
 import json
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from finetune.storage.durable import explain_write_errors, write_text
+
+
+def finite(number: float | None) -> float | None:
+    """JSON has no NaN."""
+    return number if number is not None and math.isfinite(number) else None
 
 
 def read(path: Path) -> list[dict[str, Any]]:

@@ -9,7 +9,13 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-_ALSO_SHOWN = {"eval_exact_match": "exact", "eval_rouge_l": "ROUGE-L", "eval_stopped": "stopped"}
+_ALSO_SHOWN = {
+    "eval_reward_margin": "margin",
+    "eval_reward_accuracy": "accuracy",
+    "eval_exact_match": "exact",
+    "eval_rouge_l": "ROUGE-L",
+    "eval_stopped": "stopped",
+}
 _RECENT_STEPS = 20
 _FIRST_STEPS_SHOWN = 10
 _SECONDS_BETWEEN_LINES = 10
@@ -64,7 +70,8 @@ class ProgressDisplay:
         seconds = sum(recent["seconds"] for recent in self._recent)
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = timedelta(seconds=round(seconds / len(self._recent) * (self._total - line["step"])))
-        return f"loss {_number(line['loss'])}  {speed:,.0f} tokens/s  {left} left"
+        pairs = f"  margin {_number(line['reward_margin'])}" if "reward_margin" in line else ""
+        return f"loss {_number(line['loss'])}{pairs}  {speed:,.0f} tokens/s  {left} left"
 
 
 def _number(value: float | None) -> str:

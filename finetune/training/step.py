@@ -2,33 +2,71 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from finetune.config.schema import TrainSection
+from finetune.data.batches import Batch
 from finetune.data.feed import StepData
+from finetune.objectives.losses import OBJECTIVES, Scores
 from finetune.runtime.group import Group
 from finetune.runtime.zero.engine import Engine
 
 
 @dataclass(frozen=True)
-class Outcome:
-    loss: float
-    grad_norm: float | None
-    """None when the step was skipped for not being finite."""
+class Step:
+    engine: Engine
+    group: Group
+    data: StepData
+    train: TrainSection
+    reference: torch.Tensor | None = None
 
+    def update(self, learning_rate: float, seed: int) -> tuple[dict[str, float], float | None]:
+        """Returns the objective's figures, and the gradient norm. That is None for a step that was skipped."""
+        while True:
+            scale, log_probs = self.engine.loss_scale, self._backward(seed)
+            grad_norm = self.engine.step(learning_rate)
+            figures = self.figures(self.group.sum(log_probs))
+            # An fp16 overflow lowers the loss scale. Trying again, not skipping, keeps the step's data and the curve.
+            if grad_norm is not None or not math.isfinite(figures["loss"]) or self.engine.loss_scale >= scale:
+                return figures, grad_norm
 
-def train_step(engine: Engine, group: Group, data: StepData, learning_rate: float, seed: int) -> Outcome:
-    """The loss is summed over the supervised tokens of all passes and ranks, and divided by their number."""
-    while True:
+    def _backward(self, seed: int) -> torch.Tensor:
+        """Returns this rank's part of the log-probabilities."""
+        whole = None
+        if self.data.splits_pairs:
+            # A side's gradient depends on how the other scores, so a first round finds that, with the same dropout.
+            torch.manual_seed(seed)
+            whole = self.measure()
         torch.manual_seed(seed)
-        total = torch.zeros((), dtype=torch.float64, device=group.device)
-        for batch in data.batches:
-            loss = -engine(batch=batch.to(group.device)).sum() / data.supervised
-            engine.backward(loss)
-            total += loss.detach()
-        scale = engine.loss_scale
-        grad_norm = engine.step(learning_rate)
-        outcome = Outcome(group.sum(total), grad_norm)
-        # An fp16 overflow lowers the loss scale. Trying again, not skipping, keeps the step's data and the curve.
-        if grad_norm is not None or not math.isfinite(outcome.loss) or engine.loss_scale >= scale:
-            return outcome
+        total, tokens, reference = self._zeros(), *map(self._on_device, (self.data.supervised, self.reference))
+        for batch in self.data.batches:
+            own = self._log_probs(batch)
+            scores = Scores(own if whole is None else whole + (own - own.detach()), tokens, reference)
+            self.engine.backward(OBJECTIVES[self.train.objective](scores, self.train)["loss"].float())
+            total += own.detach()
+        return total
+
+    @torch.no_grad()
+    def measure(self) -> torch.Tensor:
+        """The log-probabilities, from all ranks."""
+        return self.group.sum(sum(map(self._log_probs, self.data.batches), self._zeros()))
+
+    def figures(self, log_probs: torch.Tensor) -> dict[str, float]:
+        scores = Scores(log_probs.cpu(), self.data.supervised, self.reference)
+        return {name: value.item() for name, value in OBJECTIVES[self.train.objective](scores, self.train).items()}
+
+    def _log_probs(self, batch: Batch) -> torch.Tensor:
+        batch = batch.to(self.group.device)
+        return self.by_side(self.engine(batch=batch), batch)
+
+    def by_side(self, log_probs: torch.Tensor, batch: Batch) -> torch.Tensor:
+        assert batch.owners is not None
+        return self._zeros().view(-1).index_add(0, batch.owners, log_probs.double()).view(-1, 2)
+
+    def _zeros(self) -> torch.Tensor:
+        return torch.zeros_like(self.data.supervised, device=self.group.device)
+
+    def _on_device(self, values: torch.Tensor | None) -> Any:
+        return None if values is None else values.to(self.group.device, non_blocking=True)

@@ -7,8 +7,9 @@ from finetune.config.schema import Part
 from finetune.data.corpus import Corpus
 from finetune.data.report import notes as data_notes
 from finetune.errors import counted
+from finetune.objectives.losses import beta_of
 from finetune.planner.advice import advise, shortfall
-from finetune.planner.wording import as_rows, memory_text, ranks_text, steps_text
+from finetune.planner.wording import as_rows, memory_text, precision_text, quantization_notes, ranks_text, steps_text
 from finetune.training.assembly import Setup
 from finetune.training.job import Job
 
@@ -19,10 +20,11 @@ def summary(job: Job, setup: Setup) -> str:
     total = job.weights.parameters
     modes = ", ".join(f"{part} {recipe.tune.mode(part)}" for part in get_args(Part) if part in job.trained_parts)
     rows = [
-        ("model", f"{job.pretrained.path} ({family.name}, {total:,} parameters, {plan.precision})"),
+        ("model", f"{job.pretrained.path} ({family.name}, {total:,} parameters, {precision_text(plan)})"),
         ("trainable", f"{trained:,} parameters ({trained / total:.2%}): {modes}"),
         ("data", _data(job.data.train)),
         *([("eval", _data(job.data.eval, held_out=not recipe.data.eval))] if job.data.eval else []),
+        *([("objective", f"{recipe.train.objective}, with beta {beta_of(recipe.train):g}")] * recipe.train.takes_pairs),
         ("steps", steps_text(plan)),
         ("ranks", ranks_text(plan)),
         ("memory", memory_text(plan)),
@@ -38,13 +40,14 @@ def _data(corpus: Corpus, *, held_out: bool = False) -> str:
     names = "held out" if held_out else ", ".join(part.files.name for part in corpus.pool.parts)
     tokens, supervised = corpus.lengths.sum(), corpus.supervised.sum()
     images = f", {counted(int(corpus.images.sum()), 'image')}" * bool(corpus.images.any())
-    return f"{names}: {counted(len(corpus), 'conversation')}{images}, {tokens:,} tokens, {supervised:,} supervised"
+    return f"{names}: {counted(len(corpus), corpus.unit)}{images}, {tokens:,} tokens, {supervised:,} supervised"
 
 
 def _notes(job: Job, setup: Setup) -> list[str]:
     notes = [*job.tuning.notes, *job.zero.notes()]
     if job.zero.offload("optimizer") and not setup.cpu_adam:
         notes.append("DeepSpeed's cpu_adam did not compile (see the log), so we fall back to torch's AdamW on the CPU.")
+    notes += quantization_notes(setup.plan)
     if job.pretrained.family.own_logits:
         notes.append("The model's own code runs conversations one at a time, and holds all their logits.")
     elif job.recipe.data.packing and not job.packs:

@@ -26,7 +26,7 @@ def prepared(train, model=TEXT_MODEL, *overrides, **data):
     settings = [f"data.{key}={value}" for key, value in (data | {"train": train}).items()]
     recipe = load_recipe("glm4_lora.yaml", [f"model.path={model}", *settings, *overrides])
     fingerprint = codec_fingerprint(recipe.model, model_folder(recipe.model.path))
-    return prepare(recipe.data, recipe.train.seed, fingerprint, lambda: _open(recipe.model).codec)
+    return prepare(recipe, fingerprint, lambda: _open(recipe.model).codec)
 
 
 def sequences(corpus):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
-from finetune.config.schema import Reading
+from finetune.config.schema import Asking, Reading
 from finetune.data.files.records import Record, UnreadableFile, bounded_lines
 from finetune.data.limits import ROW_CHARACTERS, ROW_TOO_LARGE, VALUES
 from finetune.data.rows.columns import how_to_map, is_known, names_a_format, plain_name
@@ -49,6 +49,12 @@ def find_header(head: str, reading: Reading, suffix: str, *, required: bool) -> 
     headers = [split for split in splits if names_a_format(split.names, reading) and (required or len(split.names) > 1)]
     if headers:
         return max(headers, key=lambda header: _likelihood(header, reading))
+    if required and reading.needs_reply and names_a_format(widest.names, Asking(**dict(reading))):
+        raise UnreadableFile(
+            f"no header was found that names a reply, only {brief(widest.names, 200)}. Training and evaluation need "
+            "one: add that column, or name it with data.columns.response.",
+            widest.line,
+        )
     if required:
         raise UnreadableFile(
             f"no header was found: the columns seem to be {brief(widest.names, 200)}. {how_to_map(widest.names)} "

@@ -26,6 +26,10 @@ _NAMES: dict[Column, tuple[str, ...]] = {
     "reasoning": ("reasoning_content", "reasoning"),
     "text": ("text",),
 }
+SIDES: dict[Column, tuple[str, ...]] = {
+    "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output"),
+}
 # Alone, these often mean something else.
 _PAIRS = (("content", "summary"), ("source", "target"), ("src", "tgt"), ("q", "a"))
 _LAST_RESORTS: dict[Column, tuple[str, ...]] = {
@@ -84,15 +88,17 @@ def names_a_format(names: Iterable[str], reading: Reading, *, or_text: bool = Tr
     """Whether a table's line can be its header."""
     present = tuple(map(plain_name, names))
     fields = _choose(_mapped(present, reading), present, present).keys()
+    rejected = {plain_name(reading.columns.get("rejected", "rejected")), *SIDES["rejected"]}
     return (
         "messages" in fields
+        or (len(present) > 1 and not rejected.isdisjoint(present))
         or (or_text and "text" in fields)
         or (("response" in fields or not reading.needs_reply) and bool(fields & {"prompt", "input"}))
     )
 
 
 def is_known(name: str, reading: Reading) -> bool:
-    lists = (*_NAMES.values(), *_LAST_RESORTS.values(), map(plain_name, reading.columns.values()))
+    lists = (*_NAMES.values(), *SIDES.values(), *_LAST_RESORTS.values(), map(plain_name, reading.columns.values()))
     return any(plain_name(name) in names for names in lists)
 
 
@@ -163,10 +169,10 @@ def _refuse_other_tasks(
         raise RowError("it is marked as a bad answer, which supervised tuning would teach. Remove the row.")
     if mapped.keys() & {"response", "messages", "text"}:
         return
-    if {"rejected", "rejected_response"} & {*present}:
+    if {*SIDES["rejected"]} & {*present}:
         raise RowError(
-            "it is a preference pair, and only supervised tuning is supported. "
-            "Keep the chosen side: where that is plain text, set data.columns.response=chosen."
+            "it is a preference pair. Set train.objective to dpo, orpo or simpo. To learn only the chosen side, "
+            "where that is plain text, set data.columns.response=chosen."
         )
     if "text" in chosen and (answers := [name for name in ("label", *_LAST_RESORTS["response"]) if name in present]):
         raise RowError(

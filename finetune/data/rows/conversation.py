@@ -69,7 +69,7 @@ def _check(turn: Turn, place: str, before: Turn | None) -> None:
         if is_misplaced:
             owner = {"an image": "a user", "tools": "the system"}.get(what, "an assistant")
             raise RowError(f'{place} has {what}, but its role is "{turn.role}". Move that to {owner} turn.')
-    if turn.role in ("user", "assistant") and not (turn.content.strip() or turn.images or turn.calls):
+    if turn.role in ("user", "assistant") and turn.is_empty:
         raise RowError(
             f"{place} is an empty {'question' if turn.role == 'user' else 'reply'}. Fill it in, or remove the row."
         )

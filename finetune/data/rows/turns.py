@@ -39,6 +39,10 @@ class Turn:
     """Of the calls that it makes, or of the one that it answers."""
     has_loss: bool = True
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content.strip() or self.images or self.calls)
+
     def add_calls(self, value: Any, place: str) -> None:
         for call_id, call in read_calls(value, place):
             self.ids.append(call_id)

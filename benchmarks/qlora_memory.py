@@ -1,0 +1,54 @@
+"""The quantized bytes that each of 2 CPU ranks holds while it trains: `make bench-qlora-memory`."""
+
+import os
+import sys
+from typing import Any
+
+from benchmarks import workloads
+from benchmarks.watch import MIB, finish, memory_status, our_arguments, run_ranks, scratch_folder, table
+
+SIZES = workloads.SMALL | {"num_hidden_layers": 24, "hidden_size": 2048, "intermediate_size": 6848}
+SIZES |= {"num_attention_heads": 16, "head_dim": 128}
+
+
+def _rank(arguments: list[str]) -> None:
+    import finetune.cli.rank
+    from finetune.models.quantized import QuantizedLinear
+    from finetune.training.loop import Loop
+
+    output = os.dup(1)
+
+    def report(loop: Loop, *_line: Any) -> None:
+        layers: list[Any] = [each for each in loop.engine._engine.modules() if isinstance(each, QuantizedLinear)]
+        held = sum(
+            each.untyped_storage().nbytes() for layer in layers for each in (layer.weight, layer.weight.ds_tensor)
+        )
+        figures = [held, sum(layer.packing.nbytes for layer in layers), memory_status("RssAnon") - before]
+        loop.group.exchange(None)
+        os.dup2(output, 1)
+        finish(figures)
+
+    Loop._save = report  # type: ignore[assignment, method-assign]
+    before = memory_status("RssAnon")
+    finetune.cli.rank.run_rank(arguments)
+
+
+def main() -> None:
+    with scratch_folder() as folder:
+        model = workloads.write_legacy(folder / "model", SIZES)
+        settings = {"model.path": model, "model.dtype": "bf16", "model.quantize": "nf4", "train.steps": 2}
+        settings |= {"data.train": workloads.write_data(folder / "data.jsonl", [64] * 2), "output.dir": folder / "run"}
+        stored = sum(file.stat().st_size for file in model.glob("*.safetensors"))
+        found = run_ranks("benchmarks.qlora_memory", our_arguments(settings), 2)
+    print(
+        f"The model has {stored / MIB:,.0f} MiB in bf16, and its quantized layers {found[0][1] / MIB:,.0f} MiB in nf4."
+    )
+    rows = [
+        [rank, f"{held / MIB:,.0f}", f"{held / whole:.3f}", f"{grown / MIB:,.0f}"]
+        for rank, (held, whole, grown) in enumerate(found)
+    ]
+    print(table(["Rank", "Quantized MiB held", "Share", "Growth of anonymous memory, MiB"], rows))
+
+
+if __name__ == "__main__":
+    _rank(sys.argv[1:]) if sys.argv[1:] else main()
