@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.watch import our_command, our_metrics, scratch_folder, table
 
-SETTINGS = {"model.path": "HuggingFaceTB/SmolLM2-135M-Instruct", "model.dtype": "bf16", "train.batch_size": 8}
+SETTINGS = {"model.path": "HuggingFaceTB/SmolLM2-135M-Instruct", "train.batch_size": 8}
 SETTINGS |= {"data.max_length": 384, "data.eval_fraction": 0.3, "train.epochs": 2, "train.learning_rate": 2e-4}
 
 

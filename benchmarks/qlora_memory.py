@@ -36,7 +36,7 @@ def _rank(arguments: list[str]) -> None:
 def main() -> None:
     with scratch_folder() as folder:
         model = workloads.write_legacy(folder / "model", SIZES)
-        settings = {"model.path": model, "model.dtype": "bf16", "model.quantize": "nf4", "train.steps": 2}
+        settings = {"model.path": model, "model.quantize": "nf4", "train.steps": 2}
         settings |= {"data.train": workloads.write_data(folder / "data.jsonl", [64] * 2), "output.dir": folder / "run"}
         stored = sum(file.stat().st_size for file in model.glob("*.safetensors"))
         found = run_ranks("benchmarks.qlora_memory", our_arguments(settings), 2)
