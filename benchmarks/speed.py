@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from benchmarks import peer, workloads
 from benchmarks.watch import MIB, ROOT, Moment, our_command, our_metrics, scratch_folder, table, watch
+from finetune.runtime.hardware import is_slow_on_cpu
 
 RANKS, BATCH, EPOCHS = 2, 8, 2
 OURS, VISION, CACHED = "glm-finetune", "glm-finetune, glm-4v, new images", "glm-finetune, glm-4v, images seen before"
@@ -31,11 +32,11 @@ class Figures(NamedTuple):
         return cls(tokens / (end.seconds - start.seconds), cpu, end.peak_bytes / MIB, first.seconds)
 
 
-def _ours(folder: Path, model: Path, data: Path) -> dict[str, Figures]:
+def _ours(folder: Path, model: Path, data: Path, dtype: str) -> dict[str, Figures]:
     run, steps = folder / "ours", -(-len(data.read_text().splitlines()) // BATCH)
     shutil.rmtree(run, ignore_errors=True)
     shutil.rmtree(folder / "cache" / "features", ignore_errors=True)
-    settings = {"model.path": model, "model.dtype": "bf16", "data.train": data, "output.dir": run}
+    settings = {"model.path": model, "model.dtype": dtype, "data.train": data, "output.dir": run}
     # One more step, so that the ranks are still there when the last timed one is seen.
     settings |= {"train.batch_size": BATCH, "train.steps": EPOCHS * steps + 1}
     command = our_command("train", settings, "--ranks", RANKS)
@@ -47,9 +48,9 @@ def _ours(folder: Path, model: Path, data: Path) -> dict[str, Figures]:
     return {VISION: Figures.between(first, first, middle, sum(tokens[1:steps])), CACHED: second_epoch}
 
 
-def _peer(folder: Path, model: Path, data: Path, home: Path) -> Callable[[], dict[str, Figures]]:
+def _peer(folder: Path, model: Path, data: Path, dtype: str, home: Path) -> Callable[[], dict[str, Figures]]:
     run = folder / "peer"
-    command = [home / "bin/llamafactory-cli", "train", peer.write_settings(folder, model, data, run, EPOCHS)]
+    command = [home / "bin/llamafactory-cli", "train", peer.write_settings(folder, model, data, run, EPOCHS, dtype)]
     environment = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(RANKS), "HF_HOME": str(folder / "hub")}
     environment |= {"PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
     # Two environments would each compile DeepSpeed's kernels over the other's.
@@ -75,7 +76,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peer", type=Path, default=ROOT / ".venv-peer", help="its environment, built if need be")
+    parser.add_argument("--dtype", choices=("bf16", "fp32"), default="fp32" if is_slow_on_cpu("bf16") else "bf16")
     options = parser.parse_args()
+    dtype = options.dtype
     peer.install(home := options.peer.absolute())
     results: dict[str, list[Figures]] = {}
     with scratch_folder() as folder:
@@ -84,9 +87,12 @@ def main() -> None:
         vision = workloads.write_legacy(folder / "vision", workloads.SMALL, workloads.SMALL_TOWER)
         data = workloads.write_data(folder / "text.jsonl", lengths)
         pictured = workloads.write_data(folder / "vision.jsonl", lengths[:64], images=True)
-        print(f"{len(lengths)} conversations with {sum(lengths):,} tokens. Warming the caches.", file=sys.stderr)
-        runs = [lambda: _ours(folder, text, data), _peer(folder, text, data, home)]
-        runs.append(lambda: _ours(folder, vision, pictured))
+        print(
+            f"{len(lengths)} conversations with {sum(lengths):,} tokens, in {dtype}. Warming the caches.",
+            file=sys.stderr,
+        )
+        runs = [lambda: _ours(folder, text, data, dtype), _peer(folder, text, data, dtype, home)]
+        runs.append(lambda: _ours(folder, vision, pictured, dtype))
         runs[0](), runs[2]()
         for run in runs * options.repeats:
             for label, figures in run().items():

@@ -5,10 +5,15 @@ import shutil
 from functools import partial
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.results import metrics, tensors_in
 from tests.support.runs import REFERENCE, expected, reference_settings, train
+
+
+def _lack_16_bits():
+    torch.ops.mkldnn._is_mkldnn_fp16_supported = lambda: False
 
 
 def test_fp16_finds_its_loss_scale_without_losing_a_step(tmp_path):
@@ -17,7 +22,8 @@ def test_fp16_finds_its_loss_scale_without_losing_a_step(tmp_path):
         "zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}},
     }
     settings = reference_settings("chatglm3", "lora") | {"model.dtype": "fp16", "deepspeed": config}
-    train(tmp_path / "run", settings | {"train.steps": 4})
+    output = train(tmp_path / "run", settings | {"train.steps": 4}, prepare=_lack_16_bits)
+    assert "emulates fp16" in output
     train(tmp_path / "run", settings | {"deepspeed": "zero2.json"})
     lines, curve = metrics(tmp_path / "run"), expected("chatglm3")["lora"]
     # fp16 has 11 significant bits.
@@ -48,6 +54,7 @@ def test_one_ranks_bad_gradient_makes_all_skip_the_step(tmp_path, deepspeed, dty
     lines = metrics(tmp_path / "run")
     assert [line.get("skipped") for line in lines] == [None, True, None, None]
     assert output.count("skipped") == 1
+    assert ("emulates" in output) == (dtype == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported())
     assert [line["loss"] for line in lines if "skipped" not in line] == [
         line["loss"] for line in metrics(tmp_path / "clean")
     ]

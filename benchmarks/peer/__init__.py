@@ -24,7 +24,7 @@ def install(folder: Path) -> None:
     shutil.copy(_HERE / "sitecustomize.py", next(folder.glob("lib/python*/site-packages")))
 
 
-def write_settings(folder: Path, model: Path, data: Path, run: Path, epochs: int) -> Path:
+def write_settings(folder: Path, model: Path, data: Path, run: Path, epochs: int, dtype: str) -> Path:
     """Two packs of 1,024 tokens make a step of about 8 conversations."""
     tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
     entry = {"file_name": str(data), "formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": tags}
@@ -46,7 +46,7 @@ def write_settings(folder: Path, model: Path, data: Path, run: Path, epochs: int
         "per_device_train_batch_size": 1,
         "gradient_accumulation_steps": 1,
         "disable_gradient_checkpointing": True,
-        "bf16": True,
+        "bf16": dtype == "bf16",
         "deepspeed": _HERE / "zero3_offload.json",
         "learning_rate": 1e-4,
         "num_train_epochs": epochs,

@@ -17,7 +17,7 @@ import psutil
 from packaging.requirements import Requirement
 
 from finetune import __version__
-from finetune.runtime.hardware import GIB, gib, host_memory, usable_cores
+from finetune.runtime.hardware import GIB, gib, host_memory, is_slow_on_cpu, usable_cores
 
 _IMPORTED = ("torch", "deepspeed", "transformers", "peft", "datasets")
 _SLOWER_ADAM = "Until then the offloaded optimizer is torch's, which is slower."
@@ -83,8 +83,8 @@ def _devices(torch: Any) -> Iterator[Finding]:
             built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
             fix = f"torch is built for {built}. Check CUDA_VISIBLE_DEVICES, or install a build for nvidia-smi's CUDA."
         yield Finding("devices", f"no GPU that torch can use, {usable_cores()} CPU cores", fix)
-        is_fast = torch.ops.mkldnn._is_mkldnn_bf16_supported() if torch.backends.mkldnn.is_available() else False
-        yield Finding("bf16", "works on this CPU" if is_fast else "is slow on this CPU, where auto takes fp32")
+        is_slow = is_slow_on_cpu("bf16")
+        yield Finding("bf16", "is slow on this CPU, where auto takes fp32" if is_slow else "works on this CPU")
         yield Finding("CUDA", "not needed without a GPU")
         return
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]

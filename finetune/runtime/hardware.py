@@ -41,6 +41,17 @@ def visible_gpus() -> int:
     return torch.cuda.device_count()
 
 
+def is_slow_on_cpu(precision: str) -> bool:
+    """Without instructions for a 16-bit type, torch multiplies its matrices up to a hundred times more slowly."""
+    import torch
+
+    if precision == "fp32":
+        return False
+    return not (
+        torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
+    )
+
+
 def usable_cores() -> int:
     """macOS has no affinity."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -10,6 +10,7 @@ from finetune.errors import counted
 from finetune.objectives.losses import beta_of
 from finetune.planner.advice import advise, shortfall
 from finetune.planner.wording import as_rows, memory_text, precision_text, quantization_notes, ranks_text, steps_text
+from finetune.runtime.hardware import is_slow_on_cpu
 from finetune.training.assembly import Setup
 from finetune.training.job import Job
 
@@ -47,6 +48,8 @@ def _notes(job: Job, setup: Setup) -> list[str]:
     notes = [*job.tuning.notes, *job.zero.notes()]
     if job.zero.offload("optimizer") and not setup.cpu_adam:
         notes.append("DeepSpeed's cpu_adam did not compile (see the log), so we fall back to torch's AdamW on the CPU.")
+    if setup.plan.hardware.card_bytes is None and is_slow_on_cpu(precision := setup.plan.precision):
+        notes.append(f"This CPU emulates {precision}, up to 100 times more slowly. For speed, set model.dtype=fp32.")
     notes += quantization_notes(setup.plan)
     if job.pretrained.family.own_logits:
         notes.append("The model's own code runs conversations one at a time, and holds all their logits.")
