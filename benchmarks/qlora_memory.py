@@ -2,13 +2,21 @@
 
 import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import workloads
 from benchmarks.watch import MIB, finish, memory_status, our_arguments, run_ranks, scratch_folder, table
 
 SIZES = workloads.SMALL | {"num_hidden_layers": 24, "hidden_size": 2048, "intermediate_size": 6848}
 SIZES |= {"num_attention_heads": 16, "head_dim": 128}
+
+
+class Held(NamedTuple):
+    """By one rank after its last step, in bytes."""
+
+    own_quantized: int
+    all_quantized: int
+    grown: int
 
 
 def _rank(arguments: list[str]) -> None:
@@ -33,16 +41,17 @@ def _rank(arguments: list[str]) -> None:
     finetune.cli.rank.run_rank(arguments)
 
 
-def main() -> None:
+def measure(sizes: dict[str, Any]) -> list[Held]:
     with scratch_folder() as folder:
-        model = workloads.write_legacy(folder / "model", SIZES)
-        settings = {"model.path": model, "model.quantize": "nf4", "train.steps": 2}
+        settings = {"model.path": workloads.write_legacy(folder / "model", sizes), "model.quantize": "nf4"}
         settings |= {"data.train": workloads.write_data(folder / "data.jsonl", [64] * 2), "output.dir": folder / "run"}
-        stored = sum(file.stat().st_size for file in model.glob("*.safetensors"))
-        found = run_ranks("benchmarks.qlora_memory", our_arguments(settings), 2)
-    print(
-        f"The model has {stored / MIB:,.0f} MiB in bf16, and its quantized layers {found[0][1] / MIB:,.0f} MiB in nf4."
-    )
+        found = run_ranks("benchmarks.qlora_memory", our_arguments(settings | {"train.steps": 2}), 2)
+    return [Held(*each) for each in found]
+
+
+def main() -> None:
+    found = measure(SIZES)
+    print(f"The quantized layers have {found[0].all_quantized / MIB:,.0f} MiB in nf4.")
     rows = [
         [rank, f"{held / MIB:,.0f}", f"{held / whole:.3f}", f"{grown / MIB:,.0f}"]
         for rank, (held, whole, grown) in enumerate(found)

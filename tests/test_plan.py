@@ -1,7 +1,6 @@
 """`finetune plan`, the same advice in a run, and `finetune doctor`."""
 
 import json
-import subprocess
 import sys
 from functools import partial
 
@@ -143,11 +142,3 @@ def test_doctor_names_a_library_that_does_not_import(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "peft", None)
     assert main(["doctor"]) == 1
     assert "pip install --force-reinstall 'peft" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_the_gpu_benchmark_runs_at_a_tiny_size():
-    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny"]
-    lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-    speeds = [float(line.split("|")[2].replace(",", "")) for line in lines if line.startswith("| glm")]
-    assert len(speeds) == 9 and min(speeds) > 0

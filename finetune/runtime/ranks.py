@@ -14,6 +14,7 @@ from finetune.runtime.hardware import usable_cores
 _MALLOC_OPTIONS = {-3: 32 << 20, -1: 256 << 20, 1: 0}
 # M_MMAP_MAX and M_TRIM_THRESHOLD.
 _KEEP_ALL = {-4: 0, -1: -1}
+_MAP_FROM_ONE_MIB = {-3: 1 << 20}
 
 
 def own_rank() -> int:
@@ -39,8 +40,20 @@ def reuse_freed_memory(*, however_large: bool) -> None:
 
     Keeping the large ones too leaves large holes.
     """
+    _set_malloc_options(_MALLOC_OPTIONS | (_KEEP_ALL if however_large else {}))
+
+
+def return_freed_memory() -> None:
+    """For quantized layers on the CPU. Activations would settle in the hole that each unpacked matrix leaves.
+
+    The next matrix would then not fit there, and the heap would grow to the size of the unquantized model.
+    """
+    _set_malloc_options(_MAP_FROM_ONE_MIB)
+
+
+def _set_malloc_options(options: dict[int, int]) -> None:
     with suppress(AttributeError):
-        for option, value in (_MALLOC_OPTIONS | (_KEEP_ALL if however_large else {})).items():
+        for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)
 
 

@@ -15,7 +15,7 @@ from finetune.config.zero import ZeroFile
 from finetune.errors import EXIT_UNFINISHED, UserError
 from finetune.runtime.console import if_slow, printable, share_done
 from finetune.runtime.group import Group
-from finetune.runtime.ranks import reuse_freed_memory
+from finetune.runtime.ranks import return_freed_memory, reuse_freed_memory
 from finetune.runtime.signals import StopRequest, ending_with
 from finetune.runtime.zero.startup import join_group
 from finetune.training import metrics
@@ -103,6 +103,8 @@ def _train_on(
     group.on_first_rank(lambda: run.write_recipe(to_yaml(portable(job.recipe))))
     group.on_first_rank(lambda: run.write_skipped(job.data.skipped_lines() if job.data.skipped else None))
     console.print(printable(summary(job, setup)))
+    if group.device.type == "cpu" and job.quantized:
+        return_freed_memory()
     reference = None
     if job.recipe.train.takes_reference:
         reference = Reference(job, run.reference, group, setup.plan.precision, resumes=checkpoint is not None)
@@ -115,7 +117,7 @@ def _train_on(
         if checkpoint:
             console.print(f"Resuming from {checkpoint.folder}")
             loop.resume(checkpoint.manifest.progress)
-        if group.device.type == "cpu":
+        if group.device.type == "cpu" and not job.quantized:
             reuse_freed_memory(however_large=setup.plan.has_room)
         stop.defer()
         with (
