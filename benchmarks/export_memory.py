@@ -47,11 +47,11 @@ def _child(log: Path, words: list[str]) -> int:
     if words[0] == "export":
         _measure(export, "write_result", "merge", log)
         return main(words)
-    from finetune.training import assembly, session
+    from finetune.training import assembly, result
 
     _measure(assembly, "load_values", "load", log)
     _measure(store.CheckpointStore, "save", "last checkpoint", log)
-    _measure(session, "write_result", "model/", log)
+    _measure(result, "write_result", "model/", log)
     return rank.run_rank(words)
 
 

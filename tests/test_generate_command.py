@@ -133,6 +133,7 @@ def test_bad_rows_are_named_or_keep_their_lines(tmp_path, capsys):
         (("--top-p", "nan"), "top-p is nan"),
         (("--tensor-parallel", 8), "The counts that work are 1, 2, 4."),
         (("train.steps=3",), "train.steps cannot be set here"),
+        (("model.quantize=nf4",), "Use --quantize."),
         (("model.thinking=maybe",), "model.thinking is 'maybe'"),
     ],
 )

@@ -87,9 +87,9 @@ def case(tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("mode", ["lora", "full"])
-@pytest.mark.parametrize("objective", ["dpo", "orpo", "simpo"])
+@pytest.mark.parametrize("objective", sorted(OBJECTIVES.keys() - {"sft"}))
 def test_an_objective_follows_its_paper(tmp_path, case, objective, mode, ranks):
-    assert "of 16 pairs, packed" in train(tmp_path / "run", case.settings(objective, mode), ranks)
+    assert "up to 16 pairs, packed" in train(tmp_path / "run", case.settings(objective, mode), ranks)
     assert_curve(tmp_path / "run", case.curve(objective, mode))
     first, *_, last = metrics(tmp_path / "run")
     assert last["reward_margin"] == pytest.approx(last["reward_chosen"] - last["reward_rejected"])

@@ -39,7 +39,7 @@ def test_any_range_of_the_bytes_is_what_bitsandbytes_makes_of_the_whole(kind, ro
 def test_a_quantized_model_replies_as_a_plain_one_with_the_rounded_weights(tmp_path, capsys, case, kind):
     folder = REFERENCE / case
     lines = generate(tmp_path / "out.jsonl", folder / "model", folder / "data.jsonl", "--quantize", kind)
-    assert ("cannot take: 2 linear layers" in capsys.readouterr().err) == (kind == "nf4")
+    assert ("divide by 64: 2 linear layers" in capsys.readouterr().err) == (kind == "nf4")
     plain = rounded_to(kind, load_legacy(folder / "model"))
     with load(folder / "model") as model:
         plain.generation_config.eos_token_id = list(model.codec.stop_ids)

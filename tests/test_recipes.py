@@ -176,6 +176,12 @@ def test_sources_read_back_the_same_from_another_folder(monkeypatch):
     assert portable(load(to_yaml(resolved))) == resolved
 
 
+def test_a_run_folder_given_for_its_adapter():
+    Path("earlier/adapter").mkdir(parents=True)
+    with pytest.raises(UserError, match=r"Give its adapter, \S*earlier/adapter"):
+        load(MINIMAL, "lora.init_from=earlier")
+
+
 def test_a_missing_key_and_a_cycle():
     with pytest.raises(UserError, match=r"output\.dir is required"):
         load("model:\n  path: model\ndata:\n  train: data.jsonl\n")

@@ -105,5 +105,10 @@ class Request:
             model = Model(self.blueprint, self.placement)
         if model.not_quantized:
             layers = counted(model.not_quantized, "linear layer")
-            note(f"Not quantized, for a width that {self.placement.quantize} cannot take: {layers}.")
+            why = (
+                "a width that does not divide by 64"
+                if self.placement.quantize == "nf4"
+                else "a size that does not divide by 4"
+            )
+            note(f"Not quantized, for {why}: {layers}.")
         return model

@@ -80,6 +80,8 @@ def missing_files(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
     if recipe.lora.init_from and not any(recipe.output.dir.glob("checkpoints/step-*")):
         files["lora.init_from"] = recipe.lora.init_from / "adapter_config.json"
     problems = {key: absent("file", path) for key, path in files.items() if path and not path.is_file()}
+    if "lora.init_from" in problems and (inside := Path(recipe.lora.init_from or "", "adapter")).is_dir():
+        problems["lora.init_from"] = f"{inside.parent} is a run folder. Give its adapter, {inside}."
     model = expand_home(recipe.model.path)
     if not model.is_dir() and model.suffix != ".gguf" and not HUB_ID.fullmatch(recipe.model.path):
         problems["model.path"] = absent("folder", model) + " Give a model folder, or a hub id (owner/name)."

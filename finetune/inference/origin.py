@@ -103,6 +103,8 @@ def naming_flags() -> Iterator[None]:
 def _settings(found: _Trained, overrides: Sequence[str]) -> dict[str, Setting]:
     given = parse_overrides(overrides)
     for key in given:
+        if key in ("model.quantize", "model.dtype"):
+            raise UserError(f"{COMMAND_LINE}: {key} is a flag here. Use --{key.removeprefix('model.')}.")
         if ".".join(key.split(".")[:2]) not in _SETTABLE:
             raise UserError(f"{COMMAND_LINE}: {key} cannot be set here. These can: {', '.join(sorted(_SETTABLE))}.")
     values = {key: found.recipe.get(key.partition(".")[0], {}).get(key.partition(".")[2]) for key in _INHERITED}

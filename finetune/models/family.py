@@ -27,9 +27,12 @@ class Stage(NamedTuple):
 @dataclass(frozen=True)
 class Family:
     name: str
+    """For a native family, the config's `model_type`."""
     load_config: Callable[[Path], PreTrainedConfig]
     load_codec: Callable[[Path, PreTrainedConfig, ModelSection], ChatCodec]
+    """The tokenizer, the template and the handling of images, from the model's folder."""
     construct: Callable[[PreTrainedConfig, torch.dtype], PreTrainedModel]
+    """The modules. Their values are read later."""
     hidden_states: Callable[[PreTrainedModel, Batch], torch.Tensor]
     """What goes into the output head, [tokens, width]."""
     enable_packing: Callable[[PreTrainedConfig, int], bool] = lambda _config, _max_length: True

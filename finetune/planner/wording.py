@@ -23,7 +23,8 @@ def quantization_notes(plan: Plan) -> list[str]:
 def steps_text(plan: Plan) -> str:
     outline = plan.outline
     passes = f"packed into passes of {plan.tactics.pass_tokens:,} tokens" if outline.packs else "one in each pass"
-    return f"{outline.total_steps:,} of {counted(outline.recipe.train.batch_size, outline.data.train.unit)}, {passes}"
+    batch = counted(outline.recipe.train.batch_size, outline.data.train.unit)
+    return f"{outline.total_steps:,}, each with up to {batch}, {passes}"
 
 
 def ranks_text(plan: Plan) -> str:
