@@ -12,12 +12,9 @@ from tests.support.runs import ROOT
 pytestmark = pytest.mark.slow
 
 
-def run(*words):
-    return subprocess.run([sys.executable, *words], cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
 def test_the_gpu_benchmark_runs_at_a_tiny_size():
-    lines = run("-m", "benchmarks.gpu", "--tiny").splitlines()
+    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny"]
+    lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     speeds = [float(line.split("|")[2].replace(",", "")) for line in lines if line.startswith("| glm")]
     assert len(speeds) == 9 and min(speeds) > 0
 

@@ -100,15 +100,10 @@ class Request:
 
     def load(self) -> "Model":
         from finetune.inference.model import Model
+        from finetune.models.quantized import not_quantized_note
 
         with redirect_stdout(sys.stderr), if_slow(plain_console(sys.stderr), "Loading the weights."):
             model = Model(self.blueprint, self.placement)
         if model.not_quantized:
-            layers = counted(model.not_quantized, "linear layer")
-            why = (
-                "a width that does not divide by 64"
-                if self.placement.quantize == "nf4"
-                else "a size that does not divide by 4"
-            )
-            note(f"Not quantized, for {why}: {layers}.")
+            note(not_quantized_note(self.placement.quantize, model.not_quantized))
         return model

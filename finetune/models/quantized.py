@@ -15,7 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from finetune.config.schema import Quantization
-from finetune.errors import UserError
+from finetune.errors import UserError, counted
 from finetune.models.fused.linear import linear
 from finetune.models.pretrained import first_holding, plain_name
 from finetune.runtime.imports import hidden
@@ -146,6 +146,12 @@ def plan_quantization(
     }
     possible = {name: packing for name, packing in wanted.items() if packing.is_possible}
     return possible, len(wanted) - len(possible)
+
+
+def not_quantized_note(kind: Quantization | None, layers: int) -> str:
+    """For those that `Packing.is_possible` rules out."""
+    what, divisor = ("width", NF4_BLOCK) if kind == "nf4" else ("size", _SCALE_BYTES)
+    return f"Not quantized, for a {what} that does not divide by {divisor}: {counted(layers, 'linear layer')}."
 
 
 def quantize(model: nn.Module, packings: dict[str, Packing], dtype: torch.dtype) -> None:

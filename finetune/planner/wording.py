@@ -1,6 +1,7 @@
 """A plan in words, the same before a run as in `finetune plan`."""
 
 from finetune.errors import counted
+from finetune.models.quantized import not_quantized_note
 from finetune.planner.plan import Plan
 from finetune.runtime.hardware import gib
 
@@ -13,8 +14,7 @@ def precision_text(plan: Plan) -> str:
 def quantization_notes(plan: Plan) -> list[str]:
     outline, notes = plan.outline, []
     if outline.not_quantized:
-        layers = counted(outline.not_quantized, "linear layer")
-        notes.append(f"Not quantized, for a width that does not divide by 64: {layers}.")
+        notes.append(not_quantized_note(outline.recipe.model.quantize, outline.not_quantized))
     if outline.recipe.model.quantize and plan.anatomy.has_experts:
         notes.append("The routed experts are not linear layers, and are not quantized.")
     return notes

@@ -35,8 +35,11 @@ def plan_job(
     weights = outline.pretrained.weights(outline.base)
     outline.tuning.check_frozen(weights, outline.pretrained.family)
     template = recipe.model.chat_template
-    saved = outline.tuning.saved
-    first_adapter = saved.fingerprint() if saved and recipe.train.takes_reference else None
+    if checkpoint:
+        first_adapter = checkpoint.manifest.identity.first_adapter
+    else:
+        saved = outline.tuning.saved
+        first_adapter = saved.fingerprint() if saved and recipe.train.takes_reference else None
     identity = Identity(
         base=Base(
             path=portable(recipe)["model"]["path"],
@@ -49,7 +52,7 @@ def plan_job(
         tensors=outline.trained,
         objective=recipe.train.objective,
         quantize=recipe.model.quantize,
-        first_adapter=checkpoint.manifest.identity.first_adapter if checkpoint else first_adapter,
+        first_adapter=first_adapter,
     )
     return Job(**vars(outline), weights=weights, identity=identity)
 
