@@ -18,6 +18,7 @@ from finetune.config.zero import load_zero_file
 from finetune.errors import UserError
 from finetune.models.locate import model_folder
 from finetune.runtime.console import chatter_to
+from finetune.runtime.cuda_support import require_usable_gpus
 from finetune.runtime.ranks import expect_varying_sizes, first_to_fail, own_rank, share_cores
 from finetune.runtime.signals import stop_requests
 
@@ -46,6 +47,8 @@ def run_rank(argv: Sequence[str]) -> int:
             run.claimed() if rank == 0 else nullcontext(),
             chatter_to(run.logs / f"rank-{rank}.log", speaks=rank == 0) as console,
         ):
+            # Before DeepSpeed is imported, which would fail on such a GPU, or quietly take the CPU.
+            require_usable_gpus([int(os.environ.get("LOCAL_RANK", 0))])
             from finetune.training.session import train
 
             # DeepSpeed collects garbage here and there, and each time would walk all that the imports made.

@@ -1,16 +1,21 @@
 """Train from a recipe on this machine's GPUs, or continue the run in its output.dir."""
 
 import argparse
+from pathlib import Path
 
 from finetune.cli.arguments import add_recipe_arguments, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_arguments(parser)
-    parser.add_argument("--ranks", type=positive, metavar="N", help="processes to start (default: one for each GPU)")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--ranks", type=positive, metavar="N", help="processes to start (default: one for each GPU)")
+    where.add_argument("--hostfile", type=Path, metavar="FILE", help="train on the machines in this DeepSpeed hostfile")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from finetune.training.launch import launch_run
+    from finetune.training.launch import launch_on_hosts, launch_run
 
+    if arguments.hostfile:
+        launch_on_hosts(arguments.recipe, arguments.overrides, arguments.hostfile)
     return launch_run(arguments.recipe, arguments.overrides, arguments.ranks)[0]

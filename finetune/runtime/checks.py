@@ -3,7 +3,6 @@
 import importlib
 import os
 import platform
-import re
 import shutil
 import subprocess
 import sysconfig
@@ -17,10 +16,11 @@ import psutil
 from packaging.requirements import Requirement
 
 from finetune import __version__
+from finetune.runtime.cuda_support import gpu_problem
 from finetune.runtime.hardware import GIB, gib, host_memory, is_slow_on_cpu, usable_cores
 
 _IMPORTED = ("torch", "deepspeed", "transformers", "peft", "datasets")
-_SLOWER_ADAM = "Until then the offloaded optimizer is torch's, which is slower."
+_SLOWER = "Until then training is slower: the offloaded optimizer is torch's, and a GPU's kernels are not fused."
 # The files of a 9B model take about this much, and so do its offloaded weights.
 _A_MODEL = 20 * GIB
 
@@ -77,6 +77,10 @@ def _libraries() -> Iterator[Finding]:
 
 
 def _devices(torch: Any) -> Iterator[Finding]:
+    if problem := gpu_problem(range(gpus := torch.cuda.device_count())):
+        # With one GPU that works, CUDA_VISIBLE_DEVICES is enough.
+        yield Finding("devices", *problem, fatal=all(gpu_problem([index]) for index in range(gpus)))
+        return
     if not torch.cuda.is_available():
         fix = "Training runs on the CPU, which suits only small models. For more, use a machine with an NVIDIA card."
         if _output("nvidia-smi", "-L"):
@@ -93,24 +97,14 @@ def _devices(torch: Any) -> Iterator[Finding]:
         yield Finding("bf16", "works on every card")
     else:
         yield Finding("bf16", "is missing on a card", "Leave model.dtype at auto, which then takes fp16.")
-    yield _toolkit(torch.version.cuda or "")
-
-
-def _toolkit(needed: str) -> Finding:
-    from torch.utils.cpp_extension import CUDA_HOME
-
-    found = re.search(r"release ((\d+)\.\d+)", _output(f"{CUDA_HOME}/bin/nvcc", "--version") or "")
-    text = f"torch is built for {needed}, and the toolkit is {found[1] if found else 'missing'}"
-    if found and found[2] == needed.partition(".")[0]:
-        return Finding("CUDA", text)
-    return Finding("CUDA", text, f"Install the CUDA {needed} toolkit, and set CUDA_HOME to it. {_SLOWER_ADAM}")
+    yield Finding("CUDA", f"torch brings its own, {torch.version.cuda}; no toolkit is needed")
 
 
 def _compiler(compiler: str) -> Finding:
     if not (found := _output(compiler, "--version")):
-        return Finding("compiler", f"{compiler} does not run", f"Install g++, or set CXX. {_SLOWER_ADAM}")
+        return Finding("compiler", f"{compiler} does not run", f"Install g++, or set CXX. {_SLOWER}")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return Finding("compiler", "Python.h is missing", f"Install python3-dev. {_SLOWER_ADAM}")
+        return Finding("compiler", "Python.h is missing", f"Install python3-dev. {_SLOWER}")
     return Finding("compiler", found.splitlines()[0])
 
 

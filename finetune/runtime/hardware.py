@@ -1,5 +1,6 @@
 """What a run has to fit into."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,9 +10,15 @@ from pathlib import Path
 import psutil
 
 from finetune.errors import FinetuneError
+from finetune.runtime.cuda_support import require_usable_gpus
 
 GIB = 1 << 30
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# The microseconds of CPU time that a container may use in a period, and that period: in cgroup v2, and in v1.
+_CPU_QUOTAS = (
+    ("/sys/fs/cgroup/cpu.max",),
+    ("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Hardware:
     def here(cls, ranks: int) -> "Hardware":
         import torch
 
+        require_usable_gpus(range(ranks))
         cards = [torch.cuda.get_device_properties(index).total_memory for index in range(visible_gpus())[:ranks]]
         return cls(ranks, ranks, min(cards, default=None), host_memory())
 
@@ -53,8 +61,16 @@ def is_slow_on_cpu(precision: str) -> bool:
 
 
 def usable_cores() -> int:
-    """macOS has no affinity."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the cores that this process may run on, or fewer if its container's CPU quota is worth fewer."""
+    # macOS has no affinity.
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for paths in _CPU_QUOTAS:
+        # No quota is written as "max", or as -1.
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for path in paths for word in Path(path).read_text().split())
+            if quota > 0:
+                counts.append(math.ceil(quota / period))
+    return min(counts)
 
 
 def host_memory() -> int:

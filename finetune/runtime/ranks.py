@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -28,7 +29,8 @@ def share_cores() -> None:
 
 def expect_varying_sizes() -> None:
     """Every pass has another size, and torch's defaults suppose that sizes repeat. Call this before it is imported."""
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
+    # WSL2's driver lacks the virtual memory calls that expandable segments need.
+    if "PYTORCH_ALLOC_CONF" not in os.environ and "microsoft" not in platform.release().lower():
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     # On the CPU each shape gets a kernel of about half a MiB, and a thousand would be kept.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):

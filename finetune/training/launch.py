@@ -1,19 +1,34 @@
-"""Starting a run on this machine, after the checks that need no torch."""
+"""Starting a run, after the checks that need no torch."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NoReturn
 
 from finetune.checkpoint.run_folder import RunFolder
 from finetune.config.recipe import load_recipe
 from finetune.config.zero import load_zero_file
 from finetune.errors import UserError
 from finetune.models.locate import model_folder
+from finetune.runtime.hostfile import exec_deepspeed
 from finetune.runtime.launcher import choose_ranks, launch
+
+_SCRIPT = Path(__file__).parent.parent / "train.py"
 
 
 def launch_run(name: str, overrides: Sequence[str], ranks: int | None) -> tuple[int, RunFolder]:
     """Returns the exit status too."""
+    run = _checked_run(name, overrides)
+    return launch(_SCRIPT, ["--recipe", name, *overrides], choose_ranks(ranks), run.logs), run
+
+
+def launch_on_hosts(name: str, overrides: Sequence[str], hostfile: Path) -> NoReturn:
+    """Become DeepSpeed's launcher, which starts the ranks on the machines of a hostfile."""
+    _checked_run(name, overrides)
+    exec_deepspeed(_SCRIPT, ["--recipe", name, *overrides], hostfile)
+
+
+def _checked_run(name: str, overrides: Sequence[str]) -> RunFolder:
     recipe = load_recipe(name, overrides)
     load_zero_file(recipe)
     model_folder(recipe.model.path)
@@ -21,5 +36,4 @@ def launch_run(name: str, overrides: Sequence[str], ranks: int | None) -> tuple[
         raise UserError(
             "Training needs DeepSpeed, which is installed only on Linux. Here, chat, generate and eval work."
         )
-    run, script = RunFolder(recipe.output.dir), Path(__file__).parent.parent / "train.py"
-    return launch(script, ["--recipe", name, *overrides], choose_ranks(ranks), run.logs), run
+    return RunFolder(recipe.output.dir)
