@@ -1,0 +1,47 @@
+"""Compiling a function into fused kernels once, for every number of tokens."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_OPTIONS: dict[str, Any] = {
+    # The kernels are few and small, so a pool of processes would take longer to start than they take to compile.
+    "compile_threads": 1,
+    # One kernel then writes both halves of a concatenation. By default each half would read the inputs again.
+    "max_pointwise_cat_inputs": 1,
+    "max_complex_pointwise_cat_inputs": 1,
+}
+
+
+def compiled(function: Function) -> Function:
+    """Run `function` through `torch.compile`, without autograd, which is loaded on the first call.
+
+    The first axis of each tensor with several axes counts tokens, and is the only size that may vary. Every other
+    size, and every argument that is no tensor, is compiled in.
+    """
+
+    @cache
+    def kernel() -> Callable[..., Any]:
+        return torch.compile(function, dynamic=False, options=_OPTIONS)
+
+    @wraps(function)
+    def run(*arguments: Any) -> Any:
+        # The compiler treats 0 and 1 as special sizes, and would compile again for each.
+        if arguments[0].shape[0] < 2:
+            return function(*arguments)
+        return kernel()(*map(_canonical, arguments))
+
+    return cast(Function, run)
+
+
+def _canonical(argument: Any) -> Any:
+    """Remove the differences that would each cause another compilation: strides, `requires_grad` and the class."""
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    tensor = argument.contiguous().detach()
+    if tensor.ndim > 1:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor

@@ -1,0 +1,68 @@
+"""Choosing a run's kernels. A fast one is used only if it agrees with the plain operations on every rank."""
+
+import logging
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import get_args
+
+import torch
+
+from finetune.kernels import FastKernels, KernelName
+from finetune.kernels.attention import has_flash_attention
+from finetune.kernels.probes import Probe
+from finetune.runtime.group import Group
+
+# A function is compiled for each of its widths and variants, and torch would give up on it after eight.
+_MOST_VARIANTS = 64
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """The kernels that a run uses, which are the same on all its ranks."""
+
+    fast: FastKernels = frozenset()
+    rejected: dict[KernelName, str] = field(default_factory=dict)
+    """The fast kernels that failed their check, each with what went wrong."""
+    seconds: float = 0.0
+    """The time that compiling and checking took."""
+
+
+def offered_kernels(device: torch.device, dtype: torch.dtype, capability: tuple[int, int] | None = None) -> FastKernels:
+    """Return the kernels that have a fast version for a device. `capability` stands in for a GPU that is not here."""
+    if device.type != "cuda":
+        return frozenset()
+    has_flash = has_flash_attention(dtype, capability or torch.cuda.get_device_capability(device))
+    return frozenset(name for name in get_args(KernelName) if name != "attention" or has_flash)
+
+
+def choose_kernels(probes: Collection[Probe], dtype: torch.dtype, group: Group) -> KernelChoice:
+    """Compile and check the kernels of `probes` that every rank's device offers. All ranks must call this."""
+    began = time.perf_counter()
+    offered = frozenset.intersection(*group.exchange(offered_kernels(group.device, dtype)))
+    if not (probes := [probe for probe in probes if probe.kernel in offered]):
+        return KernelChoice()
+    rejected: dict[KernelName, str] = {}
+    for rank, failures in enumerate(group.exchange(_failures(probes, group.device, dtype))):
+        where = f" on rank {rank}" if group.size > 1 else ""
+        rejected = {name: failure + where for name, failure in failures.items()} | rejected
+    fast = frozenset(probe.kernel for probe in probes).difference(rejected)
+    return KernelChoice(fast, rejected, time.perf_counter() - began)
+
+
+def _failures(probes: Collection[Probe], device: torch.device, dtype: torch.dtype) -> dict[KernelName, str]:
+    failures: dict[KernelName, str] = {}
+    with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
+        for probe in probes:
+            try:
+                if probe.kernel not in failures and not probe.agrees(device, dtype):
+                    failures[probe.kernel] = "gave other values than the plain operations"
+            except Exception:
+                # A missing C compiler, a GPU that Triton does not know and a changed operator raise different errors.
+                logging.getLogger(__name__).warning("%s failed", probe, exc_info=True)
+                failures[probe.kernel] = "did not compile or run (see the log)"
+    if device.type == "cuda":
+        # The probes' memory is no part of the run's.
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    return failures
