@@ -27,7 +27,7 @@ def _rank(arguments: list[str]) -> None:
     output = os.dup(1)
 
     def report(loop: Loop, *_line: Any) -> None:
-        layers: list[Any] = [each for each in loop.engine._engine.modules() if isinstance(each, QuantizedLinear)]
+        layers: list[Any] = [each for each in loop.engine.model.modules() if isinstance(each, QuantizedLinear)]
         held = sum(
             each.untyped_storage().nbytes() for layer in layers for each in (layer.weight, layer.weight.ds_tensor)
         )

@@ -95,7 +95,8 @@ def test_three_ranks_measure_what_eval_does_on_a_model_that_has_half_learnt(tmp_
     """Replies stop at different lengths, and only some have an image for the trained projector."""
     run, held = tmp_path / "run", write(tmp_path / "held.jsonl", reference_rows("glm-4v")[:rows])
     settings = reference_settings("glm-4v", "lora") | GENERATING | {"data.eval": held, "tune.projector": "full"}
-    train(run, settings | {"train.steps": 30, "train.learning_rate": 2e-2, "train.eval_every": 15}, ranks=3)
+    settings |= {"train.steps": 30, "train.learning_rate": 2e-2, "train.eval_every": 15}
+    train(run, settings, ranks=3, by_block=rows == 2)
     found = assert_the_run_agrees_with_eval(capsys, run, held)
     assert found["replies"] == rows
     assert found["rouge1"] > found["base"]["rouge1"]
@@ -118,6 +119,7 @@ def test_later_families_generate_under_zero_3_too(tmp_path, capsys, model_type, 
         tmp_path / "run",
         settings | GENERATING | {"tune.language": "full", "train.steps": 30, "train.learning_rate": 1e-2},
         ranks=3,
+        by_block=True,
     )
     assert assert_the_run_agrees_with_eval(capsys, tmp_path / "run", data)["rouge1"] > 0
 

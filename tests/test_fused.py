@@ -12,9 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from finetune.chat.messages import Tokens
 from finetune.data.batches import collate
-from finetune.models.blocks import find_blocks, recompute_in_backward
-from finetune.models.fused import fuse, shorten
-from finetune.models.fused.linear import linear
+from finetune.kernels.linear import linear
+from finetune.models.activation_checkpointing import recompute_in_backward
+from finetune.models.blocks import find_blocks
+from finetune.models.fusion import Fusion, projection_of
 from finetune.models.registry import FAMILIES
 from finetune.objectives.scorer import Scorer
 
@@ -28,7 +29,8 @@ def plain_model(model_type, lora, **changes):
     for parameter in model.parameters():
         parameter.data.add_(0.1 * torch.randn_like(parameter))
     if lora:
-        inject_adapter_in_model(LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False), model)
+        config = LoraConfig(r=2, target_modules=lora, rank_pattern={"v_proj": 3}, init_lora_weights=False)
+        inject_adapter_in_model(config, model)
     return model
 
 
@@ -37,11 +39,9 @@ def fused_scorer(plain, *, offload=False):
     family = FAMILIES[model.config.model_type]
     family.enable_packing(model.config, 10_000)
     blocks = list(find_blocks(model).values())
-    for block in blocks:
-        fuse(block, tiled=offload)
-        if offload:
-            recompute_in_backward(block, offload=True)
-    return Scorer(model, family, shorten(blocks[-1]))
+    Fusion(tiles_mlp=offload).apply(module for block in blocks for module in block.modules())
+    recompute_in_backward(blocks if offload else [])
+    return Scorer(model, family)
 
 
 def rows(*lengths):
@@ -57,7 +57,7 @@ def plain_loss(model, sequences):
 
 
 @pytest.mark.parametrize("offload", [False, True])
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [None, "all-linear", ["q_proj", "v_proj"], ["down_proj"]], ids=str)
 @pytest.mark.parametrize("model_type", ["glm", "glm4"])
 def test_loss_and_gradients(model_type, lora, offload):
     plain, sequences = plain_model(model_type, lora), rows(40, 3, 21)
@@ -79,7 +79,7 @@ def test_dropout_has_the_gradient_of_its_own_mask(gated):
 
     def seeded(inputs, *_adapter):
         torch.manual_seed(1)
-        return linear(layer, inputs, gated=gated)
+        return linear(inputs, [projection_of(layer)], dropout=0.4 * layer.training, gated=gated)
 
     assert torch.autograd.gradcheck(seeded, [inputs, layer.lora_A["default"].weight, layer.lora_B["default"].weight])
     if not gated:
@@ -90,7 +90,7 @@ def test_dropout_has_the_gradient_of_its_own_mask(gated):
 
 
 def test_an_mlp_keeps_only_its_input_its_wide_product_and_the_adapters_middles():
-    mlp, widths = fused_scorer(plain_model("glm", lora=True)).model.model.layers[0].mlp, []
+    mlp, widths = fused_scorer(plain_model("glm", lora="all-linear")).model.model.layers[0].mlp, []
 
     def note(tensor):
         widths.extend([] if isinstance(tensor, nn.Parameter) else [tensor.shape[-1]])
@@ -111,7 +111,7 @@ def test_no_tensor_is_square_in_the_length_or_has_all_the_logits():
             return result
 
     length = words = 3000
-    scorer = fused_scorer(plain_model("glm", lora=True, vocab_size=words))
+    scorer = fused_scorer(plain_model("glm", lora="all-linear", vocab_size=words))
     with Record():
         scorer(batch=collate(rows(length), None)).sum().backward()
     assert max(sizes) < length * words / 8
@@ -119,6 +119,6 @@ def test_no_tensor_is_square_in_the_length_or_has_all_the_logits():
 
 def test_a_fused_pass_runs_on_the_meta_device():
     """Where there are no values, a stray CPU tensor or a host sync raises."""
-    scorer = fused_scorer(plain_model("glm4", lora=True).to("meta"))
+    scorer = fused_scorer(plain_model("glm4", lora="all-linear").to("meta"))
     scorer(batch=collate(rows(9, 5), None).to("meta")).sum().backward()
     assert all(parameter.grad.is_meta for parameter in scorer.parameters() if parameter.requires_grad)

@@ -140,6 +140,19 @@ def test_sampling_follows_the_seed_and_the_flags():
         assert sampled(temperature=0, repetition_penalty=5)[0] == wanted
 
 
+def test_the_ranks_leave_their_group_together_before_any_is_ended(monkeypatch):
+    """NCCL's teardown waits for every rank, and so would hang on one that was killed first."""
+    destroy, killed = torch.distributed.destroy_process_group, []
+    with load(REFERENCE / "glm-4/model", tensor_parallel=2) as model:
+        model.generate(["Hello"], EIGHT)
+        (process,) = model._workers._processes
+        monkeypatch.setattr(
+            torch.distributed, "destroy_process_group", lambda: killed.append(process.exitcode) or destroy()
+        )
+    assert killed in ([None], [0]) and process.exitcode == 0
+    assert not torch.distributed.is_initialized()
+
+
 def test_a_lost_rank_is_an_error_and_no_hang():
     with load(REFERENCE / "glm-4/model", tensor_parallel=2) as model:
         model._workers._processes[0].kill()

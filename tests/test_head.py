@@ -6,7 +6,8 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from finetune.objectives.head import ChunkedHead, LogitRule
+from finetune.kernels.cross_entropy import LogitRule
+from finetune.objectives.head import ChunkedHead
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 11])

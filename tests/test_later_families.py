@@ -63,9 +63,9 @@ class Case:
         return plan_job(recipe, load_zero_file(recipe))
 
     def check(self, model):
-        """Half the steps on 3 ranks and half on 1, then the result and its merge."""
+        """Half the steps on 3 ranks that gather by block, and half on 1, then the result and its merge."""
         packs = self.type != "glm_moe_dsa" or hasattr(masking_utils, "create_compression_mask")
-        assert ("packed into" in train(self.run, self.settings | {"train.steps": 2}, ranks=3)) == packs
+        assert ("packed into" in train(self.run, self.settings | {"train.steps": 2}, 3, by_block=True)) == packs
         assert "Resuming" in train(self.run, self.settings, ranks=1)
         assert_curve(self.run, plain_curve(model, lambda each: plain_loss(each, self.rows), 4, RATE))
         assert main(["export", str(self.run), "--out", str(self.folder / "merged"), "--merge"]) == 0
@@ -179,7 +179,7 @@ def _watch_the_router(stored):
     train_on = Loop.train
 
     def check_and_train(self, *arguments):
-        router = self.engine._engine.module.model.model.layers[1].mlp.gate
+        router = self.engine.model.model.model.layers[1].mlp.gate
         assert all(torch.equal(getattr(router, name), tensor) for name, tensor in stored.items())
         train_on(self, *arguments)
 

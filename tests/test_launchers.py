@@ -218,7 +218,7 @@ def test_on_gpus(tmp_path, mode):
         command = [
             *FINETUNE,
             "train",
-            *arguments(tmp_path / dtype, settings | {"model.dtype": dtype}, as_shipped=dtype == "auto"),
+            *arguments(tmp_path / dtype, settings | {"model.dtype": dtype}, by_block=dtype == "fp32"),
         ]
         with started(command, tmp_path / "out", env=env) as job:
             assert job.wait(600) == 0, (tmp_path / "out").read_text()

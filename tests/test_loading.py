@@ -158,7 +158,7 @@ def _record_loading(folder):
 @pytest.mark.parametrize(("mode", "not_held"), [("full", "inv_freq"), ("lora", "inv_freq|vision|word_embeddings")])
 def test_a_rank_reads_and_holds_only_its_share(tmp_path, mode, not_held):
     settings = reference_settings("glm-4v", mode) | {"train.steps": 1}
-    train(tmp_path / "run", settings, ranks=3, prepare=partial(_record_loading, tmp_path))
+    train(tmp_path / "run", settings, ranks=3, by_block=True, prepare=partial(_record_loading, tmp_path))
     stored = tensors_in(settings["model.path"])
     sizes = [tensor.numel() for name, tensor in stored.items() if not re.search(not_held, name)]
     share = sum(math.ceil(size / 3) for size in sizes)

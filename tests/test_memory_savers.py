@@ -1,11 +1,13 @@
 """What stays out of the engine, in the files or gathered, and that none of it moves the curve."""
 
 import json
+import math
 import os
 import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,13 +24,14 @@ def _observe(log):
     """After each step, a line about rank 0: what it has gathered and sent through the tower, and what it holds."""
     from deepspeed import comm
 
-    from finetune.models.outside import StreamedTower
+    from finetune.models.frozen_encoder import FrozenEncoder
+    from finetune.runtime.zero import flat
     from finetune.training.loop import Loop
 
-    advance, gather, tower = Loop._advance, comm.allgather_fn, StreamedTower.__call__
+    advance, tower = Loop._advance, FrozenEncoder.__call__
     counts = {"gathered": 0, "images": 0}
 
-    def counting_gather(whole, *others, **options):
+    def counting_gather(gather, whole, *others, **options):
         counts["gathered"] += whole.numel()
         return gather(whole, *others, **options)
 
@@ -40,16 +43,23 @@ def _observe(log):
         line = advance(self, *arguments)
         maps = [entry.split() for entry in Path("/proc/self/maps").read_text().splitlines() if ".safetensors" in entry]
         files = [range(*(int(end, 16) for end in entry[0].split("-"))) for entry in maps]
-        held = dict(self.engine._engine.module.named_parameters())
-        mapped = [name for name, p in held.items() if any(p.ds_tensor.data_ptr() in file for file in files)]
-        trained = sum(p.ds_numel for p in held.values() if p.requires_grad)
+        held = dict(self.engine.model.model.named_parameters())
+        slices = {name: getattr(p, "ds_tensor", p) for name, p in held.items()}
+        mapped = [name for name, own in slices.items() if any(own.data_ptr() in file for file in files)]
+        modules = self.engine.model.modules()
+        counts["hooks"] = sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in modules)
+        trained = sum(map(math.prod, self.job.trained.values()))
         if self.group.rank == 0:
             with log.open("a") as file:
                 file.write(json.dumps(counts | {"held": list(held), "mapped": mapped, "trained": trained}) + "\n")
         counts.update(gathered=0, images=0)
         return line
 
-    Loop._advance, comm.allgather_fn, StreamedTower.__call__ = advance_and_note, counting_gather, counting_tower
+    Loop._advance, FrozenEncoder.__call__ = advance_and_note, counting_tower
+    # DeepSpeed gathers through the first, and the flat adapters through the second.
+    comm.allgather_fn = partial(counting_gather, comm.allgather_fn)
+    flat.dist = SimpleNamespace(**vars(flat.dist))
+    flat.dist.all_gather_into_tensor = partial(counting_gather, flat.dist.all_gather_into_tensor)
 
 
 def observed(run, settings, ranks=2, **options):
@@ -62,8 +72,9 @@ def observed(run, settings, ranks=2, **options):
 def test_with_room_the_weights_stay_gathered(tmp_path, mode, ranks):
     settings = reference_settings("glm-4v", mode) | {"train.micro_batch_tokens": 60, "train.eval_every": 3}
     settings |= {"data.eval": settings["data.train"]}
-    output, steps = observed(tmp_path / "run", settings, ranks, as_shipped=True)
+    output, steps = observed(tmp_path / "run", settings, ranks)
     assert_curve(tmp_path / "run", expected("glm-4v")[mode])
+    assert steps[-1]["hooks"] == 0
     if ranks > 1:
         assert "weights kept gathered" in output
         # Only what the update changed, once, with some padding.
@@ -72,7 +83,7 @@ def test_with_room_the_weights_stay_gathered(tmp_path, mode, ranks):
 
 def test_without_room_auto_recomputes_and_gathers_by_block(tmp_path):
     settings = reference_settings("glm-4v", "lora") | {"train.device_memory_gib": 1e-5}
-    output = train(tmp_path / "run", settings, 3, as_shipped=True)
+    output = train(tmp_path / "run", settings, 3)
     assert "activation checkpointing with offload" in output
     assert output.index("will probably not fit") < output.index("step 1/")
     assert_curve(tmp_path / "run", expected("glm-4v")["lora"])
@@ -84,9 +95,9 @@ def test_frozen_parts_are_outside_the_engine_or_on_the_files_own_pages(tmp_path)
     model = shutil.copytree(settings["model.path"], tmp_path / "model", ignore=shutil.ignore_patterns("model*"))
     widened = {name: tensor.float() for name, tensor in tensors_in(settings["model.path"]).items()}
     save_file(widened, model / "model.safetensors")
-    last = observed(tmp_path / "run", settings | {"model.path": model})[1][-1]
+    last = observed(tmp_path / "run", settings | {"model.path": model}, by_block=True)[1][-1]
     assert not [name for name in last["held"] if "vision" in name or "embedding" in name]
-    assert last["mapped"] == [name for name in last["held"] if "lora_" not in name]
+    assert last["mapped"] == last["held"]
     assert_curve(tmp_path / "run", expected("glm-4v")["lora"])
 
 

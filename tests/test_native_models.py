@@ -43,7 +43,9 @@ def test_curve_and_merge(tmp_path, model_type):
         model.save_pretrained(tmp_path / "start")
         settings["lora.init_from"] = tmp_path / "start"
 
-    output = train(run, settings, ranks=3 if model_type.startswith("glm") else 2)
+    output = train(
+        run, settings, ranks=3 if model_type.startswith("glm") else 2, by_block=not model_type.startswith("glm")
+    )
     assert ("one at a time" in output) == (model_type == "gemma2")
     assert_curve(run, plain_curve(model, lambda m: native_loss(m, rows), 5, 2e-3, "cosine", warmup=1, decay=0.1))
 

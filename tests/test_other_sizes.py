@@ -113,7 +113,7 @@ def test_chatglm2_32k_divides_the_positions(tmp_path):
 def test_curve_when_no_tensor_divides_among_the_ranks(folder, tmp_path):
     data, pretrained = REFERENCE / "glm-4v/data.jsonl", open_model(folder)
     settings = {"model.path": folder, "data.train": data, "train.steps": 3, "train.schedule": "constant"}
-    train(tmp_path / "run", settings | {"train.learning_rate": 1e-3}, ranks=4, recipe="glm4v_full.yaml")
+    train(tmp_path / "run", settings | {"train.learning_rate": 1e-3}, ranks=4, recipe="glm4v_full.yaml", by_block=True)
     rows = encode_file(pretrained, data)
     assert_curve(
         tmp_path / "run", plain_curve(load_legacy(folder), lambda m: legacy_loss(pretrained, m, rows), 3, 1e-3)

@@ -52,7 +52,10 @@ def test_every_spelling_trains_resumes_and_exports(tmp_path):
         "train.schedule": "constant",
         "train.learning_rate": 1e-3,
     }
-    assert "one at a time" in train(run, settings | {"train.steps": 3, "train.activation_checkpointing": True})
+    assert "one at a time" in train(
+        run, settings | {"train.steps": 2, "train.activation_checkpointing": True}, by_block=True
+    )
+    train(run, settings | {"train.steps": 3})
     train(run, settings | {"train.steps": 5, "deepspeed": "zero2.json"})
     assert_curve(run, plain_curve(model, lambda each: native_loss(each, ROWS), 5, 1e-3))
     tuned = plain_model()
@@ -64,7 +67,7 @@ def test_every_spelling_trains_resumes_and_exports(tmp_path):
 def test_lora_leaves_the_head_out_and_merges(tmp_path):
     model = write_own(tmp_path / "base")
     settings = {"model.path": tmp_path / "base", "model.trust_remote_code": True, "train.learning_rate": 1e-2}
-    train(tmp_path / "run", settings | {"data.train": REFERENCE / "glm-4/data.jsonl"})
+    train(tmp_path / "run", settings | {"data.train": REFERENCE / "glm-4/data.jsonl"}, by_block=True)
     assert {name.split(".")[-3] for name in tensors_in(tmp_path / "run/adapter")} == {"dense", "mix"}
     assert main(["export", str(tmp_path / "run"), "--merge", "--out", str(tmp_path / "merged")]) == 0
     before = native_loss(model, ROWS).item()
@@ -72,7 +75,8 @@ def test_lora_leaves_the_head_out_and_merges(tmp_path):
     assert native_loss(model, ROWS).item() < before
 
 
-def test_a_tie_that_the_constructor_makes(tmp_path):
+@pytest.mark.parametrize("by_block", [False, True])
+def test_a_tie_that_the_constructor_makes(tmp_path, by_block):
     model = write_own(tmp_path / "base")
     model.output_layer.weight = model.word_embeddings.weight
     save_file(
@@ -81,7 +85,8 @@ def test_a_tie_that_the_constructor_makes(tmp_path):
     config = tmp_path / "base/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"ties": True}))
     settings = {"model.path": tmp_path / "base", "model.trust_remote_code": True, "tune.language": "full"}
-    train(tmp_path / "run", settings | {"data.train": REFERENCE / "glm-4/data.jsonl", "train.schedule": "constant"})
+    settings |= {"data.train": REFERENCE / "glm-4/data.jsonl", "train.schedule": "constant"}
+    train(tmp_path / "run", settings, by_block=by_block)
     assert_curve(tmp_path / "run", plain_curve(model, lambda each: native_loss(each, ROWS), 3, 1e-4))
 
 

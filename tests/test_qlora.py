@@ -62,7 +62,7 @@ def case(tmp_path_factory):
     ],
 )
 def test_one_curve_on_any_ranks(tmp_path, case, ranks, changes):
-    said = train(tmp_path / "run", case.settings | changes, ranks)
+    said = train(tmp_path / "run", case.settings | changes, ranks, by_block=ranks > 1)
     assert "10 linear layers in nf4" in said
     assert "does not divide by 64: 2 linear layers" in said
     assert_curve(tmp_path / "run", case.curve)

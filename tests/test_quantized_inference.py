@@ -1,5 +1,7 @@
 """int8 and nf4, and devices that have no bf16."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from finetune.api import Sampling, UserError, load
 from finetune.data.batches import collate
 from finetune.inference import placing
-from finetune.models.quantized import Packing, bitsandbytes
+from finetune.models.quantized import Packing, QuantizedWeights, bitsandbytes
 from tests.support.families import write_data, write_family
 from tests.support.inference import generate, ids_of, plain_greedy, reference_rows
 from tests.support.native import write_native
@@ -31,8 +33,25 @@ def test_any_range_of_the_bytes_is_what_bitsandbytes_makes_of_the_whole(kind, ro
         torch.cat([each.view(-1).view(torch.uint8) for each in (codes, scales)]),
         Packing(kind, *weight.shape),
     )
+    reads = torch.zeros(weight.numel())
+
+    def read(_name, first, last):
+        reads[first:last] += 1
+        return weight.view(-1)[first:last]
+
+    source = SimpleNamespace(specs={"layer.weight": None}, read=read)
+    quantized = QuantizedWeights([source], {"layer": packing}, torch.uint8, torch.device("cpu"))
     start, stop = sorted(data.draw(st.integers(0, packing.nbytes)) for _ in range(2))
-    assert torch.equal(packing.pack(lambda a, b: weight.view(-1)[a:b], start, stop), whole[start:stop])
+    # A load cuts its range into pieces, here at the end of the codes.
+    middle = min(max(packing.code_bytes, start), stop)
+    pieces = [quantized.read("layer.weight", *ends) for ends in ((start, middle), (middle, stop))]
+    assert torch.equal(torch.cat(pieces), whole[start:stop])
+    assert reads.max() <= 1
+
+
+def test_int8_keeps_a_row_of_zeros_and_weights_beyond_fp16():
+    packing, weight = Packing("int8", 2, 4), torch.tensor([[0.0, 0, 0, 0], [1e6, -1e6, 0, 0]])
+    assert packing.quantize(weight).view(torch.int8).tolist() == [0, 0, 0, 0, 127, -127, 0, 0]
 
 
 @pytest.mark.parametrize(("case", "kind"), [("chatglm2", "int8"), ("glm-4", "nf4")])

@@ -46,6 +46,7 @@ VARIATIONS = {
     "stage-2-offload": {"deepspeed": STAGE_2_OFFLOAD, "train.micro_batch_tokens": 1},
     "offloaded-activations": {"train.activation_checkpointing": "offload"},
     "gathered-by-tensor": {"deepspeed": {"zero_optimization": {"stage": 3, "stage3_allgather_sequential": True}}},
+    "partitioned-adapters": {"deepspeed": {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}},
     "trainer-file": {"deepspeed": TRAINER_FILE},
 }
 
@@ -54,14 +55,33 @@ VARIATIONS = {
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("case", CASES)
 def test_any_rank_count(tmp_path, case, mode, ranks):
-    train(tmp_path / "run", reference_settings(case, mode) | {"train.activation_checkpointing": False}, ranks)
+    output = train(tmp_path / "run", reference_settings(case, mode), ranks)
+    assert ranks == 1 or "weights kept gathered" in output
     assert_curve(tmp_path / "run", expected(case)[mode])
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("variation", VARIATIONS)
 def test_any_way_of_running(tmp_path, variation, mode):
-    train(tmp_path / "run", reference_settings("glm-4v", mode) | VARIATIONS[variation])
+    by_block = variation in ("zero3_offload_all", "gathered-by-tensor", "trainer-file")
+    train(tmp_path / "run", reference_settings("glm-4v", mode) | VARIATIONS[variation], by_block=by_block)
+    assert_curve(tmp_path / "run", expected("glm-4v")[mode])
+
+
+@pytest.mark.parametrize(
+    ("mode", "ranks", "changes"),
+    [
+        ("lora", 1, {}),
+        ("lora", 2, {"train.micro_batch_tokens": 1, "deepspeed": "zero3.json"}),
+        ("lora", 3, {"train.micro_batch_tokens": 60, "train.activation_checkpointing": True}),
+        ("full", 1, {}),
+        ("full", 2, {"train.micro_batch_tokens": 1, "train.activation_checkpointing": "offload"}),
+        ("full", 3, {}),
+    ],
+)
+def test_gathering_block_by_block(tmp_path, mode, ranks, changes):
+    output = train(tmp_path / "run", reference_settings("glm-4v", mode) | changes, ranks, by_block=True)
+    assert "kept gathered" not in output
     assert_curve(tmp_path / "run", expected("glm-4v")[mode])
 
 
@@ -69,7 +89,7 @@ def test_any_way_of_running(tmp_path, variation, mode):
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_nvme_offload(tmp_path, mode):
-    train(tmp_path / "run", reference_settings("glm-4v", mode) | {"deepspeed": "zero3_nvme.json"})
+    train(tmp_path / "run", reference_settings("glm-4v", mode) | {"deepspeed": "zero3_nvme.json"}, by_block=True)
     assert_curve(tmp_path / "run", expected("glm-4v")[mode])
 
 

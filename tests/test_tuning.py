@@ -123,7 +123,7 @@ def test_peft_and_the_merge_give_the_trained_model(tmp_path, modes, loss_of):
     run = tmp_path / "run"
     # A step of one conversation leaves a rank with none, and makes steps without any image.
     settings = {"data.eval": DATA, "train.batch_size": 1, "train.steps": 6, "train.learning_rate": 3e-3}
-    train(run, BASE | tune(modes) | settings | {"train.activation_checkpointing": True})
+    train(run, BASE | tune(modes) | settings | {"train.activation_checkpointing": True}, by_block=True)
     trained_loss = metrics(run)[-1]["eval_loss"]
     assert trained_loss < loss_of(load_legacy(MODEL)).item() - 0.01
     adapted = PeftModel.from_pretrained(load_legacy(MODEL), run / "adapter")
@@ -161,6 +161,6 @@ def test_a_fresh_adapter_and_shuffled_steps_do_not_depend_on_the_ranks(tmp_path)
         | {"train.batch_size": 2, "train.epochs": 2, "train.learning_rate": 3e-3}
     )
     train(tmp_path / "one", settings | {"deepspeed": "zero2.json"}, ranks=1)
-    train(tmp_path / "three", settings | {"data.eval": DATA, "train.eval_every": 1}, ranks=3)
+    train(tmp_path / "three", settings | {"data.eval": DATA, "train.eval_every": 1}, ranks=3, by_block=True)
     assert len(metrics(tmp_path / "one")) == 6
     assert_curve(tmp_path / "three", metrics(tmp_path / "one"))

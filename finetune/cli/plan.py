@@ -46,13 +46,14 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
 
     import torch
 
+    from finetune.kernels.selection import offered_kernels
     from finetune.models.adapter import SavedAdapter
     from finetune.planner.outline import outline_run
     from finetune.planner.plan import Plan
     from finetune.runtime.console import plain_console, share_done
     from finetune.runtime.hardware import GIB, Hardware
     from finetune.runtime.launcher import choose_ranks
-    from finetune.runtime.precision import choose_precision, has_bf16
+    from finetune.runtime.precision import DTYPES, choose_precision, has_bf16
     from finetune.runtime.zero.engine import check_config
 
     if arguments.gpu_memory:
@@ -66,7 +67,10 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
     zero.check_counts(recipe, hardware.ranks, outline.total_steps)
     device, stored = torch.device("cuda" if hardware.card_bytes else "cpu"), outline.pretrained.stated_dtype
     precision = choose_precision(zero.allowed(recipe), stored, device, bool(arguments.gpu_memory) or has_bf16(device))
-    plan = Plan(outline, hardware, precision, stored)
+    # GPUs that are known only by their memory are taken to be recent ones.
+    fast = offered_kernels(device, DTYPES[precision], (8, 0) if arguments.gpu_memory else None)
+    fast = fast if recipe.model.kernels == "auto" else frozenset()
+    plan = Plan(outline, hardware, precision, stored, fast)
     check_config(plan.engine_config(), zero.path)
     return plan
 
@@ -78,6 +82,7 @@ def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
         "device_bytes": memory.device_bytes,
         "device": memory.device,
         "host_bytes": memory.host_bytes,
+        "pinned_bytes": memory.pinned_bytes,
         "mapped_bytes": memory.mapped_bytes,
         "checkpoint_bytes": plan.checkpoint_bytes,
         "ranks": plan.hardware.ranks,
@@ -87,6 +92,7 @@ def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
         "recomputed_blocks": tactics.recomputed,
         "offloads_activations": tactics.offloads_activations,
         "keeps_gathered": tactics.keeps_gathered,
+        "keeps_vision_encoder": tactics.keeps_encoder,
         "overrides": advice.overrides if advice else [],
         "advice": advice.text if advice else None,
     }

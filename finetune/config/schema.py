@@ -117,6 +117,8 @@ class ModelSection(Section):
     """`auto`, `bf16`, `fp16` or `fp32`."""
     quantize: Literal["nf4"] | None = None
     """`nf4` keeps the frozen linear layers in 4 bits: QLoRA."""
+    kernels: Literal["auto", "torch"] = "auto"
+    """`auto` trains with fused kernels on a GPU, once they have passed a check. `torch` takes the plain operations."""
     family: Text | None = None
     """The model's family, for a folder that does not tell: `chatglm2` or `chatglm3`, say."""
     chat_template: Location | None = None

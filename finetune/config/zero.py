@@ -5,6 +5,7 @@ leave those out, say "auto" or agree, but not differ.
 """
 
 import copy
+import math
 import re
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -31,6 +32,7 @@ _SECTIONS = (
     *("zero_optimization.offload_optimizer", "zero_optimization.offload_param"),
 )
 _GATHERING_KEYS = ("stage3_param_persistence", "stage3_model_persistence", "stage3_max_", "stage3_module_", "zero_")
+_LAYOUT_KEYS = ("zero_", "zenflow", "mics_")
 _SIZE_KEY = re.compile(r"(bucket_size|group_size|param_persistence_threshold)$|^(stage3_max_|buffer_|max_in_cpu)")
 _LARGEST_BUCKET = 50_000_000
 _LARGEST_MESSAGE = 1_000_000_000
@@ -41,6 +43,7 @@ class ModelSizes:
     """Element counts, from which "auto" buffer sizes follow."""
 
     trained: int
+    """Without the flat adapters, whose gradients DeepSpeed does not reduce."""
     largest_tensor: int
     largest_block: int
     largest_resident: int
@@ -72,6 +75,13 @@ class ZeroFile:
         """Whether the file lets us keep all weights gathered."""
         is_settled = any(key.startswith(_GATHERING_KEYS) for key in self.content["zero_optimization"])
         return self.stage == 3 and not self.offload("param") and not is_settled
+
+    def allows_flat_adapters(self, largest_adapter: int) -> bool:
+        """Tell whether the file lets each rank hold the adapters whole, and has no layout of its own for them."""
+        section = self.content["zero_optimization"]
+        is_whole = self.stage < 3 or section.get("stage3_param_persistence_threshold", math.inf) >= largest_adapter
+        has_layout = any(value for key, value in section.items() if key.startswith(_LAYOUT_KEYS))
+        return is_whole and not has_layout and "nvme" not in (self.offload("optimizer"), self.offload("param"))
 
     def precisions(self) -> list[Precision]:
         """The precisions that the file leaves open."""
@@ -152,6 +162,8 @@ def engine_config(
         train_micro_batch_size_per_gpu=1,
         gradient_clipping=recipe.train.max_grad_norm,
         zero_force_ds_cpu_optimizer=False,
+        # This timer would wait for the GPU before each micro-batch.
+        timers={"throughput": {"enabled": False}},
         bf16={"enabled": precision == "bf16", "check_grad_overflow": True},
     )
     # A step that overflows is run again only if the loss scale falls at once.
@@ -160,12 +172,16 @@ def engine_config(
     # Summed in 16 bits, the gradient would depend on the number of passes.
     config.setdefault("data_types", {})["grad_accum_dtype"] = "fp32"
     zero = config["zero_optimization"]
-    zero.setdefault("reduce_bucket_size", min(sizes.trained, _LARGEST_BUCKET))
+    zero.setdefault("reduce_bucket_size", min(max(sizes.trained, 1), _LARGEST_BUCKET))
     if file.stage == 2:
         # With this, DeepSpeed's own map from tensors to its fp32 buffer is wrong, and checkpoints go by that map.
         zero["round_robin_gradients"] = False
         zero.pop("offload_param", None)
         zero.setdefault("allgather_bucket_size", _LARGEST_BUCKET)
+        if not sizes.trained:
+            # The engine holds only the flat adapters, for which both stages mean the same. Only stage 3 can be handed
+            # a rank's share of a gradient.
+            zero["stage"] = 3
     else:
         zero.setdefault("stage3_param_persistence_threshold", sizes.largest_resident)
         zero.setdefault("stage3_prefetch_bucket_size", sizes.largest_block)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +11,19 @@ import torch
 from finetune.chat.image_inputs import ImageInput, Pixels
 from finetune.chat.messages import NO_LOSS, Tokens
 from finetune.data.past import Past
+from finetune.runtime.transfers import all_to_device, to_device
 
 # What a rank with nothing to do runs, so that it still takes part in every collective.
 _IDLE = Tokens(input_ids=[0], labels=[NO_LOSS])
+
+
+class PackedSequences(NamedTuple):
+    """What attention must know of the sequences that share a forward pass."""
+
+    lengths: Sequence[int]
+    cu_seqlens: torch.Tensor | None = None
+    """Their offsets, on the device. Without them, attention runs one sequence at a time."""
+    kv_caches: Sequence[Past] = ()
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,8 @@ class Batch:
     predicting: torch.Tensor
     """The places whose next token is supervised."""
     targets: torch.Tensor
+    cu_seqlens: torch.Tensor | None = None
+    """int32, [sequences + 1]: the offset at which each sequence begins, and then the total. Only varlen attention has it."""
     owners: torch.Tensor | None = None
     """In a step, each target's index into the flattened [conversations, sides]."""
     embedded: torch.Tensor | None = None
@@ -37,6 +49,7 @@ class Batch:
     pixel_rows: Sequence[int] = ()
     """Of each image."""
     image_grids: torch.Tensor | None = None
+    """[images, 3]. They stay on the host, where the vision encoder's shapes are computed from them."""
     image_places: torch.Tensor | None = None
     """The places that image vectors take. Empty when `pixels` is only a stand-in."""
     slots: Sequence[int] = ()
@@ -44,13 +57,21 @@ class Batch:
     pasts: Sequence[Past] = ()
     """What `Slots` found there. A sequence that has seen anything is a single token."""
 
+    @property
+    def sequences(self) -> PackedSequences:
+        """The batch as attention sees it."""
+        return PackedSequences(self.lengths, self.cu_seqlens, self.pasts)
+
+    def with_cu_seqlens(self) -> "Batch":
+        """Return the batch with the offsets of its sequences, on the device that holds its ids."""
+        offsets = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
+        return replace(self, cu_seqlens=to_device(offsets, self.input_ids.device))
+
     def to(self, device: torch.device) -> "Batch":
-        """The host waits for a copy to a GPU unless it is from pinned memory."""
-        moved: dict[str, Any] = {
-            name: (value.pin_memory() if torch.device(device).type == "cuda" else value).to(device, non_blocking=True)
-            for name, value in vars(self).items()
-            if isinstance(value, torch.Tensor)
-        }
+        """Return the batch with its tensors on `device`. The host does not wait for the copies."""
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        tensors.pop("image_grids", None)
+        moved: dict[str, Any] = all_to_device(tensors, torch.device(device))
         return replace(self, **moved)
 
 

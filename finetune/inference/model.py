@@ -22,7 +22,7 @@ from finetune.inference.sampling import BATCH_SIZE, Sampling
 from finetune.inference.shard import Blueprint, Placement, Shard
 from finetune.inference.workers import Workers
 from finetune.objectives.scorer import Wanted, check_against_own_forward
-from finetune.runtime.hardware import out_of_memory_advice
+from finetune.runtime.hardware import out_of_memory_advice, usable_cores
 
 Conversation = str | list[dict[str, Any]] | dict[str, Any]
 """A question, a list of messages, or a row in any format that training reads."""
@@ -35,6 +35,9 @@ class Model:
         self.blueprint, self.codec = blueprint, blueprint.pretrained.codec
         # Fetched and checked before other ranks start.
         _ = blueprint.weights
+        if "OMP_NUM_THREADS" not in os.environ:
+            # torch starts a thread for each core of the machine, whatever a container may use of them.
+            torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         if placement.device.type == "cuda":
             torch.cuda.set_device(placement.device)
         self._workers = Workers(blueprint.origin, placement) if placement.ranks > 1 else None
@@ -55,7 +58,8 @@ class Model:
             self.decoder_bytes += self._workers.join(blueprint, placement, shard)
         if placement.device.type == "cuda":
             tower = sum(spec.numel for name, spec in blueprint.weights.specs.items() if blueprint.outside.holds(name))
-            shard.inputs.tower.stays = 2 * tower * placement.dtype.itemsize < torch.cuda.mem_get_info()[0]
+            if 2 * tower * placement.dtype.itemsize < torch.cuda.mem_get_info()[0]:
+                shard.inputs.encoder.weights_on = "device"
         if not blueprint.pretrained.family.verified:
             ids, is_fp32 = self.codec.tokenizer.encode("Is this the same model?"), placement.dtype == torch.float32
             check_against_own_forward(self.score, blueprint.pretrained, ids, packs=blueprint.packs, is_fp32=is_fp32)
@@ -117,7 +121,7 @@ class Model:
     def score(self, batch: Batch, wanted: Wanted) -> torch.Tensor:
         with out_of_memory_advice(_smaller):
             found = self._everywhere("score", self._open_shard().inputs.ready(batch), wanted)
-        if wanted == "logits" and not found.isfinite().all():
+        if wanted == "logits" and found.isfinite().logical_not().any():
             raise FinetuneError("The model's output is not finite. fp16 overflows easily: try --dtype bf16 or fp32.")
         return found
 

@@ -5,6 +5,7 @@ import torch
 from finetune.config.schema import Precision, Quantization
 from finetune.errors import UserError, brief
 from finetune.inference.shard import Blueprint, Placement
+from finetune.runtime.cuda_support import gpu_problem
 from finetune.runtime.hardware import host_memory, visible_gpus
 from finetune.runtime.precision import DTYPES, choose_precision, has_bf16
 
@@ -38,6 +39,8 @@ def _device(name: str, ranks: int) -> torch.device:
         return torch.device(name)
     if kind == "cuda" and (not number or (number.isdecimal() and ranks == 1)):
         if int(number or 0) + ranks <= (gpus := torch.cuda.device_count()):
+            if problem := gpu_problem(range(int(number or 0), int(number or 0) + ranks)):
+                raise UserError(f"{' '.join(problem)} Until then, --device cpu works.")
             return torch.device(kind, int(number or 0))
         if gpus and ranks > 1:
             raise UserError(f"--tensor-parallel is {ranks}, but only {gpus} GPUs are visible. Each rank needs its own.")

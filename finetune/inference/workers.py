@@ -23,6 +23,7 @@ from finetune.runtime.signals import end_with_parent, ending_with, on_ctrl_c
 
 CONTEXT: Any = multiprocessing.get_context("spawn")
 _ENDING_SECONDS = 2
+_LEAVING_SECONDS = 10
 _KILLED = "The kernel does that to a process when the host runs out of memory."
 _FAILED = 'Its error is printed above. Ranks import your script again, so that needs `if __name__ == "__main__":`.'
 
@@ -36,6 +37,7 @@ class Workers:
         self._stack, self._pipes, self._processes = ExitStack(), [], []
         self._meeting = Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "meeting")
         self._on_gpu = placement.device.type == "cuda"
+        self._has_joined = self._are_in_step = False
         threads = torch.get_num_threads()
         self._stack.callback(torch.set_num_threads, threads)
         torch.set_num_threads(max(threads // placement.ranks, 1))
@@ -58,17 +60,19 @@ class Workers:
             raise failure
         self._send("join")
         _join(blueprint, placement, shard, self._meeting)
-        self._stack.callback(dist.destroy_process_group)
+        self._has_joined = self._are_in_step = True
         return reports
 
     def call(self, shard: Shard, method: str, *arguments: Any) -> Any:
         """On all ranks. Leaving in the middle would put them out of step, so Ctrl-C waits for the end."""
         pressed = threading.Event()
         with on_ctrl_c(lambda *_: pressed.set()):
+            self._are_in_step = False
             self._send(method, *arguments)
             # gloo notices a lost rank by itself, and NCCL does not.
             with ending_with(each.pid for each in self._processes) if self._on_gpu else nullcontext(), self._watched():
                 found = getattr(shard, method)(*arguments)
+            self._are_in_step = True
         if pressed.is_set():
             signal.raise_signal(signal.SIGINT)
         return found
@@ -93,10 +97,29 @@ class Workers:
             raise FinetuneError(f"A tensor-parallel rank has ended. {cause}") from error
 
     def close(self) -> None:
+        """Leave the process group, and only then end the other ranks: NCCL's teardown waits for all of them."""
+        with self._stack:
+            self._stack.callback(self._end_processes)
+            if self._has_joined:
+                self._has_joined = False
+                self._leave_group()
+
+    def _leave_group(self) -> None:
+        if self._are_in_step and all(process.is_alive() for process in self._processes):
+            self._send("close")
+            dist.destroy_process_group()
+            for process in self._processes:
+                process.join(_LEAVING_SECONDS)
+        elif self._on_gpu:
+            # A rank is gone, or is stuck in a collective. Aborting waits for nobody.
+            dist.distributed_c10d._abort_process_group()
+        else:
+            dist.destroy_process_group()
+
+    def _end_processes(self) -> None:
         for process in self._processes:
             process.kill()
             process.join()
-        self._stack.close()
 
 
 def _join(blueprint: Blueprint, placement: Placement, shard: Shard, meeting: Path) -> None:
@@ -131,4 +154,8 @@ def _serve(pipe: Connection, origin: Origin, placement: Placement, meeting: Path
         _join(blueprint, placement, shard, meeting)
         while True:
             method, *arguments = pickle.loads(pipe.recv_bytes())
+            if method == "close":
+                dist.destroy_process_group()
+                # The interpreter's own teardown would take seconds more.
+                os._exit(0)
             getattr(shard, method)(*arguments)

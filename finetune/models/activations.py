@@ -7,7 +7,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from finetune.models.fused import is_gated_mlp, is_lean_norm
+from finetune.models.fusion import is_gated_mlp, is_lean_norm
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,9 @@ class Activations:
     """For each pair of tokens in a sequence, for a moment: the fp32 scores of GLM-5's indexer, twice."""
 
 
-def activations_of(block: nn.Module, itemsize: int, experts_per_token: int, *, fused: bool) -> Activations:
+def activations_of(
+    block: nn.Module, itemsize: int, experts_per_token: int, *, fused: bool, varlen: bool
+) -> Activations:
     width = _sizes(next(filter(_is_linear, block.modules())))[0]
     kept = working = gated = 0
     for name, module in block.named_modules():
@@ -40,23 +42,23 @@ def activations_of(block: nn.Module, itemsize: int, experts_per_token: int, *, f
             inner = experts_per_token * (3 * width + 4 * own[-1].shape[2]) * itemsize
             kept, working = kept + inner, max(working, inner // 2)
         elif len(layers) > 1:
-            inner, extra = _between(layers, module, fused)
+            inner, extra = _between(layers, module, fused, varlen)
             kept, working = kept + inner * itemsize, max(working, extra * itemsize)
-            gated = _sizes(layers[0])[1] * itemsize if fused and is_gated_mlp(module) else gated
+            gated = 2 * _sizes(layers[-1])[0] * itemsize if fused and is_gated_mlp(module) else gated
             dropped = (_sizes(layer)[0] for layer in layers if _has_dropout(layer))
             kept += sum(dropped) * (1 if fused else 2 * itemsize)
     paired = sum(8 * getattr(each, "n_heads", 0) for each in block.modules() if "Indexer" in type(each).__name__)
     return Activations(width * itemsize, kept, working, gated, paired)
 
 
-def _between(layers: list[nn.Module], module: nn.Module, fused: bool) -> tuple[int, int]:
+def _between(layers: list[nn.Module], module: nn.Module, fused: bool, varlen: bool) -> tuple[int, int]:
     """Elements that attention or an MLP keeps, and works with. Its last layer leads back to the block's width."""
     *first, last = layers
     opening = _sizes(first[0])[0] * any(map(_is_trained, first))
     wide, closing = sum(_sizes(layer)[1] for layer in first), _sizes(last)[0]
     if "Attention" in type(module).__name__:
-        # Its output is kept twice: by sequence for its own backward pass, and joined for the last layer's.
-        return opening + wide + closing * (1 + _is_trained(last)), 2 * wide
+        # Run by sequence, its output is kept twice: apart for its own backward pass, and joined for the last layer's.
+        return opening + wide + closing * (1 + (_is_trained(last) and not varlen)), 2 * wide
     if fused and is_gated_mlp(module):
         return opening + wide, 0
     return opening + 2 * wide - closing * (not _is_trained(last)), wide

@@ -1,14 +1,6 @@
 """The repeated blocks of a decoder or a tower: the unit of gathering and of activation checkpointing."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
-from typing import Any
-
-import torch
 from torch import nn
-from torch.autograd.graph import save_on_cpu
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
@@ -23,22 +15,3 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
         if not name.startswith(tuple(f"{block}." for block in blocks)):
             blocks[name] = modules[name]
     return blocks
-
-
-def recompute_in_backward(block: nn.Module, *, offload: bool) -> None:
-    """Keep only the block's input, with `offload` on the host.
-
-    Wrapping `forward` leaves ZeRO's hooks outside, so nothing is gathered twice.
-    """
-    block.forward = partial(_checkpointed, block.forward, offload)
-
-
-def _checkpointed(forward: Callable[..., Any], offload: bool, /, *inputs: Any, **options: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*inputs, **options)
-    with save_on_cpu(pin_memory=any(map(_is_on_gpu, inputs))) if offload else nullcontext():
-        return checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
-
-
-def _is_on_gpu(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_cuda

@@ -37,6 +37,9 @@ class Family:
     """What goes into the output head, [tokens, width]."""
     enable_packing: Callable[[PreTrainedConfig, int], bool] = lambda _config, _max_length: True
     """Set the config up for packed sequences of up to that length, or return False if the model cannot take them."""
+    attention_shape: Callable[[PreTrainedConfig], tuple[int, int, int, int] | None] = lambda _config: None
+    """From the text config: the query heads, the KV heads, and the head sizes of the keys and of the values. It is None
+    if packed sequences do not go through `attend_within`."""
     parts: Mapping[str, Part] = field(default_factory=dict)
     """By patterns of names, the most specific first. Whatever matches none is the language part."""
     without_gradient: str = _NOTHING

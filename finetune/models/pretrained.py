@@ -17,7 +17,7 @@ from finetune.models.family import Family
 from finetune.models.locate import model_folder, weight_files
 from finetune.models.registry import find_family
 from finetune.models.weights import ModelWeights, StoredWeights
-from finetune.runtime.zero.slices import fill, lend
+from finetune.runtime.zero.slices import fill, fill_together, lend
 from finetune.storage.tensors import TensorSource, read_whole
 
 
@@ -86,10 +86,13 @@ def load_values(
     dtype: torch.dtype,
     device: torch.device,
     mapped: ModelWeights | None = None,
+    *,
+    together: bool = False,
 ) -> None:
     """Fill each tensor from the first source that has it. A rank reads only the range that it holds.
 
-    Frozen slices stay in the files of `mapped`, if those have them in `dtype`.
+    Frozen slices stay in the files of `mapped`, if those have them in `dtype`. `together` says that all ranks are
+    loading the same model, and so can share the reading of parameters that each holds whole.
     """
     pending = {plain_name(name): parameter for name, parameter in model.named_parameters()}
     for name, parameter in list(pending.items()):
@@ -100,7 +103,7 @@ def load_values(
         # In the files' own order, which keeps the reads sequential.
         for name in source.specs:
             if name in pending:
-                fill(pending.pop(name), partial(source.read, name), dtype, device)
+                (fill_together if together else fill)(pending.pop(name), partial(source.read, name), dtype, device)
     if pending:
         raise RuntimeError(f"no values for {', '.join(pending)}")
     for name, buffer in list(model.named_buffers()):

@@ -1,4 +1,4 @@
-"""Frozen linear layers in int8 or nf4, quantized by bitsandbytes as their weights are read.
+"""Frozen linear layers in bitsandbytes' int8 or nf4, quantized as their weights are read.
 
 A layer's codes, and then its fp32 scales, lie in one flat parameter that claims the model's own dtype. So ZeRO-3
 partitions, offloads and gathers it like any other weight, and a rank quantizes only the range that it holds.
@@ -7,21 +7,23 @@ partitions, offloads and gathers it like any other weight, and a rank quantizes 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import nn
 from transformers import PreTrainedModel
 
 from finetune.config.schema import Quantization
 from finetune.errors import UserError, counted
-from finetune.models.fused.linear import linear
+from finetune.kernels.linear import Projection, linear
 from finetune.models.pretrained import first_holding, plain_name
 from finetune.runtime.imports import hidden
 from finetune.storage.tensors import TensorSource, TensorSpec, scratch
 
 NF4_BLOCK = 64
+_OLDEST_BITSANDBYTES = "0.50"
 _SCALE_BYTES = 4
 _QUANTIZED_AT_ONCE = 1 << 20
 
@@ -38,6 +40,11 @@ def bitsandbytes() -> Any:
         raise UserError(f"Quantizing needs bitsandbytes, which does not import ({error}). Install it.") from error
     finally:
         log.disabled = False
+    if Version(bitsandbytes.__version__) < Version(_OLDEST_BITSANDBYTES):
+        raise UserError(
+            f"bitsandbytes {bitsandbytes.__version__} gives wrong results in nf4. "
+            f"Run: pip install 'bitsandbytes>={_OLDEST_BITSANDBYTES}'"
+        )
     return bitsandbytes
 
 
@@ -89,31 +96,54 @@ class Packing:
         shape = torch.Size((self.rows, self.width))
         return bitsandbytes().functional.QuantState(scales, shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype)
 
-    def pack(self, read: Callable[[int, int], torch.Tensor], start: int, stop: int) -> torch.Tensor:
-        """Bytes `start` to `stop`, from only the weights that they stand for."""
-        content, blocks = scratch([stop - start], torch.uint8), self.rows * self.width // self.block
-        at_once = max(_QUANTIZED_AT_ONCE // self.block, 1)
-        for offset, size, make in (
-            (0, self.code_bytes // blocks, self._codes),
-            (self.code_bytes, _SCALE_BYTES, _scales),
-        ):
-            first, last = max((start - offset) // size, 0), min(-(-(stop - offset) // size), blocks)
-            for begin in range(first, last, at_once):
-                values = read(begin * self.block, min(begin + at_once, last) * self.block).float()
-                made = make(values.view(-1, self.block)).cpu().view(-1).view(torch.uint8)
-                place = offset + begin * size - start
-                content[max(place, 0) : place + len(made)] = made[max(-place, 0) : len(content) - place]
-        return content
-
-    def _codes(self, blocks: torch.Tensor) -> torch.Tensor:
-        functional = bitsandbytes().functional
+    def quantize(self, blocks: torch.Tensor) -> torch.Tensor:
+        """Return the codes of fp32 weights, [blocks, block], as flat bytes."""
         if self.kind == "nf4":
-            return functional.quantize_4bit(blocks, blocksize=NF4_BLOCK, quant_type="nf4")[0]
-        return functional.int8_vectorwise_quant(blocks)[0]
+            return bitsandbytes().functional.quantize_4bit(blocks, blocksize=NF4_BLOCK, quant_type="nf4")[0].view(-1)
+        # bitsandbytes' own arithmetic. Its operator for this takes only fp16 on a GPU, which cannot hold every weight.
+        codes = (blocks * (127.0 / _scales(blocks)[:, None])).round_().nan_to_num_()
+        return codes.to(torch.int8).view(-1).view(torch.uint8)
 
 
 def _scales(blocks: torch.Tensor) -> torch.Tensor:
     return blocks.abs().amax(dim=1)
+
+
+class _Quantizer:
+    """Makes any range of one layer's bytes, from only the weights that it stands for, and reads those once."""
+
+    def __init__(self, packing: Packing, read: Callable[[int, int], torch.Tensor], device: torch.device) -> None:
+        self._packing, self._read, self._device = packing, read, device
+        # The scales lie after all the codes, so they are kept from when their weights were read. NaN is unknown.
+        self._scales = scratch([packing.rows * packing.width // packing.block], torch.float32).fill_(torch.nan)
+
+    def __call__(self, start: int, stop: int) -> torch.Tensor:
+        packing, content, blocks = self._packing, scratch([stop - start], torch.uint8), len(self._scales)
+        at_once = max(_QUANTIZED_AT_ONCE // packing.block, 1)
+        for offset, size, make in (
+            (0, packing.code_bytes // blocks, self._codes_of),
+            (packing.code_bytes, _SCALE_BYTES, self._scales_of),
+        ):
+            first, last = max((start - offset) // size, 0), min(-(-(stop - offset) // size), blocks)
+            for begin in range(first, last, at_once):
+                made, place = make(begin, min(begin + at_once, last)), offset + begin * size - start
+                content[max(place, 0) : place + len(made)] = made[max(-place, 0) : len(content) - place]
+        return content
+
+    def _codes_of(self, first: int, last: int) -> torch.Tensor:
+        return self._packing.quantize(self._load(first, last)).cpu()
+
+    def _scales_of(self, first: int, last: int) -> torch.Tensor:
+        if len(unknown := self._scales[first:last].isnan().nonzero()):
+            self._load(first + int(unknown[0]), first + int(unknown[-1]) + 1)
+        return self._scales[first:last].view(torch.uint8)
+
+    def _load(self, first: int, last: int) -> torch.Tensor:
+        """The weights travel in their stored dtype, and are widened on the device."""
+        block = self._packing.block
+        blocks = self._read(first * block, last * block).to(self._device).float().view(-1, block)
+        self._scales[first:last] = _scales(blocks)
+        return blocks
 
 
 class QuantizedLinear(nn.Module):
@@ -125,7 +155,7 @@ class QuantizedLinear(nn.Module):
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if torch.is_grad_enabled():
-            return linear(self, inputs)
+            return linear(inputs, [Projection(self.out_features, self.weight, self.bias, self.packing.unpack)])
         return self.packing.multiply(inputs, self.weight, self.bias)
 
 
@@ -165,16 +195,17 @@ class QuantizedWeights:
         self, sources: list[TensorSource], packings: dict[str, Packing], dtype: torch.dtype, device: torch.device
     ) -> None:
         # One core would take minutes over a 9B model.
-        self._sources, self._dtype, self._worker = sources, dtype, device if device.type == "cuda" else "cpu"
+        self._worker = device if device.type == "cuda" else torch.device("cpu")
+        self._sources, self._dtype = sources, dtype
+        self._current: dict[str, _Quantizer] = {}
         self._packings = {plain_name(f"{name}.weight"): packing for name, packing in packings.items()}
         self.specs = {
             name: TensorSpec((each.nbytes // dtype.itemsize,), dtype) for name, each in self._packings.items()
         }
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        source, size = first_holding(self._sources, name), self._dtype.itemsize
-
-        def weights(first: int, last: int) -> torch.Tensor:
-            return source.read(name, first, last).float().to(self._worker)
-
-        return self._packings[name].pack(weights, start * size, stop * size).view(self._dtype)
+        # A layer is read in several ranges, one after another.
+        if name not in self._current:
+            read = partial(first_holding(self._sources, name).read, name)
+            self._current = {name: _Quantizer(self._packings[name], read, self._worker)}
+        return self._current[name](start * self._dtype.itemsize, stop * self._dtype.itemsize).view(self._dtype)

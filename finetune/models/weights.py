@@ -111,6 +111,10 @@ class ModelWeights:
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         return self._fused.read(self.stored_as[name][0], start, stop)
 
+    def view_whole(self, name: str) -> torch.Tensor:
+        """Return a tensor in its own shape, on the file's own pages. Never write to it."""
+        return self.view(name, 0, self.specs[name].numel).view(self.specs[name].shape)
+
     def can_view(self, name: str, dtype: torch.dtype) -> bool:
         """Experts are stored apart, and have to be copied."""
         return self.stored_as[name][0] in self.stored.specs and self.specs[name].dtype == dtype

@@ -10,10 +10,11 @@ from transformers import PreTrainedModel
 from finetune.chat.messages import Tokens
 from finetune.data.batches import Batch, collate
 from finetune.errors import UserError
+from finetune.kernels import FastKernels
+from finetune.kernels.cross_entropy import LogitRule
 from finetune.models.family import Family
-from finetune.models.fused import OnlyWhereRead
 from finetune.models.pretrained import Pretrained
-from finetune.objectives.head import ChunkedHead, LogitRule
+from finetune.objectives.head import ChunkedHead
 
 Wanted = Literal["log_probs", "with_hits", "logits", "unassisted"]
 """`with_hits` adds a row that is 1 where the target is the likeliest token. `logits` are of the places that predict.
@@ -24,21 +25,23 @@ _PROBE_TOKENS = 8
 
 
 class Scorer(nn.Module):
-    def __init__(self, model: PreTrainedModel, family: Family, last_mlp: OnlyWhereRead | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, family: Family, fast: FastKernels = frozenset()) -> None:
         super().__init__()
-        self.model, self._last_mlp = model, last_mlp
+        self.model, self._has_varlen_attention = model, "attention" in fast
         self._hidden_states, self._own_logits = family.hidden_states, family.own_logits
         if not self._own_logits:
-            self.head = ChunkedHead(model.get_output_embeddings(), LogitRule.of(model.config))
+            head, rule = model.get_output_embeddings(), LogitRule.of(model.config)
+            self.head = ChunkedHead(head, rule, fast="cross_entropy" in fast)
 
     def forward(self, *, batch: Batch, wanted: Wanted = "log_probs") -> torch.Tensor:
         if self._own_logits:
             return _from_logits(self._own_logits(self.model, batch), batch, wanted)
         if wanted == "unassisted":
             return _from_logits(self._unassisted(batch), batch, wanted)
-        if self._last_mlp:
-            self._last_mlp.places = batch.predicting
-        hidden = self._hidden_states(self.model, batch)[batch.predicting]
+        # Generation extends each sequence's KV cache, one sequence at a time.
+        if self._has_varlen_attention and not batch.pasts:
+            batch = batch.with_cu_seqlens()
+        hidden = self._hidden_states(self.model, batch).index_select(0, batch.predicting)
         return self.head(hidden, None if wanted == "logits" else batch.targets, with_hits=wanted == "with_hits")
 
     def _unassisted(self, batch: Batch) -> torch.Tensor:

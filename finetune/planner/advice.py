@@ -102,4 +102,4 @@ def _changed(plan: Plan, overrides: Overrides, ranks: int | None = None) -> Plan
     precision: Precision = overrides.get("model.dtype", plan.precision)
     if ranks:
         hardware = replace(hardware, ranks=ranks)
-    return Plan(replace(outline, recipe=recipe, zero=zero), hardware, precision, plan.stored)
+    return Plan(replace(outline, recipe=recipe, zero=zero), hardware, precision, plan.stored, plan.fast)

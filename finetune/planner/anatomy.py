@@ -12,7 +12,7 @@ from finetune.models.experts import expert_parameters
 from finetune.models.tuning import adapted_parameters
 from finetune.planner.outline import Outline
 
-# Adapters of up to this many elements in all stay gathered.
+# Adapters of up to this many elements in all stay gathered, as one flat parameter.
 _MOST_RESIDENT = 200_000_000
 
 
@@ -25,16 +25,20 @@ class Block:
         self.weights = sum(map(anatomy.room_of, parameters))
         self.operands = sum(parameter.numel() for parameter in parameters)
         """The weights that it computes with, whatever room they take."""
-        self.trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        trained = {inner: each.numel() for inner, each in module.named_parameters(name) if each.requires_grad}
+        self.trained = sum(size for inner, size in trained.items() if not (anatomy.flat and ".lora_" in inner))
+        """Those whose gradients DeepSpeed reduces as they arrive, which leaves out flat adapters."""
         self.experts = sum(module.get_parameter(inner).numel() for inner in expert_parameters(module))
-        self.has_backward = is_above_trained or self.trained > 0
+        self.has_backward = is_above_trained or bool(trained)
         fused = outline.zero.offload("param") != "nvme"
-        self.activations = activations_of(module, anatomy.itemsize, anatomy.experts_per_token, fused=fused)
+        self.activations = activations_of(
+            module, anatomy.itemsize, anatomy.experts_per_token, fused=fused, varlen=anatomy.varlen_attention
+        )
 
 
 class Anatomy:
-    def __init__(self, outline: Outline, itemsize: int) -> None:
-        self.outline, self.itemsize = outline, itemsize
+    def __init__(self, outline: Outline, itemsize: int, *, varlen_attention: bool) -> None:
+        self.outline, self.itemsize, self.varlen_attention = outline, itemsize, varlen_attention and outline.packs
         model, family = outline.skeleton, outline.pretrained.family
         self._packed = {
             model.get_submodule(name).weight: each.nbytes // itemsize for name, each in outline.quantized.items()
@@ -46,7 +50,13 @@ class Anatomy:
             for wanted in (True, False)
         )
         self.elements = int(self.trained.sum() + self.frozen.sum())
-        self.largest_adapter = max((p.numel() for name, p in inside.items() if ".lora_" in name), default=0)
+        adapters = [p.numel() for name, p in inside.items() if ".lora_" in name]
+        self.largest_adapter = max(adapters, default=0)
+        is_flat = sum(adapters) <= _MOST_RESIDENT and outline.zero.allows_flat_adapters(self.largest_adapter)
+        # At stage 2, DeepSpeed cannot take the gradients of some parameters from us and reduce the others itself.
+        is_flat = is_flat and (outline.zero.stage == 3 or sum(adapters) == self.trained.sum())
+        self.flat = sum(adapters) if is_flat else 0
+        """The elements of the adapters, if they are kept as one flat parameter."""
         self.embedding = model.get_input_embeddings().weight
         self.head = getattr(model.get_output_embeddings(), "weight", self.embedding)
         self.adapts_experts = bool(adapted_parameters(model))
@@ -84,12 +94,6 @@ class Anatomy:
         return [block.name for block in self.blocks if block.has_backward]
 
     @cached_property
-    def shortened(self) -> str | None:
-        """The last block, if its MLP may skip the tokens that have no target."""
-        is_known = self.outline.pretrained.family.is_known
-        return self.blocks[-1].name if is_known and self.blocks[-1].activations.gated else None
-
-    @cached_property
     def work(self) -> float:
         """The weights that a token meets in the decoder's blocks."""
         config = self.outline.skeleton.config.get_text_config()
@@ -124,7 +128,7 @@ class Anatomy:
         largest = int(max(self.trained.max(), self.frozen.max(initial=0)))
         adapter = self.largest_adapter if self.trained.sum() <= _MOST_RESIDENT else 0
         return ModelSizes(
-            trained=int(self.trained.sum()),
+            trained=int(self.trained.sum()) - self.flat,
             largest_tensor=largest,
             largest_block=max((block.weights for block in self.blocks), default=largest),
             largest_resident=int(self.trained.max()) if keeps_gathered else max(10 * self.width, adapter),

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from finetune.config.zero import engine_config
-from finetune.models.outside import SWEEP_IMAGES
-from finetune.objectives.head import WIDE_PIECES, chunk_elements
+from finetune.kernels import FastKernels
+from finetune.kernels.cross_entropy import FP32_PIECES
+from finetune.models.frozen_encoder import SWEEP_IMAGES, EncoderWeights
+from finetune.objectives.head import chunk_elements
 from finetune.planner.anatomy import Anatomy, Block
 from finetune.planner.workload import Load
 from finetune.runtime.hardware import GIB, Hardware
@@ -17,6 +19,8 @@ Bytes = Counter[str]
 # A tower works on four patches for each vector that it gives the decoder.
 _PATCHES = 4
 _FP32 = 4
+# DeepSpeed's CPU Adam sends bf16 weights to the GPU through two pinned buffers of 2**26 elements.
+_ADAM_STAGING = 2 * 2 * 2**26
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Tactics:
     """How many blocks, from the first that has a backward pass."""
     offloads_activations: bool
     keeps_gathered: bool
+    keeps_encoder: bool = False
+    """Whether a frozen vision encoder stays on the GPU."""
 
 
 @dataclass(frozen=True)
@@ -38,21 +44,25 @@ class Memory:
     """Of one machine, with its ranks' processes."""
     mapped_bytes: int
     """Weights that are read from the model's files. The kernel keeps as many of them in memory as it has room for."""
+    pinned_bytes: int
+    """The part of one rank's host memory that is page-locked."""
 
     @property
     def device_bytes(self) -> int:
         return sum(self.device.values())
 
 
-def _rounding(size: int) -> int:
-    """What torch adds to a pinned allocation, to make it a power of two."""
-    return (1 << max(size - 1, 0).bit_length()) - size
+def _rounded(size: int) -> int:
+    """torch rounds each pinned allocation up to a power of two."""
+    return 1 << (size - 1).bit_length() if size else 0
 
 
 class MemoryModel:
-    def __init__(self, anatomy: Anatomy, hardware: Hardware, *, keeps_gathered: bool, can_map: bool) -> None:
+    def __init__(
+        self, anatomy: Anatomy, hardware: Hardware, fast: FastKernels, *, keeps_gathered: bool, can_map: bool
+    ) -> None:
         """`can_map` says that the files hold the weights in the dtype of the run."""
-        self._anatomy, self._hardware, self._size = anatomy, hardware, anatomy.itemsize
+        self._anatomy, self._hardware, self._fast, self._size = anatomy, hardware, fast, anatomy.itemsize
         zero, ranks, self._on_gpu = anatomy.outline.zero, hardware.ranks, hardware.card_bytes is not None
         sizes = anatomy.sizes(keeps_gathered=keeps_gathered)
         self._zero = engine_config(zero, anatomy.outline.recipe, "bf16", sizes, ranks)["zero_optimization"]
@@ -61,13 +71,15 @@ class MemoryModel:
         self._gathers = zero.stage == 3 and not keeps_gathered
         frozen_share = int(anatomy.frozen.sum()) * self._size // ranks
         # A GPU reads a pinned copy several times as fast as a file's pages.
-        has_room = frozen_share * hardware.local_ranks < (hardware.host_bytes or float("inf")) / 2
-        pins = self._pins("param") and has_room
+        pinnable = (hardware.host_bytes or float("inf")) / 2
+        pins = self._pins("param") and frozen_share * hardware.local_ranks < pinnable
         self.maps_weights = self._offloads_weights == "cpu" and can_map and not pins
+        encoder = sum(anatomy.stages) * self._size
+        self._pins_encoder = self._on_gpu and (encoder + frozen_share * pins) * hardware.local_ranks < pinnable
+        self._pinned = 0
         self._device: Bytes = Counter()
         self._host: Bytes = Counter() if self._on_gpu else self._device
-        self._mapped = self._size * sum(anatomy.stages)
-        self._mapped += self._size * anatomy.embedding.numel() * bool(anatomy.outline.outside.embedding)
+        self._mapped = self._size * anatomy.embedding.numel() * bool(anatomy.outline.outside.embedding)
         self._device["weights"] += sum(buffer.nbytes for buffer in anatomy.outline.skeleton.buffers())
         self._place_weights(keeps_gathered)
         self._place_optimizer()
@@ -75,12 +87,15 @@ class MemoryModel:
     def _place_weights(self, keeps_gathered: bool) -> None:
         anatomy, size, ranks = self._anatomy, self._size, self._hardware.ranks
         trained, frozen = int(anatomy.trained.sum()) * size, int(anatomy.frozen.sum()) * size
+        flat = anatomy.flat * size
         if not self._gathers:
-            self._device["weights"] += frozen + trained + trained // ranks * (keeps_gathered and ranks > 1)
+            # Beside the whole copy lies this rank's slice of what ZeRO-3 partitions.
+            sliced = trained if keeps_gathered and ranks > 1 else flat
+            self._device["weights"] += frozen + trained + sliced // ranks
             return
         threshold = self._zero["stage3_param_persistence_threshold"]
         resident = sum(int(each[each <= threshold].sum()) for each in (anatomy.trained, anatomy.frozen)) * size
-        self._device["weights"] += resident * self._copies_to_gather
+        self._device["weights"] += max(resident - flat, 0) * self._copies_to_gather + flat
         if not self._offloads_weights:
             self._device["weights"] += (frozen + trained) // ranks
         elif self._offloads_weights == "nvme":
@@ -94,7 +109,8 @@ class MemoryModel:
             self._host["weights"] += (frozen - mapped + trained) // ranks
             self._mapped += mapped
             if self._pins("param") and not mapped:
-                self._host["buffers"] += sum(_rounding(int(each) * size // ranks) for each in anatomy.frozen)
+                for each in (*(int(elements) * size for elements in anatomy.frozen), trained):
+                    self._pin(each // ranks)
 
     def _place_optimizer(self) -> None:
         share, offload = int(self._anatomy.trained.sum()) // self._hardware.ranks, self._offloads_optimizer
@@ -105,8 +121,23 @@ class MemoryModel:
         place["gradients"] += _FP32 * (share + (group if offload == "nvme" else share) * bool(offload))
         if offload == "cpu" and self._pins("optimizer"):
             # The summed gradients are one pinned buffer. Each group's weights and gradients are two more.
-            place["buffers"] += _rounding(_FP32 * share) + 2 * _rounding(_FP32 * group) * share // max(group, 1)
+            self._pin(_FP32 * share)
+            self._pin(_FP32 * group, times=2 * share / max(group, 1))
+            if self._zero["stage"] == 3 and self._size < _FP32 and not self._offloads_weights:
+                self._host["buffers"] += _ADAM_STAGING
+                self._pinned += _ADAM_STAGING
+        # Each rank sums the flat adapters' gradients whole.
+        self._device["gradients"] += self._anatomy.flat * _FP32
         self._device["buffers"] += int(self._zero["reduce_bucket_size"]) * self._size
+
+    def _pin(self, size: int, times: float = 1) -> None:
+        """Note that a tensor which has been counted on the host is pinned by torch."""
+        self._host["buffers"] += int((_rounded(size) - size) * times)
+        self._pinned += int(_rounded(size) * times)
+
+    def encoder_weights(self, tactics: Tactics) -> EncoderWeights:
+        """Say where a frozen vision encoder's weights wait."""
+        return "device" if tactics.keeps_encoder else "pinned" if self._pins_encoder else "files"
 
     def _pins(self, what: str) -> bool:
         return self._on_gpu and bool(self._zero.get(f"offload_{what}", {}).get("pin_memory"))
@@ -124,12 +155,19 @@ class MemoryModel:
         waiting = 2 * load.step_tokens * anatomy.width * size * bool(anatomy.outline.outside.modules)
         offloaded = sum(self._input_of(block, load) for block in anatomy.blocks if block.has_backward)
         device = {part: int(self._device[part] + peak[part]) for part in PARTS}
+        encoder = Counter({self.encoder_weights(tactics): sum(anatomy.stages) * size * bool(load.step_images)})
+        device["weights"] += encoder["device"]
+        pinned = 0
         if self._on_gpu:
-            rank = 3 * GIB + self._host.total() + waiting + offloaded * tactics.offloads_activations
+            # A micro-batch's vectors pass through a pinned buffer.
+            staged = (load.tokens + load.image_tokens) * anatomy.width * size * bool(anatomy.outline.outside.modules)
+            pinned = _rounded(staged) + encoder["pinned"] + offloaded * tactics.offloads_activations
+            rank = 3 * GIB + self._host.total() + waiting + pinned
         else:
             device["buffers"] += waiting
             rank = GIB + sum(device.values())
-        return Memory(device, int(rank) * self._hardware.local_ranks, self._mapped)
+        mapped = self._mapped + encoder["files"]
+        return Memory(device, int(rank) * self._hardware.local_ranks, mapped, self._pinned + pinned)
 
     def _moments(self, tactics: Tactics, load: Load) -> Iterator[Bytes]:
         """What comes on top of the lasting tensors, at each moment that could be the fullest."""
@@ -141,10 +179,9 @@ class MemoryModel:
         arrived = sum(block.trained for block in anatomy.blocks) + anatomy.head.numel() * anatomy.head.requires_grad
         for block in anatomy.blocks:
             own, tokens = block.activations, self._tokens_in(block, load)
-            in_mlp = load.supervised if block.name == anatomy.shortened else tokens
-            kept = (own.kept * tokens - own.gated * (tokens - in_mlp)) * block.has_backward
-            tile = min(in_mlp, own.width // size) if tactics.offloads_activations else in_mlp
-            at_work = kept - own.gated * (in_mlp - tile)
+            kept = own.kept * tokens * block.has_backward
+            tile = min(tokens, own.width // size) if tactics.offloads_activations else tokens
+            at_work = kept - own.gated * (tokens - tile)
             at_work += (
                 max(own.working * tokens, 2 * own.gated * tile, own.paired * load.longest**2) + 2 * own.width * tokens
             )
@@ -166,7 +203,9 @@ class MemoryModel:
         reducing = self._reducing(table * anatomy.embedding.requires_grad, sends=True)
         yield Counter(activations=stream, buffers=self._gathered(table), gradients=reducing)
         if anatomy.streamed and load.step_images:
-            yield self._in_the_tower(load)
+            yield self._in_the_tower(tactics, load)
+        # DeepSpeed takes the norm of the flat adapters' gradient in fp64.
+        yield Counter(gradients=3 * _FP32 * anatomy.flat // self._hardware.ranks)
         if not self._offloads_optimizer:
             share = int(anatomy.trained.sum()) // self._hardware.ranks
             yield Counter(gradients=_FP32 * min(share, int(self._zero.get("sub_group_size", share))))
@@ -177,7 +216,9 @@ class MemoryModel:
         saved += 2 * load.supervised * anatomy.width * size
         most = chunk_elements(*anatomy.head.shape)
         chunk = min(most, load.supervised * words)
-        logits = chunk * size + 2 * min(most // WIDE_PIECES, chunk) * _FP32 * (size < _FP32)
+        logits = chunk * size + 2 * min(most // FP32_PIECES, chunk) * _FP32 * (size < _FP32)
+        if "cross_entropy" in self._fast:
+            logits = 2 * chunk * size
         if anatomy.outline.pretrained.family.own_logits:
             logits = words * (load.tokens * size + 3 * load.supervised * _FP32)
         yield Counter(activations=saved, buffers=held + self._gathered(elements))
@@ -187,12 +228,14 @@ class MemoryModel:
             is_large = elements > self._zero["reduce_bucket_size"]
             yield Counter(activations=saved, buffers=buffers, gradients=self._reducing(elements, sends=is_large))
 
-    def _in_the_tower(self, load: Load) -> Bytes:
+    def _in_the_tower(self, tactics: Tactics, load: Load) -> Bytes:
         own, images = self._anatomy.streamed[0].activations, min(load.step_images, SWEEP_IMAGES)
         patches = _PATCHES * load.largest_image
         vectors = load.largest_image * self._anatomy.width * self._size
         activations = images * max(patches * own.width, vectors) + patches * (own.kept + own.width)
-        return Counter(activations=activations, buffers=max(self._anatomy.stages) * self._size * self._on_gpu)
+        stages = sorted(self._anatomy.stages, reverse=True)
+        present = {"device": 0, "pinned": 2, "files": int(self._on_gpu)}[self.encoder_weights(tactics)]
+        return Counter(activations=activations, buffers=sum(stages[:present]) * self._size)
 
     def _gathered(self, elements: int, *, arriving: bool = True) -> int:
         """A module with that many, the message that brings it, and the modules before and after it."""

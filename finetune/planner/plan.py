@@ -2,14 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import torch
 
 from finetune.config.schema import Precision
 from finetune.config.zero import engine_config
+from finetune.kernels import FastKernels
+from finetune.models.frozen_encoder import SWEEP_IMAGES
 from finetune.planner.anatomy import Anatomy
 from finetune.planner.memory import Memory, MemoryModel, Tactics
 from finetune.planner.outline import Outline
@@ -21,6 +24,8 @@ _PASS_SIZES = tuple(size << shift for shift in range(8) for size in (192, 256))
 # What a pass costs besides its tokens, in tokens. They only rank settings, so their order of magnitude is enough.
 _PASS_COST = {"gathered": 200, "partitioned": 2000, "cpu": 8000, "nvme": 30_000}
 _CPU_PASS_SHARE = 0.1
+# Most of the time that a streamed vision encoder's weights take to arrive is hidden behind its computation.
+_STREAMED_SHARE = 0.25
 # Memory is not spent on a smaller gain in speed than this.
 _WORTHWHILE = 1.01
 # On the CPU, `auto` spends only this share of the machine: other programs live there too.
@@ -38,13 +43,21 @@ class _Option:
 
 
 class Plan:
-    def __init__(self, outline: Outline, hardware: Hardware, precision: Precision, stored: torch.dtype) -> None:
+    def __init__(
+        self,
+        outline: Outline,
+        hardware: Hardware,
+        precision: Precision,
+        stored: torch.dtype,
+        fast: FastKernels = frozenset(),
+    ) -> None:
         self.outline, self.hardware, self.precision, self.stored = outline, hardware, precision, stored
-        self.anatomy = Anatomy(outline, DTYPES[precision].itemsize)
+        self.fast = fast
+        self.anatomy = Anatomy(outline, DTYPES[precision].itemsize, varlen_attention="attention" in fast)
         self.workload = Workload(self.anatomy, hardware.ranks)
         can_map = stored == DTYPES[precision] and not outline.quantized
         self._models = {
-            keeps: MemoryModel(self.anatomy, hardware, keeps_gathered=keeps, can_map=can_map)
+            keeps: MemoryModel(self.anatomy, hardware, fast, keeps_gathered=keeps, can_map=can_map)
             for keeps in self._keeping()
         }
         options = list(self._options())
@@ -57,7 +70,8 @@ class Plan:
             options = [option for option in plain if self._fits(option.memory)] or options
         chosen = min(options, key=lambda option: (option.memory.device_bytes, option.cost))
         self.tactics, self.cost = chosen.tactics, chosen.cost
-        self.maps_weights = self._models[self.tactics.keeps_gathered].maps_weights
+        model = self._models[self.tactics.keeps_gathered]
+        self.maps_weights, self.encoder_weights = model.maps_weights, model.encoder_weights(self.tactics)
 
     @cached_property
     def memory(self) -> Memory:
@@ -72,6 +86,11 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self._fits(self.memory)
+
+    @property
+    def gathers_by_block(self) -> bool:
+        """Whether the frozen weights are partitioned. Otherwise every rank holds the whole model."""
+        return self.outline.zero.stage == 3 and not self.tactics.keeps_gathered
 
     def engine_config(self) -> dict[str, Any]:
         sizes = self.anatomy.sizes(keeps_gathered=self.tactics.keeps_gathered)
@@ -120,18 +139,19 @@ class Plan:
     def _options(self) -> Iterator[_Option]:
         train, blocks = self.outline.recipe.train, len(self.anatomy.recomputable)
         asked = train.activation_checkpointing
-        for budget in self._budgets():
-            for keeps in self._models:
-                if asked in ("auto", "offload"):
-                    yield self._option(Tactics(budget, blocks, True, keeps))
-                if asked == "auto":
-                    yield self._recomputing_least(budget, keeps)
-                elif asked != "offload":
-                    yield self._option(Tactics(budget, blocks if asked else 0, False, keeps))
+        has_encoder = bool(self.hardware.card_bytes and self.anatomy.stages and self.workload.most_in_a_step[1])
+        for budget, keeps, keeps_encoder in product(self._budgets(), self._models, sorted({False, has_encoder})):
+            tactics = Tactics(budget, blocks, False, keeps, keeps_encoder)
+            if asked in ("auto", "offload"):
+                yield self._option(replace(tactics, offloads_activations=True))
+            if asked == "auto":
+                yield self._recomputing_least(tactics)
+            elif asked != "offload":
+                yield self._option(replace(tactics, recomputed=blocks if asked else 0))
 
-    def _recomputing_least(self, budget: int, keeps: bool) -> _Option:
+    def _recomputing_least(self, tactics: Tactics) -> _Option:
         def option(count: int) -> _Option:
-            return self._option(Tactics(budget, count, False, keeps))
+            return self._option(replace(tactics, recomputed=count))
 
         counts = range(len(self.anatomy.recomputable))
         return option(bisect_left(counts, True, key=lambda count: self._is_affordable(option(count).memory)))
@@ -160,4 +180,6 @@ class Plan:
         # A pass reads all experts, and a token meets a few.
         sparsity = sum(block.operands for block in anatomy.blocks) / anatomy.work
         share = 1 if self.hardware.card_bytes else _CPU_PASS_SHARE
-        return tokens * (1 + forward * again) + passes * each * sparsity * share
+        sweeps = 0 if tactics.keeps_encoder else -(-self.workload.most_in_a_step[1] // SWEEP_IMAGES)
+        streaming = sweeps * _STREAMED_SHARE * _PASS_COST["cpu"] * sum(anatomy.stages) / anatomy.work
+        return tokens * (1 + forward * again) + (passes * each * sparsity + streaming) * share

@@ -35,6 +35,8 @@ def ranks_text(plan: Plan) -> str:
             words.append(f"{name} on {'NVMe' if device == 'nvme' else 'CPU'}")
     if tactics.keeps_gathered and plan.hardware.ranks > 1:
         words.append("weights kept gathered")
+    if plan.hardware.card_bytes and plan.anatomy.stages and plan.workload.most_in_a_step[1]:
+        words.append("vision encoder " + ("on the GPU" if tactics.keeps_encoder else "streamed from the host"))
     if tactics.recomputed:
         some = f" in {tactics.recomputed} of {blocks} blocks" * (tactics.recomputed < blocks)
         words.append(f"activation checkpointing{some}{' with offload' * tactics.offloads_activations}")

@@ -39,6 +39,8 @@ class Group:
 
     def maxima(self, numbers: Sequence[int]) -> list[int]:
         """The largest of each number over the ranks, in one message."""
+        if self.size == 1:
+            return list(map(int, numbers))
         row = torch.tensor(numbers, dtype=torch.int64, device=self.device)
         dist.all_reduce(row, dist.ReduceOp.MAX)
         return row.tolist()

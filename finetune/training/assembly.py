@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 
 from finetune.checkpoint.shards import Checkpoint
 from finetune.data.batches import Batch
-from finetune.models.blocks import recompute_in_backward
-from finetune.models.fused import fuse, shorten
+from finetune.kernels.selection import KernelChoice
+from finetune.models.activation_checkpointing import recompute_in_backward
+from finetune.models.adapter import LORA_TENSOR
 from finetune.models.inputs import Inputs
 from finetune.models.pretrained import first_holding, load_values
 from finetune.models.quantized import QuantizedWeights, quantize
@@ -28,12 +29,15 @@ from finetune.runtime.zero.construction import (
     check_materialized,
     gather_by_block,
     linear_restored,
+    partition,
 )
 from finetune.runtime.zero.engine import Engine, check_config
+from finetune.runtime.zero.flat import FlatAdapters
 from finetune.runtime.zero.optimizer import cpu_adam_builds, make_adamw, require_async_io
 from finetune.runtime.zero.slices import WEIGHT, Range
 from finetune.storage.tensors import TensorSource
 from finetune.training.job import Job
+from finetune.training.kernels import checked_kernels, fuse
 from finetune.training.runner import Runner
 
 
@@ -43,6 +47,7 @@ class Setup:
 
     plan: Plan
     cpu_adam: bool
+    kernels: KernelChoice
 
 
 def choose_setup(job: Job, group: Group) -> Setup:
@@ -50,18 +55,47 @@ def choose_setup(job: Job, group: Group) -> Setup:
     zero.check_counts(recipe, group.size, job.total_steps)
     bf16_works = all(group.exchange(has_bf16(group.device)))
     precision = choose_precision(zero.allowed(recipe), job.weights.stored.dtype, group.device, bf16_works)
-    plan = Plan(job, group.hardware(), precision, job.weights.stored.dtype)
+    kernels = checked_kernels(job, DTYPES[precision], group)
+    plan = Plan(job, group.hardware(), precision, job.weights.stored.dtype, kernels.fast)
     check_config(plan.engine_config(), zero.path)
     if "nvme" in (zero.offload("optimizer"), zero.offload("param")):
         require_async_io(group)
-    return Setup(plan, bool(zero.offload("optimizer")) and cpu_adam_builds(group))
+    return Setup(plan, bool(zero.offload("optimizer")) and cpu_adam_builds(group), kernels)
 
 
 @contextmanager
 def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | None) -> Iterator[Runner]:
-    dtype, config = DTYPES[setup.plan.precision], setup.plan.engine_config()
+    plan, device = setup.plan, group.device
+    dtype, config = DTYPES[plan.precision], plan.engine_config()
     sources: list[TensorSource] = [checkpoint] if checkpoint else []
-    sources += [QuantizedWeights([job.weights], job.quantized, dtype, group.device), job.first_values, job.weights]
+    sources += [QuantizedWeights([job.weights], job.quantized, dtype, device), job.first_values, job.weights]
+
+    with out_of_memory_advice(partial(after_running_out, plan)), linear_restored():
+        model, trained, adapters = _build(job, plan, device)
+        inputs = Inputs(job.outside, model, job.weights, dtype, device, job.recipe.data.feature_cache_gib)
+        inputs.encoder.weights_on = plan.encoder_weights
+        load_values(model, sources, dtype, device, job.weights if plan.maps_weights else None, together=True)
+        if adapters:
+            adapters.load(partial(_read_weight, sources))
+        check_materialized(model, partitioned=plan.gathers_by_block)
+        _arrange_blocks(model, job, plan, device)
+        optimized = [*trained.values(), *(adapters.parameters() if adapters else ())]
+        optimizer = make_adamw(optimized, job.recipe.train, cpu_adam=setup.cpu_adam)
+        scorer = Scorer(model, job.pretrained.family, plan.fast).train()
+        engine = Engine(scorer, trained, adapters, optimizer, config, gathers_by_block=plan.gathers_by_block)
+        with closing(engine):
+            group.each(lambda: _load_optimizer(engine, sources, checkpoint))
+            if not job.pretrained.family.verified:
+                _check_forward(engine, job, plan, group)
+            yield Runner(job, plan, engine, inputs, group)
+        inputs.finish_writing()
+
+
+def _build(
+    job: Job, plan: Plan, device: torch.device
+) -> tuple[PreTrainedModel, dict[str, torch.nn.Parameter], FlatAdapters | None]:
+    """Return the model without values, its trained parameters that are not flat, and its flat adapters."""
+    dtype, config = DTYPES[plan.precision], plan.engine_config()
     trained: dict[str, torch.nn.Parameter] = {}
 
     def build() -> PreTrainedModel:
@@ -70,40 +104,37 @@ def assembled(job: Job, setup: Setup, group: Group, checkpoint: Checkpoint | Non
         quantize(model, job.quantized, dtype)
         return model
 
-    with out_of_memory_advice(partial(after_running_out, setup.plan)), linear_restored():
-        model = build_partitioned(config, build, reads_weights=bool(job.pretrained.family.own_logits))
-        inputs = Inputs(job.outside, model, job.weights, dtype, group.device, job.recipe.data.feature_cache_gib)
-        load_values(model, sources, dtype, group.device, job.weights if setup.plan.maps_weights else None)
-        check_materialized(model, partitioned=job.zero.stage == 3)
-        _arrange_blocks(model, job, setup.plan)
-        optimizer = make_adamw(trained.values(), job.recipe.train, cpu_adam=setup.cpu_adam)
-        last_mlp = shorten(model.get_submodule(last)) if (last := setup.plan.anatomy.shortened) else None
-        scorer = Scorer(model, job.pretrained.family, last_mlp).train()
-        with closing(Engine(scorer, trained, optimizer, config)) as engine:
-            group.each(lambda: _load_optimizer(engine, sources, checkpoint))
-            if setup.plan.tactics.keeps_gathered:
-                engine.keep_gathered()
-            if not job.pretrained.family.verified:
-                _check_forward(engine, job, setup.plan, group)
-            yield Runner(job, setup.plan, engine, inputs, group)
+    reads_weights = bool(job.pretrained.family.own_logits)
+    model = build_partitioned(config, build, reads_weights=reads_weights) if plan.gathers_by_block else build()
+    adapters = None
+    if plan.anatomy.flat:
+        tensors = {name: trained.pop(name) for name in list(trained) if LORA_TENSOR.fullmatch(name)}
+        adapters = FlatAdapters(model, tensors, dtype, device)
+        partition(config, adapters.parameters())
+    if not plan.gathers_by_block:
+        partition(config, trained.values())
+    return model, trained, adapters
 
 
-def _arrange_blocks(model: PreTrainedModel, job: Job, plan: Plan) -> None:
+def _arrange_blocks(model: PreTrainedModel, job: Job, plan: Plan, device: torch.device) -> None:
     blocks = {block.name: model.get_submodule(block.name) for block in plan.anatomy.blocks}
-    # From NVMe, each tensor in flight takes one of a few large pinned buffers, and a block has too many.
-    units = {} if job.zero.offload("param") == "nvme" else dict(blocks)
     offloads = plan.tactics.offloads_activations
-    for block in units.values():
-        fuse(block, tiled=offloads)
-    if job.zero.stage == 3:
+    fuse(model, job, plan.fast, tiles_mlp=offloads)
+    if plan.gathers_by_block:
+        # From NVMe, each tensor in flight takes one of a few large pinned buffers, and a block has too many.
+        units = {} if job.zero.offload("param") == "nvme" else dict(blocks)
         adapted = adapted_parameters(model)
         for name, module in model.named_modules():
             must = name in adapted or re.search(job.pretrained.family.gathered_whole, name)
             if must and not name.startswith(tuple(f"{unit}." for unit in units)):
                 units[name] = module
         gather_by_block(units.values())
-    for name in plan.anatomy.recomputable[: plan.tactics.recomputed]:
-        recompute_in_backward(blocks[name], offload=offloads)
+    recomputed = plan.anatomy.recomputable[: plan.tactics.recomputed]
+    recompute_in_backward((blocks[name] for name in recomputed), device if offloads else None)
+
+
+def _read_weight(sources: Sequence[TensorSource], part: Range) -> torch.Tensor:
+    return first_holding(sources, part.name).read(part.name, part.start, part.stop)
 
 
 def _load_optimizer(engine: Engine, sources: Sequence[TensorSource], checkpoint: Checkpoint | None) -> None:
@@ -112,9 +143,7 @@ def _load_optimizer(engine: Engine, sources: Sequence[TensorSource], checkpoint:
     def read(part: Range, kind: str) -> torch.Tensor:
         if checkpoint:
             return checkpoint.read(part.name, part.start, part.stop, kind)
-        if kind == WEIGHT:
-            return first_holding(sources, part.name).read(part.name, part.start, part.stop)
-        return torch.zeros(())
+        return _read_weight(sources, part) if kind == WEIGHT else torch.zeros(())
 
     engine.state.load(read, checkpoint.manifest.progress.updates if checkpoint else 0)
     engine.load_scaler_state(checkpoint.manifest.progress.loss_scaler if checkpoint else None)

@@ -7,6 +7,8 @@ from finetune.config.schema import Part
 from finetune.data.corpus import Corpus
 from finetune.data.report import notes as data_notes
 from finetune.errors import counted
+from finetune.kernels import KernelName
+from finetune.kernels.selection import KernelChoice
 from finetune.objectives.losses import beta_of
 from finetune.planner.advice import advise, shortfall
 from finetune.planner.wording import as_rows, memory_text, precision_text, quantization_notes, ranks_text, steps_text
@@ -28,6 +30,7 @@ def summary(job: Job, setup: Setup) -> str:
         *([("objective", f"{recipe.train.objective}, with beta {beta_of(recipe.train):g}")] * recipe.train.takes_pairs),
         ("steps", steps_text(plan)),
         ("ranks", ranks_text(plan)),
+        *([("kernels", _kernels(job, setup.kernels))] if plan.hardware.card_bytes or setup.kernels.seconds else []),
         ("memory", memory_text(plan)),
         ("output", str(recipe.output.dir)),
         *(("note", note) for note in _notes(job, setup)),
@@ -35,6 +38,13 @@ def summary(job: Job, setup: Setup) -> str:
     if not plan.fits:
         rows.append(("warning", f"This run will probably not fit: it {shortfall(plan)}. {advise(plan).text}"))
     return as_rows(rows)
+
+
+def _kernels(job: Job, kernels: KernelChoice) -> str:
+    if not kernels.fast:
+        return "plain torch operations" + (", as model.kernels asks" if job.recipe.model.kernels == "torch" else "")
+    names = ", ".join(name for name in get_args(KernelName) if name in kernels.fast)
+    return f"fast {names} (compiled and checked in {kernels.seconds:.1f} s)"
 
 
 def _data(corpus: Corpus, *, held_out: bool = False) -> str:
@@ -46,6 +56,8 @@ def _data(corpus: Corpus, *, held_out: bool = False) -> str:
 
 def _notes(job: Job, setup: Setup) -> list[str]:
     notes = [*job.tuning.notes, *job.zero.notes()]
+    for name, failure in setup.kernels.rejected.items():
+        notes.append(f"The fast {name} kernel {failure}, so all ranks use the plain operations for it.")
     if job.zero.offload("optimizer") and not setup.cpu_adam:
         notes.append("DeepSpeed's cpu_adam did not compile (see the log), so we fall back to torch's AdamW on the CPU.")
     if setup.plan.hardware.card_bytes is None and is_slow_on_cpu(precision := setup.plan.precision):

@@ -28,22 +28,26 @@ def reference_settings(case, mode):
     return settings | {f"tune.{part}": "full" for part in parts} | {"train.learning_rate": 1e-3}
 
 
-def arguments(run, settings, recipe="glm4_lora.yaml", *, as_shipped=False):
-    """`deepspeed` is a shipped file's name or a config. Unless `as_shipped`, no tensor stays gathered."""
+def arguments(run, settings, recipe="glm4_lora.yaml", *, by_block=False):
+    """`deepspeed` is a shipped file's name or a config.
+
+    A tiny model's weights stay gathered, as the shipped files have it. `by_block` partitions every one of them, so that
+    ranks which call different modules hang or fail.
+    """
     config = settings.get("deepspeed", "zero3_offload.json")
     if isinstance(config, str):
         config = json.loads((ROOT / "ds_configs" / config).read_text())
-    if config["zero_optimization"]["stage"] == 3 and not as_shipped:
-        config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+    if config["zero_optimization"]["stage"] == 3 and by_block:
+        config["zero_optimization"]["stage3_model_persistence_threshold"] = 0
     file = run.parent / f"{run.name}.json"
     file.write_text(json.dumps(config))
     overrides = settings | {"deepspeed": file, "output.dir": run}
     return ["--recipe", recipe, *(f"{key}={value}" for key, value in overrides.items())]
 
 
-def train(run, settings, ranks=2, *, status=0, recipe="glm4_lora.yaml", as_shipped=False, **options):
+def train(run, settings, ranks=2, *, status=0, recipe="glm4_lora.yaml", by_block=False, **options):
     """Returns what the user saw."""
-    ended = Ranks(arguments(run, settings, recipe, as_shipped=as_shipped), ranks, **options).wait()
+    ended = Ranks(arguments(run, settings, recipe, by_block=by_block), ranks, **options).wait()
     assert ended.statuses == [status] * ranks, ended.output
     return ended.output
 

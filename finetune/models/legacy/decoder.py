@@ -1,6 +1,5 @@
 """The decoder: pre-norm blocks with grouped-query attention, half-width rotary and a fused SwiGLU."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,9 +7,10 @@ from torch import nn
 from torch.nn import functional
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from finetune.data.past import Past
+from finetune.data.batches import PackedSequences
+from finetune.kernels.rms_norm import rms_norm
+from finetune.kernels.rotary import apply_rotary
 from finetune.models.attention import attend_within
-from finetune.models.fused.elementwise import rms_norm, rotate
 from finetune.models.legacy.config import ChatGLMConfig
 
 _ROPE_BASE = 10000.0
@@ -38,11 +38,11 @@ class Rotary(nn.Module):
     def _frequencies(self, base: float, device: torch.device | None) -> torch.Tensor:
         return 1.0 / base ** (torch.arange(0, self.width, 2, dtype=torch.float32, device=device) / self.width)
 
-    def forward(self, positions: torch.Tensor) -> torch.Tensor:
-        """Complex turns, [batch, tokens, 1, pairs], for the first half of each head's channels."""
+    def forward(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return cos and sin, [batch, tokens, pairs], for the first half of each head's channels."""
         scaled = positions.float() / self.position_divisor
-        angles = scaled[..., None, None] * self._frequencies(self.base, positions.device)
-        return torch.complex(angles.cos(), angles.sin())
+        angles = scaled[..., None] * self._frequencies(self.base, positions.device)
+        return angles.cos(), angles.sin()
 
 
 class SelfAttention(nn.Module):
@@ -55,11 +55,17 @@ class SelfAttention(nn.Module):
         self.dense = nn.Linear(config.num_attention_heads * width, hidden, bias=bias)
 
     def forward(
-        self, hidden: torch.Tensor, *, turns: torch.Tensor, lengths: Sequence[int], pasts: Sequence[Past]
+        self,
+        hidden: torch.Tensor,
+        *,
+        rotary: tuple[torch.Tensor, torch.Tensor],
+        sequences: PackedSequences,
+        fast_rotary: bool = False,
     ) -> torch.Tensor:
-        heads = self.query_key_value(hidden).unflatten(-1, (sum(self.head_counts), -1))
-        query, key, value = rotate(heads, turns, sum(self.head_counts[:2])).split(self.head_counts, dim=2)
-        mixed = attend_within(query, key, value, lengths, dropout=self.dropout * self.training, pasts=pasts, layer=self)
+        heads = self.query_key_value(hidden).view(*hidden.shape[:-1], sum(self.head_counts), -1)
+        heads = apply_rotary(heads, *rotary, sum(self.head_counts[:2]), fast=fast_rotary)
+        query, key, value = heads.split_with_sizes(self.head_counts, dim=2)
+        mixed = attend_within(query, key, value, sequences, self, dropout=self.dropout if self.training else 0.0)
         return self.dense(mixed.flatten(2))
 
 

@@ -75,12 +75,16 @@ def _construct(config: ChatGLMConfig, dtype: torch.dtype) -> ChatGLMForCondition
     return ChatGLMForConditionalGeneration._from_config(config, dtype=dtype)
 
 
+def _attention_shape(config: ChatGLMConfig) -> tuple[int, int, int, int]:
+    return config.num_attention_heads, config.kv_groups, config.kv_channels, config.kv_channels
+
+
 def _tower_stages(config: ChatGLMConfig) -> list[Stage]:
     layers = (f".transformer.layers.{index}" for index in range(config.vision_config["num_hidden_layers"]))
     return [Stage(f"transformer.vision{name}") for name in (".patch_embedding", *layers, "")]
 
 
-_GLM4 = Family("glm-4", load_config, _glm4_codec, _construct, hidden_states)
+_GLM4 = Family("glm-4", load_config, _glm4_codec, _construct, hidden_states, attention_shape=_attention_shape)
 LEGACY_FAMILIES = (
     _GLM4,
     replace(

@@ -1,6 +1,5 @@
 """The whole model, as a transformers model that peft can wrap."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +7,7 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
-from finetune.data.batches import Batch
-from finetune.data.past import Past
+from finetune.data.batches import Batch, PackedSequences
 from finetune.models.legacy.config import ChatGLMConfig
 from finetune.models.legacy.decoder import Decoder, Rotary
 from finetune.models.legacy.vision import Vision
@@ -39,11 +37,10 @@ class ChatGLMModel(nn.Module):
         input_ids: torch.Tensor,
         *,
         positions: torch.Tensor,
-        lengths: list[int],
+        sequences: PackedSequences,
         embedded: torch.Tensor | None = None,
         pixels: torch.Tensor | None = None,
         image_places: torch.Tensor | None = None,
-        pasts: Sequence[Past] = (),
     ) -> torch.Tensor:
         """The last hidden states. `image_places` index the flattened ids, which are already expanded."""
         hidden = self.embedding(input_ids) if embedded is None else embedded
@@ -51,7 +48,7 @@ class ChatGLMModel(nn.Module):
             # A stand-in image takes no place, but stays in the graph, and so gives the tower a gradient of zero.
             vectors = self.vision(pixels).flatten(0, 1)[: len(image_places)]
             hidden = hidden.flatten(0, 1).index_copy(0, image_places, vectors).view_as(hidden)
-        return self.encoder(hidden, turns=self.rotary_pos_emb(positions), lengths=lengths, pasts=pasts)
+        return self.encoder(hidden, rotary=self.rotary_pos_emb(positions), sequences=sequences)
 
 
 class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
@@ -81,7 +78,7 @@ class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
             raise ValueError("padded rows are not supported: pass them one at a time")
         length = input_ids.shape[1]
         positions = torch.arange(length, device=input_ids.device)[None]
-        hidden = self.transformer(input_ids, positions=positions, lengths=[length])
+        hidden = self.transformer(input_ids, positions=positions, sequences=PackedSequences([length]))
         return CausalLMOutput(logits=self.transformer.output_layer(hidden))
 
 
@@ -89,9 +86,8 @@ def hidden_states(model: ChatGLMForConditionalGeneration, batch: Batch) -> torch
     return model.transformer(
         batch.input_ids[None],
         positions=batch.positions,
-        lengths=batch.lengths,
+        sequences=batch.sequences,
         embedded=None if batch.embedded is None else batch.embedded[None],
         pixels=batch.pixels,
         image_places=batch.image_places,
-        pasts=batch.pasts,
     )[0]

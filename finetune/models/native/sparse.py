@@ -56,6 +56,7 @@ SPARSE_ATTENTION = replace(
     hidden_states=_hidden_states,
     # Older releases of transformers describe the mask in another way.
     enable_packing=lambda _config, _max_length: hasattr(masking_utils, "create_compression_mask"),
+    attention_shape=lambda _config: None,
     without_gradient=r"\.indexer\.",
     # A rank calls its layers once for each of its own sequences.
     gathered_whole=r"\.self_attn$",

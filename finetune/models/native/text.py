@@ -1,7 +1,6 @@
 """Decoder-only text models that transformers implements, dense or with experts."""
 
 import inspect
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,7 @@ from finetune.chat.jinja import find_template
 from finetune.chat.template import TemplateFormat
 from finetune.chat.tokenizers import NativeTokenizer
 from finetune.config.schema import ModelSection
-from finetune.data.batches import Batch
-from finetune.data.past import Past
+from finetune.data.batches import Batch, PackedSequences
 from finetune.errors import UserError
 from finetune.models.attention import attend_within
 from finetune.models.family import Family, stop_ids
@@ -87,6 +85,15 @@ def _enable_packing(config: PreTrainedConfig, max_length: int) -> bool:
     return packs
 
 
+def _attention_shape(config: PreTrainedConfig) -> tuple[int, int, int, int]:
+    heads = config.num_attention_heads
+    if getattr(config, "kv_lora_rank", None):
+        # Latent attention is expanded to a key and a value for every head.
+        return heads, heads, config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads, getattr(config, "num_key_value_heads", None) or heads, head_dim, head_dim
+
+
 def _packed_attention(
     module: nn.Module,
     query: torch.Tensor,
@@ -94,16 +101,13 @@ def _packed_attention(
     value: torch.Tensor,
     _mask: None = None,
     *,
-    sequence_lengths: list[int],
-    sequence_pasts: Sequence[Past] = (),
+    sequences: PackedSequences,
     scaling: float | None = None,
     dropout: float = 0.0,
     **_others: Any,
 ) -> tuple[torch.Tensor, None]:
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-    return attend_within(
-        query, key, value, sequence_lengths, scaling, dropout, sequence_pasts, module
-    ).contiguous(), None
+    return attend_within(query, key, value, sequences, module, scaling, dropout).contiguous(), None
 
 
 def choose_experts_kernel(config: PreTrainedConfig) -> str | None:
@@ -120,7 +124,7 @@ def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
 def run_decoder(decoder: PreTrainedModel, batch: Batch, **inputs: Any) -> torch.Tensor:
     """With transformers' own attention, a batch is one sequence, and its past is transformers' own cache."""
     if decoder.config._attn_implementation == _PACKED_ATTENTION:
-        packing = {"position_ids": batch.positions, "sequence_lengths": batch.lengths, "sequence_pasts": batch.pasts}
+        packing = {"position_ids": batch.positions, "sequences": batch.sequences}
         return decoder(use_cache=False, **packing | inputs)[0][0]
     if not batch.pasts:
         return decoder(use_cache=False, **inputs)[0][0]
@@ -150,6 +154,7 @@ TEXT = Family(
     _construct,
     _hidden_states,
     _enable_packing,
+    _attention_shape,
     parts={r"\.mlp\.gate\.": "router"},
     keeps_past=lambda model: bool(_cache_argument(model.get_decoder())),
 )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers.vision_utils import get_vision_position_ids
 
 from finetune.chat.codec import ChatCodec
 from finetune.chat.image_inputs import GridImages
@@ -15,6 +16,7 @@ from finetune.data.batches import Batch
 from finetune.errors import UserError
 from finetune.models.family import Stage
 from finetune.models.native.text import TEXT, choose_experts_kernel, read_config, run_decoder
+from finetune.runtime.transfers import to_device
 from finetune.storage.text import read_json
 
 _ROTARY_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
@@ -65,11 +67,23 @@ def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     # The tower keeps transformers' own attention, which already runs image by image.
     attention = {"text_config": config.text_config._attn_implementation, "vision_config": None}
     options = {"attn_implementation": attention, "experts_implementation": choose_experts_kernel(config.text_config)}
-    return AutoModelForImageTextToText.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+    model = AutoModelForImageTextToText.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+    if embeddings := getattr(model.model.visual, "embeddings", None):
+        embeddings.register_forward_pre_hook(_sizes_to_device)
+    return model
+
+
+def _sizes_to_device(_embeddings: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """Of the encoder's modules, only the position embedding computes with the images' sizes on the device."""
+    return tuple(to_device(each, inputs[0].device) if each.device != inputs[0].device else each for each in inputs)
 
 
 def _see(visual: Any, pixels: torch.Tensor, grids: torch.Tensor | None) -> torch.Tensor:
-    return pixels if isinstance(visual, nn.Identity) else visual(pixels.to(visual.dtype), grid_thw=grids).pooler_output
+    """`grids` are on the host. On a GPU, each shape that transformers computes from them would cost a sync."""
+    if isinstance(visual, nn.Identity):
+        return pixels
+    position_ids = to_device(get_vision_position_ids(grids, visual.spatial_merge_size), pixels.device)
+    return visual(pixels.to(visual.dtype), grid_thw=grids, position_ids=position_ids).pooler_output
 
 
 def _hidden_states(model: PreTrainedModel, batch: Batch) -> torch.Tensor:

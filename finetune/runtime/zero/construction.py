@@ -56,12 +56,10 @@ class _HollowInit(deepspeed.zero.Init):
 
 
 def build_partitioned(config: dict[str, Any], build: Callable[[], M], *, reads_weights: bool) -> M:
-    """At stage 3 the model's parameters are partitioned as it is built. At stage 2 each rank holds them whole.
+    """Build a model whose parameters are all partitioned as it is built.
 
     Constructors that may read their children's weights keep them until the whole model stands.
     """
-    if config["zero_optimization"]["stage"] < 3:
-        return build()
     # Without tensor overrides, buffers such as rotary frequencies keep the dtype that their constructor chose.
     init = _HollowInit(config_dict_or_path=config, tensor_overrides=[])
     init.defers = reads_weights
@@ -70,6 +68,13 @@ def build_partitioned(config: dict[str, Any], build: Callable[[], M], *, reads_w
         for module in model.modules():
             init._post_init_method(module)
     return model
+
+
+def partition(config: dict[str, Any], parameters: Iterable[nn.Parameter]) -> None:
+    """At stage 3, partition just these parameters, which have no values yet. At stage 2 each rank holds them whole."""
+    if config["zero_optimization"]["stage"] == 3:
+        with linear_restored():
+            _HollowInit(config_dict_or_path=config, tensor_overrides=[])._post_init_method(nn.ParameterList(parameters))
 
 
 @contextmanager

@@ -1,8 +1,12 @@
-"""The DeepSpeed engine, behind the few calls that the loop needs."""
+"""The DeepSpeed engine, behind the few calls that the loop needs.
 
-from collections.abc import Iterator, Mapping
+ZeRO-3's hooks cost the host more than launching the model's kernels does, so the engine is given only what it has to
+manage. That is the whole model if its weights are gathered block by block. If they stay on the device, it is only the
+trained parameters: the model then has no hook, and nothing is traced or released while it runs.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
@@ -15,10 +19,9 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
 from finetune.errors import UserError
-from finetune.runtime.zero.slices import own_range
+from finetune.runtime.zero.flat import FlatAdapters
 from finetune.runtime.zero.state import OwnState
 
-_NO_MODULE = -1
 _MESSAGE_ELEMENTS = 50_000_000
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -32,52 +35,60 @@ def check_config(config: dict[str, Any], path: Path) -> None:
         raise UserError(f"{path}: DeepSpeed rejects this file: {reason}") from error
 
 
+class _TrainedOnly(nn.Module):
+    """Runs the model, and shows DeepSpeed only its trained parameters, in a list that is never called."""
+
+    def __init__(self, forward: Callable[..., torch.Tensor], trained: Iterable[nn.Parameter]) -> None:
+        super().__init__()
+        self.forward, self.trained = forward, nn.ParameterList(trained)
+
+
 class Engine:
+    """A model with its ZeRO optimizer."""
+
     def __init__(
         self,
-        module: nn.Module,
+        model: nn.Module,
         trained: Mapping[str, nn.Parameter],
+        adapters: FlatAdapters | None,
         optimizer: torch.optim.Optimizer,
         config: dict[str, Any],
+        *,
+        gathers_by_block: bool,
     ) -> None:
+        """`trained` are the trained parameters that are not among `adapters`."""
+        self.model, self._adapters, self._optimizer = model, adapters, optimizer
+        module = model if gathers_by_block else _TrainedOnly(model.__call__, trained.values())
+        module.add_module("flat_adapters", adapters)
         with _fp16_allowed_on_cpu():
             self._engine, self._zero, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
-        self._optimizer = optimizer
+        # With whole weights and flat adapters, DeepSpeed has no part in a micro-batch at all.
+        self._is_bypassed = not (gathers_by_block or trained)
         self._scaler = self._zero.loss_scaler
         # At the lowest scale the loop skips the step and gives advice, where DeepSpeed would raise.
         self._scaler.raise_error_at_min_scale = False
-        self.state = OwnState(self._zero, config["zero_optimization"]["stage"], trained)
+        self.state = OwnState(self._zero, config["zero_optimization"]["stage"], trained, adapters)
         self._resident: list[Any] = []
         if config["zero_optimization"]["stage"] == 3 and not self._zero.params_in_nvme_and_cpu:
             # After an update DeepSpeed would gather these again with a message for each.
-            self._resident, self._zero.persistent_parameters = self._zero.persistent_parameters, []
-
-    def keep_gathered(self) -> None:
-        """Gather the frozen weights once and for all. A rank's slice becomes a view of the whole."""
-        parameters: list[Any] = list(self._engine.module.parameters())
-        # The largest first, while there is most room for its message.
-        for parameter in sorted(parameters, key=lambda parameter: -parameter.ds_numel):
-            if not parameter.requires_grad:
-                if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
-                    parameter.all_gather_coalesced([parameter]).wait()
-                start, stop = own_range(parameter)
-                if stop - start == parameter.ds_tensor.numel():
-                    parameter.ds_tensor.data = parameter.data.view(-1)[start:stop]
-                # DeepSpeed releases nothing that a module is still using.
-                parameter.ds_active_sub_modules.add(_NO_MODULE)
-        # Except before an update, when it releases everything. Only what the update changes has to go.
-        trained = nn.ParameterList(parameter for parameter in parameters if parameter.requires_grad)
-        vars(trained)["ds_external_parameters"] = list
-        coordinator = self._zero._get_param_coordinator()
-        self._zero._partition_all_parameters = partial(coordinator.release_and_reset_all, trained)
+            persistent, self._zero.persistent_parameters = self._zero.persistent_parameters, []
+            resident = persistent if gathers_by_block else trained.values()
+            self._resident = [each for each in resident if not (adapters and each is adapters.flat)]
+        self._gather_resident()
 
     def __call__(self, *inputs: Any, **options: Any) -> torch.Tensor:
-        return self._engine(*inputs, **options)
+        return (self.model if self._is_bypassed else self._engine)(*inputs, **options)
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add the gradient of `loss` to the step's, summed over ranks."""
-        # DeepSpeed averages over them.
-        self._engine.backward(loss * self._engine.dp_world_size)
+        # The reduction averages over them.
+        ranks = self._engine.dp_world_size
+        if self._is_bypassed:
+            (loss * (ranks * self.loss_scale)).backward()
+        else:
+            self._engine.backward(loss * ranks)
+        if self._adapters:
+            self._adapters.accumulate()
 
     def step(self, learning_rate: float) -> float | None:
         """Update the weights. Returns the gradient norm before clipping, or None if it was not finite.
@@ -86,11 +97,18 @@ class Engine:
         """
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
+        if self._adapters:
+            self._adapters.reduce()
+            if not self._zero.offload_optimizer:
+                # It lists the gradients that the update will read, and would otherwise run only after a backward pass.
+                self._zero.overlapping_partition_gradients_reduce_epilogue()
         self._engine.step()
         self._gather_resident()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
     def _gather_resident(self) -> None:
+        if self._adapters:
+            self._adapters.gather()
         released = [parameter for parameter in self._resident if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE]
         ends = accumulate(parameter.ds_numel for parameter in released)
         for _, pairs in groupby(zip(ends, released, strict=True), key=lambda pair: pair[0] // _MESSAGE_ELEMENTS):
@@ -99,10 +117,10 @@ class Engine:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        self._engine.eval()
+        self.model.eval()
         with torch.no_grad():
             yield
-        self._engine.train()
+        self.model.train()
 
     @property
     def loss_scale(self) -> float:

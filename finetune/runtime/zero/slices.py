@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from finetune.storage.tensors import scratch
@@ -66,6 +67,20 @@ def fill(parameter: Any, read: Reader, dtype: torch.dtype, device: torch.device)
         parameter.ds_status = type(parameter.ds_status).AVAILABLE
         parameter.partition()
         release(parameter, dtype, device)
+
+
+@torch.no_grad()
+def fill_together(parameter: Any, read: Reader, dtype: torch.dtype, device: torch.device) -> None:
+    """Do what `fill` does, on all ranks at once. Of a whole parameter each reads a share, and they exchange those."""
+    if _is_partitioned(parameter) or (ranks := dist.get_world_size()) == 1:
+        fill(parameter, read, dtype, device)
+        return
+    size = -(-parameter.numel() // ranks)
+    whole, start = torch.empty(size * ranks, dtype=dtype, device=device), size * dist.get_rank()
+    own = whole[start : start + size]
+    _read_into(own, read, start, min(start + size, parameter.numel()))
+    dist.all_gather_into_tensor(whole, own)
+    _replace(parameter, whole[: parameter.numel()].view(parameter.shape).detach())
 
 
 def lend(parameter: Any, view: Reader) -> bool:

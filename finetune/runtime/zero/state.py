@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from finetune.errors import FinetuneError
+from finetune.runtime.zero.flat import FlatAdapters
 from finetune.runtime.zero.optimizer import replay_bias_correction, start_state
 from finetune.runtime.zero.slices import KINDS, WEIGHT, Range, own_range
 
@@ -34,10 +35,13 @@ class _FlatGroup:
 
 
 class OwnState:
-    def __init__(self, zero_optimizer: Any, stage: int, trained: Mapping[str, nn.Parameter]) -> None:
+    def __init__(
+        self, zero_optimizer: Any, stage: int, trained: Mapping[str, nn.Parameter], adapters: FlatAdapters | None
+    ) -> None:
         self._zero = zero_optimizer
         names = {id(parameter): name for name, parameter in trained.items()}
-        self._groups = list((_stage3_groups if stage == 3 else _stage2_groups)(zero_optimizer, names))
+        groups = _stage3_groups(self._zero, names, adapters) if stage == 3 else _stage2_groups(self._zero, names)
+        self._groups = list(groups)
 
     @property
     def ranges(self) -> list[Range]:
@@ -88,12 +92,14 @@ class OwnState:
             self._zero._release_swap_buffers(group.swap_index)
 
 
-def _stage3_groups(zero: Any, names: Mapping[int, str]) -> Iterator[_FlatGroup]:
+def _stage3_groups(zero: Any, names: Mapping[int, str], adapters: FlatAdapters | None) -> Iterator[_FlatGroup]:
     for index, members in enumerate(zero.fp16_groups):
         offsets, offset = {}, 0
         for parameter in members:
             start, stop = own_range(parameter)
-            if stop > start:
+            if adapters and parameter is adapters.flat:
+                offsets |= {part: offset + place for part, place in adapters.parts(start, stop)}
+            elif stop > start:
                 offsets[Range(names[id(parameter)], start, stop)] = offset
             offset += parameter.partition_numel()
         swap_index = index if zero._swappable_optimizer_subgroup(index) else None

@@ -1,0 +1,100 @@
+"""Recomputing a block in the backward pass, and offloading the input that it saves for that."""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from finetune.runtime.transfers import CopyStream, Transfer, pinned_empty
+
+
+def recompute_in_backward(blocks: Iterable[nn.Module], offload_from: torch.device | None = None) -> None:
+    """Make each block save only its input. With `offload_from`, a GPU, that waits in pinned memory on the host.
+
+    Wrapping `forward` leaves ZeRO's hooks outside, so nothing is gathered twice.
+    """
+    offloader = _Offloader(offload_from) if offload_from and offload_from.type == "cuda" else None
+    for block in blocks:
+        block.forward = partial(_checkpointed, block.forward, offloader)
+
+
+def _checkpointed(forward: Callable[..., Any], offloader: "_Offloader | None", /, *inputs: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **options)
+    if not inputs and "hidden_states" in options:
+        inputs = (options.pop("hidden_states"),)
+    with offloader.offloading(inputs[0]) if offloader and inputs else nullcontext():
+        return checkpoint(partial(forward, **options), *inputs, use_reentrant=False)
+
+
+@dataclass
+class _Slot:
+    """One block's input in the current micro-batch."""
+
+    on_host: torch.Tensor
+    fetching: Transfer | None = None
+
+
+class _Offloader:
+    """A stack of block inputs, each in a pinned buffer that the next micro-batch uses again.
+
+    An input is copied out while its block runs, and copied back while the block after it runs backwards. So the GPU
+    holds one input more than it would without the side stream, however far the host is ahead.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = CopyStream(device)
+        self._buffers: list[torch.Tensor] = []
+        self._stack: list[_Slot] = []
+        self._leaving: Transfer | None = None
+
+    def offloading(self, hidden: torch.Tensor) -> saved_tensors_hooks:
+        """Return a context in which saving `hidden` offloads it. Other tensors are saved as they are."""
+        # The hooks live until the backward pass, so they must not refer to the tensor.
+        address = hidden.data_ptr()
+
+        def pack(tensor: torch.Tensor) -> torch.Tensor | _Slot:
+            return self._push(tensor) if tensor.is_cuda and tensor.data_ptr() == address else tensor
+
+        return saved_tensors_hooks(pack, lambda saved: self._pop(saved) if isinstance(saved, _Slot) else saved)
+
+    def _push(self, tensor: torch.Tensor) -> _Slot:
+        self._finish_leaving()
+        slot = _Slot(self._buffer(len(self._stack), tensor.nbytes).view(tensor.dtype).view(tensor.shape))
+        self._stack.append(slot)
+        self._leaving = self._stream.copy(tensor.detach(), slot.on_host)
+        return slot
+
+    def _pop(self, slot: _Slot) -> torch.Tensor:
+        self._finish_leaving()
+        # A block that no gradient reached is never asked for its input.
+        while (top := self._stack.pop()) is not slot:
+            self._take(top)
+        tensor = self._take(slot)
+        if self._stack:
+            self._stack[-1].fetching = self._stream.fetch(self._stack[-1].on_host)
+        return tensor
+
+    def _take(self, slot: _Slot) -> torch.Tensor:
+        transfer, slot.fetching = slot.fetching or self._stream.fetch(slot.on_host), None
+        return transfer.wait()
+
+    def _finish_leaving(self) -> None:
+        if self._leaving:
+            self._leaving.wait()
+        self._leaving = None
+
+    def _buffer(self, depth: int, nbytes: int) -> torch.Tensor:
+        """A buffer grows to the largest input that it has met. The old one is freed before the new one is pinned."""
+        if depth == len(self._buffers):
+            self._buffers.append(torch.empty(0))
+        if self._buffers[depth].nbytes < nbytes:
+            self._buffers[depth] = torch.empty(0)
+            self._buffers[depth] = pinned_empty(nbytes, torch.uint8)
+        return self._buffers[depth][:nbytes]
