@@ -18,6 +18,7 @@ from finetune.runtime.hardware import is_slow_on_cpu
 
 RANKS, BATCH, EPOCHS = 2, 8, 2
 OURS, VISION, CACHED = "glm-finetune", "glm-finetune, glm-4v, new images", "glm-finetune, glm-4v, images seen before"
+PEER_FILES = {"ZeRO-2": "zero2.json", "ZeRO-3 with the optimizer offloaded": "zero3_offload.json"}
 
 
 class Figures(NamedTuple):
@@ -48,11 +49,18 @@ def _ours(folder: Path, model: Path, data: Path, dtype: str) -> dict[str, Figure
     return {VISION: Figures.between(first, first, middle, sum(tokens[1:steps])), CACHED: second_epoch}
 
 
-def _peer(folder: Path, model: Path, data: Path, dtype: str, home: Path) -> Callable[[], dict[str, Figures]]:
-    run = folder / "peer"
-    command = [home / "bin/llamafactory-cli", "train", peer.write_settings(folder, model, data, run, EPOCHS, dtype)]
+def _peer(
+    folder: Path, model: Path, data: Path, dtype: str, home: Path, stage: str
+) -> Callable[[], dict[str, Figures]]:
+    """Two packs of 1,024 tokens make a step of about 8 conversations."""
+    (folder := folder / Path(PEER_FILES[stage]).stem).mkdir()
+    run = folder / "run"
+    settings = {"cutoff_len": 1024, "neat_packing": True, "tokenized_path": folder / "tokenized", "output_dir": run}
+    settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "num_train_epochs": EPOCHS}
+    file = peer.write_settings(folder, model, data, PEER_FILES[stage], bf16=dtype == "bf16", **settings)
+    command = [home / "bin/llamafactory-cli", "train", file]
     environment = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(RANKS), "HF_HOME": str(folder / "hub")}
-    environment |= {"PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
+    environment |= {"PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(peer.CPU_SHIM)}
     # Two environments would each compile DeepSpeed's kernels over the other's.
     environment |= {"TORCH_EXTENSIONS_DIR": str(home / "extensions")}
     log = run / "trainer_log.jsonl"
@@ -67,7 +75,7 @@ def _peer(folder: Path, model: Path, data: Path, dtype: str, home: Path) -> Call
         shutil.rmtree(run)
         words = [*command, f"max_steps={EPOCHS * steps + 1}"]
         first, middle, last = watch(words, environment, log, (1, steps, EPOCHS * steps))
-        return {peer.NAME: Figures.between(first, middle, last, tokens)}
+        return {f"{peer.NAME}, {stage}": Figures.between(first, middle, last, tokens)}
 
     return measure
 
@@ -91,17 +99,21 @@ def main() -> None:
             f"{len(lengths)} conversations with {sum(lengths):,} tokens, in {dtype}. Warming the caches.",
             file=sys.stderr,
         )
-        runs = [lambda: _ours(folder, text, data, dtype), _peer(folder, text, data, dtype, home)]
-        runs.append(lambda: _ours(folder, vision, pictured, dtype))
-        runs[0](), runs[2]()
+        runs = [lambda: _ours(folder, text, data, dtype), lambda: _ours(folder, vision, pictured, dtype)]
+        for run in runs:
+            run()
+        runs[1:1] = [_peer(folder, text, data, dtype, home, stage) for stage in PEER_FILES]
         for run in runs * options.repeats:
             for label, figures in run().items():
                 print(f"{label}: {', '.join(f'{figure:,.2f}' for figure in figures)}", file=sys.stderr)
                 results.setdefault(label, []).append(figures)
     medians = {label: list(map(statistics.median, zip(*each, strict=True))) for label, each in results.items()}
     formats = (",.0f", ".2f", ",.0f", ".1f")
-    rows = [[label, *map(format, figures, formats)] for label, figures in medians.items()]
-    rows.insert(2, ["Ratio", *(f"{a / b:.2f}" for a, b in zip(medians[OURS], medians[peer.NAME], strict=True))])
+    rows = []
+    for label, figures in medians.items():
+        rows.append([label, *map(format, figures, formats)])
+        if label.startswith(peer.NAME):
+            rows.append(["Ours over that", *(f"{a / b:.2f}" for a, b in zip(medians[OURS], figures, strict=True))])
     print(table(["", "Tokens/s", "CPU ms a token", "Peak MiB a rank", "Seconds to step 1"], rows))
 
 

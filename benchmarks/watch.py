@@ -84,14 +84,18 @@ def our_plan(settings: Mapping[str, Any], *flags: Any, recipe: str = _RECIPE) ->
     return json.loads(output.getvalue())
 
 
-def run_ranks(module: str, arguments: Sequence[Any], ranks: int) -> list[Any]:
+def run_ranks(module: str, arguments: Sequence[Any], ranks: int, timeout: float | None = None) -> list[Any]:
     """Run a benchmark's module as each rank of a job. Returns the JSON value that each printed last."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     started = [
         subprocess.Popen(command, env=os.environ | place, stdout=subprocess.PIPE, text=True)
         for place in rank_environments(ranks)
     ]
-    outputs = [process.communicate()[0] for process in started]
+    try:
+        outputs = [process.communicate(timeout=timeout)[0] for process in started]
+    finally:
+        for process in started:
+            process.kill()
     if any(process.returncode for process in started):
         raise SystemExit(f"{module} failed:\n{outputs[0][-4000:]}")
     return [json.loads(output.splitlines()[-1]) for output in outputs]

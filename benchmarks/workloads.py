@@ -99,6 +99,20 @@ def write_weights(folder: Path, shared: Path | None = None) -> None:
     (folder / index).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
+def write_hollow_weights(folder: Path) -> Path:
+    """Give a model bf16 weights that are all zero, and take no room: they are a hole in a sparse file."""
+    header, end = {}, 0
+    for name, tensor in Pretrained.open(ModelSection(path=str(folder))).skeleton().state_dict().items():
+        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [end, end := end + 2 * tensor.numel()]}
+    text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
+    # The tensors begin on a block of their own, so that all of them lie in the hole.
+    text += b" " * (-(8 + len(text)) % 4096)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    return folder
+
+
 def _random(name: str, spec: TensorSpec, pool: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """Windows of one pool of normal numbers, at random offsets: drawing 14 billion would take minutes."""
     if len(spec.shape) == 1:

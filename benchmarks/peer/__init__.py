@@ -1,7 +1,6 @@
 """LLaMA-Factory, in an environment of its own and at its best."""
 
 import json
-import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -12,20 +11,21 @@ from packaging.version import Version
 
 NAME = "LLaMA-Factory 0.9.5"
 _HERE = Path(__file__).parent
+CPU_SHIM, RUN_EXP = _HERE / "cpu_shim", _HERE / "run_exp.py"
 
 
 def install(folder: Path) -> None:
-    """With the torch and the DeepSpeed that we run on."""
-    if not (marker := folder / "installed").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        same = [f"{name}=={Version(version(name)).public}" for name in ("torch", "deepspeed")]
-        subprocess.run([folder / "bin/python", "-m", "pip", "install", "llamafactory==0.9.5", *same], check=True)
-        marker.touch()
-    shutil.copy(_HERE / "sitecustomize.py", next(folder.glob("lib/python*/site-packages")))
+    """Build its environment, with Liger's kernels, and with the torch and the DeepSpeed that we run on."""
+    same = [f"{name}=={Version(version(name)).public}" for name in ("torch", "deepspeed")]
+    wanted, marker = ["llamafactory==0.9.5", "liger-kernel==0.8.7", *same], folder / "installed"
+    if not marker.exists() or marker.read_text().split() != wanted:
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run([folder / "bin/python", "-m", "pip", "install", *wanted], check=True)
+        marker.write_text("\n".join(wanted))
 
 
-def write_settings(folder: Path, model: Path, data: Path, run: Path, epochs: int, dtype: str) -> Path:
-    """Two packs of 1,024 tokens make a step of about 8 conversations."""
+def write_settings(folder: Path, model: Path, data: Path, deepspeed: str, **changes: Any) -> Path:
+    """Write the settings for LoRA as in our shipped recipe, without recomputation. `deepspeed` names a file here."""
     tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
     entry = {"file_name": str(data), "formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": tags}
     (folder / "dataset_info.json").write_text(json.dumps({"bench": entry}))
@@ -40,22 +40,14 @@ def write_settings(folder: Path, model: Path, data: Path, run: Path, epochs: int
         "lora_target": "all",
         "dataset": "bench",
         "dataset_dir": folder,
-        "tokenized_path": folder / "tokenized",
-        "cutoff_len": 1024,
-        "neat_packing": True,
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": 1,
         "disable_gradient_checkpointing": True,
-        "bf16": dtype == "bf16",
-        "deepspeed": _HERE / "zero3_offload.json",
+        "deepspeed": _HERE / deepspeed,
         "learning_rate": 1e-4,
-        "num_train_epochs": epochs,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
-        "output_dir": run,
     }
-    (path := folder / "peer.yaml").write_text(json.dumps(settings, default=str))
+    (path := folder / "peer.yaml").write_text(json.dumps(settings | changes, default=str))
     return path
 
 

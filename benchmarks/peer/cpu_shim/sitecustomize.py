@@ -1,4 +1,4 @@
-"""Lets LLaMA-Factory start on CPU ranks. Python imports this at the start of each process in the peer's environment."""
+"""Lets LLaMA-Factory start on CPU ranks. Python imports this at start-up when this folder is on PYTHONPATH."""
 
 import os
 

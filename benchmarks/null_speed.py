@@ -1,0 +1,188 @@
+"""One LoRA step at the real model sizes, on a null H100: `make bench-null`.
+
+Launches, copies and syncs are counted. Device times are modelled, and are no measurements. The host's CPU time is
+measured, so it compares only among runs that are made in turn on one machine, as these are.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+from benchmarks import peer, workloads
+from benchmarks.watch import ROOT, our_arguments, scratch_folder, table
+
+_IMAGE_TOKENS = 1602
+_STEPS = 8
+_HOST_COPIES = ("h2d_pinned", "h2d_pageable", "d2h_pinned", "d2h_pageable")
+
+
+@dataclass(frozen=True)
+class Case:
+    """A step of `rows` conversations with `length` tokens each, an image's included."""
+
+    label: str
+    model: str
+    rows: int
+    length: int
+    target: str
+    ranks: int = 1
+    peer_micro_batch: int | None = None
+    """In a comparison, the most rows that the peer can take at a time without recomputation."""
+
+
+CASES = {
+    "a": Case("a. glm-4-9b, 8 rows of 2,048", "glm-4-9b", 8, 2048, "1,250 ms, 20 copies"),
+    "b": Case("b. glm-4-9b, 16 rows of 200", "glm-4-9b", 16, 200, "250 ms, 3,000 launches, 20 copies"),
+    "c": Case(
+        "c. The same on 8 ranks", "glm-4-9b", 16, 200, "0.4 of the host time, 0.45 of the launches, 20 copies", 8
+    ),
+    "d": Case("d. glm-4v-9b, 16 rows of 2,048 with new images", "glm-4v-9b", 16, 2048, "5,300 ms, no weight copied"),
+    "long": Case("8 rows of 2,048", "GLM-4-9B-0414", 8, 2048, "1.4", peer_micro_batch=2),
+    "short": Case("16 rows of 200", "GLM-4-9B-0414", 16, 200, "1.25", peer_micro_batch=16),
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the null GPU says of a script's last step, and what the script printed."""
+
+    content: dict[str, Any]
+    output: str
+
+    @property
+    def device_ms(self) -> float:
+        return self.content["model"]["device_ms"]
+
+    @property
+    def host_ms(self) -> float:
+        return self.content["host_cpu_ms"]
+
+    @property
+    def step_ms(self) -> float:
+        """A step lasts as long as the slower of the two needs."""
+        return max(self.device_ms, self.host_ms)
+
+    def cells(self) -> list[str]:
+        copies = self.content["copies"]
+        counts = self.content["kernel_launches"], self.content["host_syncs"]
+        pageable = f"{copies['h2d_pageable']['bytes'] / 1e9:.1f}"
+        figures = self.device_ms, self.host_ms, *counts, sum(copies[kind]["calls"] for kind in _HOST_COPIES)
+        return [*(f"{figure:,.0f}" for figure in figures), pageable]
+
+
+def on_null_gpu(script: Sequence[Any], *flags: Any, python: Any = sys.executable, tree: Path = ROOT) -> Report:
+    """Run a script in the source tree `tree`. `{tmp}` in its arguments is a new folder, which holds our cache too."""
+    with scratch_folder({}) as folder:
+        command = [python, "-P", "-m", "benchmarks.nullgpu", "--json", folder / "report.json", *flags, "--", *script]
+        environment = {name: value for name, value in os.environ.items() if name != "FINETUNE_CACHE"}
+        options: dict[str, Any] = {"cwd": tree, "env": environment | {"PYTHONPATH": str(ROOT)}, "text": True}
+        ended = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+        if ended.returncode:
+            raise SystemExit(f"{script[0]} failed on the null GPU:\n{ended.stdout[-4000:]}")
+        return Report(json.loads((folder / "report.json").read_text()), ended.stdout)
+
+
+def write_model(folder: Path, name: str) -> Path:
+    """Write a model of the published size, whose weights take no room."""
+    if (model := folder / name).exists():
+        return model
+    if name == "GLM-4-9B-0414":
+        workloads.write_native(model, workloads.GLM_4_9B, "glm4", weights=False)
+    else:
+        tower = workloads.GLM_4V_TOWER if name == "glm-4v-9b" else None
+        workloads.write_legacy(model, workloads.GLM_4_9B, tower, weights=False)
+    return workloads.write_hollow_weights(model)
+
+
+def write_case(folder: Path, case: Case, steps: int = _STEPS) -> dict[str, Any]:
+    """Write a case's model and enough rows that no image comes twice. Return our settings for them."""
+    has_images = case.model == "glm-4v-9b"
+    lengths = [case.length - _IMAGE_TOKENS * has_images] * case.rows * steps
+    data = workloads.write_data(folder / f"{case.model}-{case.length}.jsonl", lengths, images=has_images)
+    return {"model.path": write_model(folder, case.model), "data.train": data, "train.batch_size": case.rows}
+
+
+def _ours(case: Case, settings: dict[str, Any], tree: Path) -> Report:
+    recipe = "glm4v_lora.yaml" if case.model == "glm-4v-9b" else "glm4_lora.yaml"
+    script = ["finetune/train.py", *our_arguments(settings | {"output.dir": "{tmp}/run"}, recipe)]
+    report = on_null_gpu(script, "--ranks", case.ranks, "--steps", _STEPS, tree=tree)
+    if tree == ROOT and "fast attention, rms_norm, rotary, swiglu, cross_entropy" not in report.output:
+        raise SystemExit(f"A fast kernel was not in use:\n{report.output}")
+    return report
+
+
+def _peer(case: Case, settings: dict[str, Any], folder: Path, home: Path) -> Report:
+    assert case.peer_micro_batch
+    changes = {"bf16": True, "enable_liger_kernel": True, "cutoff_len": 4096, "output_dir": folder / "peer-run"}
+    changes |= {"per_device_train_batch_size": case.peer_micro_batch, "overwrite_output_dir": True}
+    changes |= {"gradient_accumulation_steps": case.rows // case.peer_micro_batch, "cache_dir": folder / "peer-cache"}
+    file = peer.write_settings(folder, settings["model.path"], settings["data.train"], "zero2.json", **changes)
+    return on_null_gpu([peer.RUN_EXP, file], "--steps", _STEPS, python=home / "bin/python")
+
+
+def _check_out(revision: str, folder: Path) -> Path:
+    archive = subprocess.run(["git", "archive", revision], cwd=ROOT, stdout=subprocess.PIPE)
+    if archive.returncode:
+        raise SystemExit(f"git has no revision {revision} here. Name another with --baseline, or none with --baseline=")
+    tarfile.open(fileobj=BytesIO(archive.stdout)).extractall(folder, filter="data")
+    return folder
+
+
+def _compile_seconds(folder: Path) -> list[str]:
+    """Start case b twice, with a compiler cache that is empty at first. The summary gives the time."""
+    script = ["finetune/train.py", *our_arguments(write_case(folder, CASES["b"]) | {"output.dir": "{tmp}/run"})]
+    reports = [on_null_gpu(script, "--compiled-into", folder / "compiled") for _ in range(2)]
+    return [re.findall(r"checked in ([\d.]+) s", report.output)[0] for report in reports]
+
+
+def main() -> None:
+    names = [*CASES, "compile"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(names)} (default: all)")
+    parser.add_argument("--baseline", default="27a3fa9", metavar="REVISION", help="a commit to run in turn, or nothing")
+    parser.add_argument("--peer", type=Path, default=ROOT / ".venv-peer", help="its environment, built if need be")
+    options = parser.parse_args()
+    if unknown := set(chosen := options.cases or names) - set(names):
+        parser.error(f"there is no case {min(unknown)}. The cases are {', '.join(names)}")
+    alone, beside_the_peer, compiling = [], [], ""
+    with scratch_folder({}) as folder:
+        trees = {"glm-finetune": ROOT}
+        if options.baseline:
+            trees[options.baseline] = _check_out(options.baseline, folder / "baseline")
+        for case in (case for name, case in CASES.items() if name in chosen):
+            print(f"Running {case.label}", file=sys.stderr)
+            settings = write_case(folder, case)
+            reports = {label: _ours(case, settings, tree) for label, tree in trees.items()}
+            if not case.peer_micro_batch:
+                for index, (label, report) in enumerate(reports.items()):
+                    alone.append(["" if index else case.label, label, *report.cells(), "" if index else case.target])
+                continue
+            peer.install(home := options.peer.absolute())
+            reports[peer.NAME] = theirs = _peer(case, settings, folder, home)
+            for index, (label, report) in enumerate(reports.items()):
+                figures = *report.cells()[:3], f"{theirs.step_ms / report.step_ms:.2f}"
+                beside_the_peer.append(["" if index else case.label, label, *figures, "" if index else case.target])
+        if "compile" in chosen:
+            compiling = "Compiling and checking the kernels: {} s cold, {} s warm.".format(*_compile_seconds(folder))
+    shared = ["One step", "Code", "Device ms (modelled)", "Host CPU ms", "Launches"]
+    if alone:
+        print(
+            table([*shared, "Syncs", "Copies to and from the host", "GB from pageable memory", "Target"], alone), "\n"
+        )
+    if beside_the_peer:
+        print(table([*shared, "Speed over the peer's", "Target"], beside_the_peer))
+        print("\nGLM-4-9B-0414. The peer has ZeRO-2, Liger and no recomputation, and has no flash-attn here.\n")
+    print(compiling)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,255 @@
+"""The GPU path, on the null GPU at small sizes. These tests assert counts, and never times."""
+
+import json
+from functools import cache
+
+import pytest
+
+from benchmarks import null_memory, workloads
+from finetune.models.registry import FAMILIES
+from tests.support.data import write
+from tests.support.families import TEXT_TYPES, VISION_TYPES, write_data, write_family
+from tests.support.inference import reference_rows
+from tests.support.native import write_native
+from tests.support.null_gpu import HOST_COPIES, needs_null_gpu, on_null_gpu, run_cases
+from tests.support.results import tensors_in
+from tests.support.runs import CASES, REFERENCE, ROOT, arguments
+
+pytestmark = needs_null_gpu
+GPUS = ["h100", pytest.param("t4", marks=pytest.mark.slow)]
+FILES = sorted(path.name for path in (ROOT / "ds_configs").iterdir() if "nvme" not in path.name)
+WITH_EXPERTS = {"glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm4v_moe"}
+FULL = {f"tune.{part}": "full" for part in ("language", "projector", "vision")}
+# Each is on glm-4v, whose frozen vision encoder then runs too.
+WAYS = {
+    "qlora": {"model.quantize": "nf4"},
+    "dpo": {"train.objective": "dpo"},
+    "full": FULL,
+    "full-zero2": FULL | {"deepspeed": "zero2.json"},
+    "lora-and-projector": {"tune.projector": "full", "lora.dropout": 0.1},
+    "offload": {"train.activation_checkpointing": "offload"},
+    "streamed-encoder": {"train.device_memory_gib": 1},
+    "plain-kernels": {"model.kernels": "torch"},
+    "evaluating": {"data.eval_fraction": 0.3, "train.eval_generate": True, "train.eval_max_new_tokens": 2},
+    **{name: {"deepspeed": name} for name in FILES},
+}
+DEPTHS = [f"{kind}-{layers}-layers" for kind in ("legacy", "native") for layers in (2, 4)]
+QUANTIZED = [None, "int8", "nf4"]
+
+
+class Workshop:
+    """Writes the cases' models and data."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        # The steps differ in their numbers of tokens, so a kernel that depends on that would be compiled again.
+        self.common = {"train.steps": 2, "train.batch_size": 2, "data.feature_cache_gib": 0}
+
+    def train(self, name, settings, **options):
+        return {"train": arguments(self.folder / name, self.common | settings, **options)}
+
+    def reference(self, case):
+        return {"model.path": REFERENCE / case / "model", "data.train": REFERENCE / case / "data.jsonl"}
+
+    def family(self, name):
+        if name in (*CASES, "codegeex2"):
+            return self.reference("chatglm2" if name == "codegeex2" else name) | {"model.family": name}
+        (folder := self.folder / f"{name}-model").mkdir()
+        if name in TEXT_TYPES | VISION_TYPES:
+            write_family(folder, name)
+        else:
+            write_native(folder, "llama" if name == "transformers" else name, head_dim=16)
+        return {"model.path": folder, "data.train": write_data(folder, name in VISION_TYPES)[0]}
+
+    def way(self, name):
+        settings = self.reference("glm-4v") | WAYS[name]
+        if name == "dpo":
+            rows = [row | {"rejected": "No."} for row in reference_rows("glm-4v")]
+            settings["data.train"] = write(self.folder / "pairs.jsonl", rows)
+        return settings
+
+    def of_depth(self, name):
+        kind, layers, _ = name.split("-")
+        sizes = {"num_hidden_layers": int(layers), "hidden_size": 64, "intermediate_size": 96, "vocab_size": 512}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+        model = getattr(workloads, f"write_{kind}")(self.folder / f"{name}-model", sizes)
+        data = workloads.write_data(self.folder / "sixteen.jsonl", range(20, 36))
+        return {"model.path": model, "data.train": data, "train.batch_size": 16}
+
+    def generation(self, kind):
+        folder = REFERENCE / "glm-4v"
+        model = {"model": folder / "model", "adapter": folder / "adapter", "quantize": kind}
+        return {"load": model, "conversations": reference_rows("glm-4v")[:2]}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    """By the GPU's name, the outcome of every case on one rank."""
+
+    @cache
+    def on(gpu):
+        shop = Workshop(tmp_path_factory.mktemp(gpu))
+        cases = {name: shop.train(name, shop.family(name)) for name in FAMILIES}
+        cases |= {name: shop.train(name.replace(".", "-"), shop.way(name)) for name in WAYS}
+        cases |= {name: shop.train(name, shop.of_depth(name)) for name in DEPTHS}
+        cases |= {f"generate-{kind}": shop.generation(kind) for kind in QUANTIZED}
+        return run_cases(shop.folder, cases, "--card", gpu)
+
+    return on
+
+
+def trained(outcome):
+    assert not outcome.error, outcome.error
+    assert len(outcome.steps) == 2 and "on cuda" in outcome.output
+    assert "so all ranks use the plain operations" not in outcome.output
+    assert [step["compilations"] for step in outcome.micro_batches] == [0, 0]
+    assert not any(step["invalid_launches"] for step in outcome.steps)
+    return outcome.steps[-1], outcome.micro_batches[-1]
+
+
+def host_copies(counts):
+    return sum(counts[kind] for kind in HOST_COPIES)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_trains(outcomes, gpu, family):
+    outcome = outcomes(gpu)[family]
+    step, inside = trained(outcome)
+    assert ("bf16" if gpu == "h100" and "chatglm" not in family and family != "codegeex2" else "fp16") in outcome.output
+    assert inside["triton_launches"] > 0
+    assert inside["kernel_launches"] <= 400
+    if family not in WITH_EXPERTS:
+        assert inside["host_syncs"] == 0
+        assert ("fast attention" in outcome.output) == (gpu == "h100")
+        # An image takes a few more, on its way through the frozen encoder.
+        assert host_copies(step) <= (35 if family in ("glm-4v", *VISION_TYPES) else 20)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_of_training(outcomes, gpu, way):
+    outcome = outcomes(gpu)[way]
+    step, inside = trained(outcome)
+    assert (inside["triton_launches"] == 0) == (way == "plain-kernels") == ("as model.kernels asks" in outcome.output)
+    assert inside["kernel_launches"] <= 600 * inside["micro_batches"]
+    if way not in ("full", "full-zero2", "lora-and-projector", "zero3_offload_all.json"):
+        assert inside["host_syncs"] == 0
+        assert host_copies(inside) <= 8 * inside["micro_batches"]
+        assert host_copies(step) - host_copies(inside) <= 25
+    else:
+        # DeepSpeed reduces these gradients, or fetches these weights, and waits for its own stream when it has.
+        assert inside["host_syncs"] <= 4 * inside["micro_batches"]
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_vision_encoder_stays_on_the_gpu_or_comes_from_pinned_memory(outcomes, gpu):
+    resident, streamed = (outcomes(gpu)[name] for name in ("glm-4v", "streamed-encoder"))
+    assert "vision encoder on the GPU" in resident.output and "vision encoder streamed" in streamed.output
+    weights = sum(2 * t.numel() for name, t in tensors_in(REFERENCE / "glm-4v/model").items() if ".vision." in name)
+    sent = [outcome.steps[-1]["copies.h2d_pinned.bytes"] for outcome in (resident, streamed)]
+    assert sent[1] - sent[0] >= weights
+    assert all(outcome.steps[-1]["copies.h2d_pageable.bytes"] < 100 for outcome in (resident, streamed))
+
+
+def test_the_native_vision_encoders_take_their_shapes_from_the_host(outcomes):
+    """The only syncs that an image adds are for its features, which go to the host."""
+    text = outcomes("h100")["glm4"].steps[-1]["host_syncs"]
+    for family in ("glm4v", "glm46v", "glm_ocr"):
+        assert outcomes("h100")[family].steps[-1]["host_syncs"] <= text + 3
+
+
+@pytest.mark.parametrize(("kind", "most"), [("legacy", 50), ("native", 66)])
+def test_a_layer_costs_few_launches_and_no_copy_however_many_conversations_it_has(outcomes, kind, most):
+    (shallow, _), (deep, _) = (trained(outcomes("h100")[f"{kind}-{layers}-layers"]) for layers in (2, 4))
+    assert (deep["kernel_launches"] - shallow["kernel_launches"]) / 2 <= most
+    assert host_copies(deep) == host_copies(shallow) <= 20
+    assert deep["host_syncs"] == shallow["host_syncs"]
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_generation(outcomes, gpu, kind):
+    outcome = outcomes(gpu)[f"generate-{kind}"]
+    assert not outcome.error, outcome.error
+    assert outcome.devices == ["cuda"] and outcome.lengths == [3, 3]
+    assert outcome.generating["gemm_calls"] > 0
+
+
+def test_quantizing_sends_each_weight_to_the_gpu_once_and_in_16_bits(outcomes):
+    sent = {kind: outcomes("h100")[f"generate-{kind}"].loading["copies.h2d_pageable.bytes"] for kind in QUANTIZED}
+    # The codes and scales then travel too, which are at most 9 bits for each weight.
+    assert sent[None] < sent["nf4"] < sent["int8"] <= sent[None] * (16 + 9) / 16
+
+
+@pytest.mark.slow
+def test_on_several_ranks(tmp_path):
+    shop = Workshop(tmp_path)
+    cases = {name: shop.train(name.replace(".", "-"), shop.way(name)) for name in ("qlora", "full", "dpo", *FILES)}
+    cases["by-block"] = shop.train("by-block", shop.reference("glm-4v"), by_block=True)
+    cases["experts-by-block"] = shop.train("experts", shop.family("glm4_moe"), by_block=True)
+    outcomes = run_cases(tmp_path, cases, "--ranks", 4)
+    counts = {name: trained(outcome) for name, outcome in outcomes.items()}
+    for name in ("zero3_offload.json", "zero3.json", "zero2.json", "dpo"):
+        step, inside = counts[name]
+        assert not [kind for kind in inside if kind.startswith("nccl.")]
+        assert step["nccl.reduce_scatter.calls"] == 1
+    step, inside = counts["by-block"]
+    assert inside["nccl.all_gather.calls"] > 0 and step["nccl.reduce_scatter.calls"] == 1
+
+
+def test_the_stream_sanitizer_finds_no_race_but_a_planted_one(tmp_path):
+    shop = Workshop(tmp_path)
+    # Under the sanitizer torch compiles nothing. Several micro-batches make the pinned buffers serve again.
+    plain = {"model.kernels": "torch", "train.batch_size": 4, "train.micro_batch_tokens": 1}
+    cases = {name: shop.train(name, shop.way(name) | plain) for name in ("offload", "streamed-encoder")}
+    cases["trained-encoder"] = shop.train("trained", shop.way("offload") | plain | {"tune.vision": "lora"})
+    cases["planted"] = shop.train("planted", shop.way("offload") | plain) | {"plants_a_race": True}
+    outcomes = run_cases(tmp_path, cases, env={"SANITIZE": "1"})
+    assert "CUDASanitizerErrors" in outcomes.pop("planted").error
+    for outcome in outcomes.values():
+        step, inside = trained(outcome)
+        assert "with offload" in outcome.output and inside["copies.d2h_pinned.calls"] >= 2 * inside["micro_batches"]
+        assert step["copies.d2h_pinned.bytes"] > 0
+
+
+def test_offloading_pins_nothing_new_for_a_micro_batch_that_is_no_larger(tmp_path, outcomes):
+    first, second = outcomes("h100")["offload"].micro_batches
+    is_larger = second["copies.d2h_pinned.bytes"] > first["copies.d2h_pinned.bytes"]
+    assert not is_larger and second["pinned_allocations"] == 0 < first["pinned_allocations"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [(("--card", "v100"), "compute capability 7.0"), (("--driver", 12.4), "driver supports CUDA 12.4")],
+    ids=["v100", "old-driver"],
+)
+def test_a_build_of_torch_that_cannot_run_here_is_named_with_one_that_can(tmp_path, flags, problem):
+    shop = Workshop(tmp_path)
+    recipe = arguments(tmp_path / "run", shop.reference("glm-4"))
+    ended = on_null_gpu(["finetune/train.py", *recipe], *flags)
+    assert ended.returncode == 2 and "Traceback" not in ended.stdout
+    assert problem in ended.stdout and "cu126" in ended.stdout
+
+    verbs = [["doctor", "--json"], ["plan", *recipe], ["chat", "--model", str(REFERENCE / "glm-4/model")]]
+    script = write(tmp_path / "verbs.py", f"from finetune.cli import main\nprint([main(verb) for verb in {verbs}])\n")
+    said = on_null_gpu([script], *flags).stdout
+    assert "[1, 2, 2]" in said and said.count(problem) == said.count("cu126") == 3
+
+
+def test_doctor_asks_for_no_cuda_toolkit(tmp_path):
+    script = write(tmp_path / "doctor.py", "from finetune.cli import main\nmain(['doctor', '--json'])\n")
+    said = on_null_gpu([script], env={"CUDA_HOME": str(tmp_path)}).stdout
+    report = json.loads(next(line for line in said.splitlines() if line.startswith("{")))
+    checks = {check["subject"]: check for check in report["checks"]}
+    assert report["can_train"] and "Null h100" in checks["devices"]["found"]
+    assert not checks["devices"]["fix"] and not checks["CUDA"]["fix"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", null_memory.CASES)
+def test_the_plan_is_near_the_allocators_peak_at_the_real_size(tmp_path, name):
+    found = null_memory.compare(name, tmp_path)
+    assert found.fits and found.offloads_activations == ("offloaded" in name)
+    assert found.planned == pytest.approx(found.allocated, rel=0.05)
+    assert found.planned_pinned == pytest.approx(found.pinned, rel=0.15)
