@@ -4,9 +4,18 @@ PYTHON := .venv/bin/python
 ENVIRONMENT := .venv/installed
 endif
 
-BENCHMARKS := bench bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
+# On a machine without a network, WHEELS=FOLDER puts the wheels of `make wheels` before that environment's packages.
+ifdef WHEELS
+ENVIRONMENT += $(WHEELS)/site
+export PYTHONPATH := $(abspath $(WHEELS)/site)$(if $(PYTHONPATH),:$(PYTHONPATH))
+endif
+# What a machine that is set up for torch and transformers usually lacks.
+WHEEL_PACKAGES := peft bitsandbytes hjson pydantic pydantic_core annotated-types typing-inspection typing_extensions
+WHEEL_PYTHON := 3.12
+
+BENCHMARKS := bench bench-null bench-null-memory bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
 	bench-quantize bench-qlora-memory bench-learning
-.PHONY: help install sft test test-slow lint soak $(BENCHMARKS)
+.PHONY: help install wheels sft test test-slow lint soak $(BENCHMARKS)
 
 help:
 	@echo "make install       build .venv/ with the tested versions"
@@ -17,7 +26,9 @@ help:
 	@echo "make lint          check style, types and the direction of imports"
 	@echo "make soak          kill a run 50 times, and compare it with one that was left alone"
 	@echo "make bench         compare speed, memory and start-up with LLaMA-Factory, on 2 CPU ranks"
+	@echo "make bench-null    count and model a step of the 9B models on the null GPU, beside LLaMA-Factory"
 	@echo "make bench-gpu     measure 9B models on one card"
+	@echo "make wheels        fill wheels/ for a machine without a network; there, add PYTHON=python3 WHEELS=wheels"
 	@echo "make bench-plan    compare finetune plan with measured memory"
 	@echo "The other benchmarks are listed in docs/development.md."
 
@@ -27,6 +38,18 @@ install: $(ENVIRONMENT)
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+wheels: $(filter-out %/site,$(ENVIRONMENT))
+	$(PYTHON) -m pip wheel --no-deps --constraint constraints.txt --wheel-dir wheels deepspeed
+	$(PYTHON) -m pip download --no-deps --constraint constraints.txt --dest wheels --only-binary=:all: \
+		--python-version $(WHEEL_PYTHON) $(foreach glibc,2_17 2_24 2_28,--platform manylinux_$(glibc)_x86_64) $(WHEEL_PACKAGES)
+
+ifdef WHEELS
+$(WHEELS)/site: $(wildcard $(WHEELS)/*.whl)
+	@test -n "$^" || { echo "WHEELS: there is no wheel in $(WHEELS). Copy in the folder that make wheels writes."; exit 1; }
+	rm -rf $@
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target $@ $^
+endif
 
 sft: $(ENVIRONMENT)
 ifdef RECIPE
@@ -51,6 +74,8 @@ soak: $(ENVIRONMENT)
 	$(PYTHON) -m tests.soak $(ARGS)
 
 bench: MODULE := speed
+bench-null: MODULE := null_speed
+bench-null-memory: MODULE := null_memory
 bench-gpu: MODULE := gpu
 bench-plan: MODULE := plan_accuracy
 bench-loading: MODULE := loading

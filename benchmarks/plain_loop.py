@@ -14,6 +14,7 @@ from peft import LoraConfig, get_peft_model
 from benchmarks.watch import finish
 from benchmarks.workloads import ANSWER_SHARE
 from finetune.config.schema import ModelSection
+from finetune.data.batches import PackedSequences
 from finetune.models.pretrained import Pretrained
 from finetune.runtime.zero.startup import join_group
 
@@ -31,7 +32,7 @@ class WithImages(torch.nn.Module):
         places = torch.arange(rows * length, device=device).view(rows, length)
         pixels = torch.randn(rows, 3, self.image_size, self.image_size, device=device)
         images = {"pixels": pixels, "image_places": places[:, : self.vectors].flatten()}
-        hidden = self.model.transformer(input_ids, positions=places[:1], lengths=[length], **images)
+        hidden = self.model.transformer(input_ids, positions=places[:1], sequences=PackedSequences([length]), **images)
         logits = self.model.transformer.output_layer(hidden).float()
         return {"loss": torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())}
 
