@@ -33,7 +33,7 @@ class Case:
     model: str
     rows: int
     length: int
-    target: str
+    target: str = ""
     ranks: int = 1
     peer_micro_batch: int | None = None
     """In a comparison, the most rows that the peer can take at a time without recomputation."""
@@ -133,7 +133,8 @@ def _check_out(revision: str, folder: Path) -> Path:
     archive = subprocess.run(["git", "archive", revision], cwd=ROOT, stdout=subprocess.PIPE)
     if archive.returncode:
         raise SystemExit(f"git has no revision {revision} here. Name another with --baseline, or none with --baseline=")
-    tarfile.open(fileobj=BytesIO(archive.stdout)).extractall(folder, filter="data")
+    with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
     return folder
 
 

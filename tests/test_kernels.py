@@ -22,7 +22,7 @@ from finetune.models.fusion import Fusion
 from finetune.objectives.head import ChunkedHead
 from finetune.objectives.scorer import Scorer
 from tests.support.families import TEXT_TYPES, VISION_TYPES, model_class, write_family
-from tests.support.kernels import force_fast_kernels, give_the_cpu_flash_attention, spoil_kernels_on_rank_one
+from tests.support.fast_kernels import force_fast_kernels, give_the_cpu_flash_attention, spoil_kernels_on_rank_one
 from tests.support.oracle import open_model
 from tests.support.results import assert_curve
 from tests.support.runs import expected, reference_settings, train

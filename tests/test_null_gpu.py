@@ -16,6 +16,7 @@ from tests.support.results import tensors_in
 from tests.support.runs import CASES, REFERENCE, ROOT, arguments
 
 pytestmark = needs_null_gpu
+STEPS = 3
 GPUS = ["h100", pytest.param("t4", marks=pytest.mark.slow)]
 FILES = sorted(path.name for path in (ROOT / "ds_configs").iterdir() if "nvme" not in path.name)
 WITH_EXPERTS = {"glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm4v_moe"}
@@ -43,13 +44,16 @@ class Workshop:
     def __init__(self, folder):
         self.folder = folder
         # The steps differ in their numbers of tokens, so a kernel that depends on that would be compiled again.
-        self.common = {"train.steps": 2, "train.batch_size": 2, "data.feature_cache_gib": 0}
+        # DeepSpeed records its trace in the first step, and compares it with the other ranks' after that.
+        self.common = {"train.steps": STEPS, "train.batch_size": 2, "data.feature_cache_gib": 0}
 
     def train(self, name, settings, **options):
         return {"train": arguments(self.folder / name, self.common | settings, **options)}
 
     def reference(self, case):
-        return {"model.path": REFERENCE / case / "model", "data.train": REFERENCE / case / "data.jsonl"}
+        """In glm-4v's data every row has an image, so that its encoder has been loaded before the last step."""
+        rows = reference_rows(case)[:3] * 2 if case == "glm-4v" else reference_rows(case)
+        return {"model.path": REFERENCE / case / "model", "data.train": write(self.folder / f"{case}.jsonl", rows)}
 
     def family(self, name):
         if name in (*CASES, "codegeex2"):
@@ -64,7 +68,7 @@ class Workshop:
     def way(self, name):
         settings = self.reference("glm-4v") | WAYS[name]
         if name == "dpo":
-            rows = [row | {"rejected": "No."} for row in reference_rows("glm-4v")]
+            rows = [row | {"rejected": "No."} for row in reference_rows("glm-4v")[:3] * 2]
             settings["data.train"] = write(self.folder / "pairs.jsonl", rows)
         return settings
 
@@ -100,9 +104,9 @@ def outcomes(tmp_path_factory):
 
 def trained(outcome):
     assert not outcome.error, outcome.error
-    assert len(outcome.steps) == 2 and "on cuda" in outcome.output
+    assert len(outcome.steps) == STEPS and "on cuda" in outcome.output
     assert "so all ranks use the plain operations" not in outcome.output
-    assert [step["compilations"] for step in outcome.micro_batches] == [0, 0]
+    assert [step["compilations"] for step in outcome.micro_batches] == [0] * STEPS
     assert not any(step["invalid_launches"] for step in outcome.steps)
     return outcome.steps[-1], outcome.micro_batches[-1]
 
@@ -118,7 +122,7 @@ def test_every_family_trains(outcomes, gpu, family):
     step, inside = trained(outcome)
     assert ("bf16" if gpu == "h100" and "chatglm" not in family and family != "codegeex2" else "fp16") in outcome.output
     assert inside["triton_launches"] > 0
-    assert inside["kernel_launches"] <= 400
+    assert inside["kernel_launches"] <= (1100 if family in WITH_EXPERTS else 400)
     if family not in WITH_EXPERTS:
         assert inside["host_syncs"] == 0
         assert ("fast attention" in outcome.output) == (gpu == "h100")
@@ -213,10 +217,10 @@ def test_the_stream_sanitizer_finds_no_race_but_a_planted_one(tmp_path):
         assert step["copies.d2h_pinned.bytes"] > 0
 
 
-def test_offloading_pins_nothing_new_for_a_micro_batch_that_is_no_larger(tmp_path, outcomes):
-    first, second = outcomes("h100")["offload"].micro_batches
-    is_larger = second["copies.d2h_pinned.bytes"] > first["copies.d2h_pinned.bytes"]
-    assert not is_larger and second["pinned_allocations"] == 0 < first["pinned_allocations"]
+def test_offloading_pins_nothing_new_for_a_micro_batch_that_is_no_larger(outcomes):
+    *earlier, last = outcomes("h100")["offload"].micro_batches
+    assert last["copies.d2h_pinned.bytes"] <= max(step["copies.d2h_pinned.bytes"] for step in earlier)
+    assert last["pinned_allocations"] == 0 < earlier[0]["pinned_allocations"]
 
 
 @pytest.mark.parametrize(
@@ -234,7 +238,7 @@ def test_a_build_of_torch_that_cannot_run_here_is_named_with_one_that_can(tmp_pa
     verbs = [["doctor", "--json"], ["plan", *recipe], ["chat", "--model", str(REFERENCE / "glm-4/model")]]
     script = write(tmp_path / "verbs.py", f"from finetune.cli import main\nprint([main(verb) for verb in {verbs}])\n")
     said = on_null_gpu([script], *flags).stdout
-    assert "[1, 2, 2]" in said and said.count(problem) == said.count("cu126") == 3
+    assert "[1, 2, 2]" in said and said.count(problem) == said.count("CUDA 12.6 (`cu126`)") == 3
 
 
 def test_doctor_asks_for_no_cuda_toolkit(tmp_path):

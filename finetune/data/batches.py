@@ -39,7 +39,7 @@ class Batch:
     """The places whose next token is supervised."""
     targets: torch.Tensor
     cu_seqlens: torch.Tensor | None = None
-    """int32, [sequences + 1]: the offset at which each sequence begins, and then the total. Only varlen attention has it."""
+    """int32, [sequences + 1]: the offset of each sequence, and then the total. Only varlen attention has it."""
     owners: torch.Tensor | None = None
     """In a step, each target's index into the flattened [conversations, sides]."""
     embedded: torch.Tensor | None = None

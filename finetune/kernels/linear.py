@@ -90,7 +90,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         projections, dropout, gated, fast = ctx.settings
         inputs, low_rank, mask = ctx.saved_tensors
-        rows = None if inputs is None else inputs.flatten(0, -2)
+        rows: Any = None if inputs is None else inputs.flatten(0, -2)
         grad_outputs = _by_layer(grad_output.flatten(0, -2), projections)
         grad_low_rank, grads_b = _backward_through_b(projections, grad_outputs, low_rank, dropout)
         grad_input = None

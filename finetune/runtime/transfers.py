@@ -27,7 +27,7 @@ def all_to_device(tensors: Mapping[str, torch.Tensor], device: torch.device) -> 
     by_dtype: dict[torch.dtype, dict[str, torch.Tensor]] = defaultdict(dict)
     for name, values in tensors.items():
         by_dtype[values.dtype][name] = values
-    moved = {}
+    moved: dict[str, torch.Tensor] = {}
     for dtype, group in by_dtype.items():
         layout = FlatLayout({name: values.shape for name, values in group.items()}, dtype)
         staged = torch.empty(layout.numel, dtype=dtype, pin_memory=True)

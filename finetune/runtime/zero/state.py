@@ -94,7 +94,8 @@ class OwnState:
 
 def _stage3_groups(zero: Any, names: Mapping[int, str], adapters: FlatAdapters | None) -> Iterator[_FlatGroup]:
     for index, members in enumerate(zero.fp16_groups):
-        offsets, offset = {}, 0
+        offsets: dict[Range, int] = {}
+        offset = 0
         for parameter in members:
             start, stop = own_range(parameter)
             if adapters and parameter is adapters.flat:
