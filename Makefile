@@ -13,6 +13,9 @@ endif
 WHEEL_PACKAGES := peft bitsandbytes hjson pydantic pydantic_core annotated-types typing-inspection typing_extensions
 WHEEL_PYTHON := 3.12
 
+# The tests of a file share their launches, so each file stays with one worker.
+IN_PARALLEL := --numprocesses 2 --dist loadfile
+
 BENCHMARKS := bench bench-null bench-null-memory bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
 	bench-quantize bench-qlora-memory bench-learning
 .PHONY: help install wheels sft test test-slow lint soak $(BENCHMARKS)
@@ -59,10 +62,10 @@ else
 endif
 
 test: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -m "not slow" $(ARGS)
+	$(PYTHON) -m pytest -m "not slow" $(IN_PARALLEL) $(ARGS)
 
 test-slow: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -m slow $(ARGS)
+	$(PYTHON) -m pytest -m slow $(IN_PARALLEL) $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
