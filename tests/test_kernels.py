@@ -1,6 +1,5 @@
 """The fast kernels' arithmetic on the CPU, and the check that protects a run from a wrong one."""
 
-import copy
 from functools import partial
 from typing import get_args
 
@@ -91,17 +90,16 @@ def test_rounding_to_16_bits_is_no_false_alarm(uncompiled, probe, dtype):
 @pytest.mark.parametrize("model_type", [*TEXT_TYPES, *VISION_TYPES])
 def test_each_native_family_equals_transformers(tmp_path, uncompiled, model_type, lora):
     write_family(tmp_path, model_type)
-    plain, pretrained = model_class(model_type).from_pretrained(tmp_path), open_model(tmp_path)
+    plain = model_class(model_type).from_pretrained(tmp_path, experts_implementation="eager")
+    pretrained = open_model(tmp_path)
+    packs = pretrained.family.enable_packing(pretrained.config, 100)
+    fused = pretrained.construct(torch.float32)
     for parameter in plain.parameters():
         parameter.data.add_(0.05 * torch.randn_like(parameter))
     if lora:
         layers = [name for name, each in plain.named_modules() if type(each) is torch.nn.Linear]
-        adapter = LoraConfig(r=2, target_modules=layers[:-1], init_lora_weights=False)
-        inject_adapter_in_model(adapter, plain)
-    packs = pretrained.family.enable_packing(pretrained.config, 100)
-    fused = pretrained.construct(torch.float32)
-    if lora:
-        inject_adapter_in_model(copy.deepcopy(adapter), fused)
+        for model in (plain, fused):
+            inject_adapter_in_model(LoraConfig(r=2, target_modules=layers[:-1], init_lora_weights=False), model)
     fused.load_state_dict(plain.state_dict())
     Fusion(ALL, packs).apply(fused.modules())
 

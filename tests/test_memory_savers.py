@@ -31,9 +31,12 @@ def _observe(log):
     advance, tower = Loop._advance, FrozenEncoder.__call__
     counts = {"gathered": 0, "images": 0}
 
-    def counting_gather(gather, whole, *others, **options):
-        counts["gathered"] += whole.numel()
-        return gather(whole, *others, **options)
+    def counting(gather):
+        def counting_gather(whole, *others, **options):
+            counts["gathered"] += whole.numel()
+            return gather(whole, *others, **options)
+
+        return counting_gather
 
     def counting_tower(self, pixels, grids):
         counts["images"] += len(pixels)
@@ -57,9 +60,9 @@ def _observe(log):
 
     Loop._advance, FrozenEncoder.__call__ = advance_and_note, counting_tower
     # DeepSpeed gathers through the first, and the flat adapters through the second.
-    comm.allgather_fn = partial(counting_gather, comm.allgather_fn)
+    comm.allgather_fn = counting(comm.allgather_fn)
     flat.dist = SimpleNamespace(**vars(flat.dist))
-    flat.dist.all_gather_into_tensor = partial(counting_gather, flat.dist.all_gather_into_tensor)
+    flat.dist.all_gather_into_tensor = counting(flat.dist.all_gather_into_tensor)
 
 
 def observed(run, settings, ranks=2, **options):

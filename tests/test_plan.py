@@ -34,9 +34,11 @@ def test_glm4v_lora_fits_cards_of_24_gb_as_shipped(glm4v, cards):
     plan = our_plan(glm4v, "--gpu-memory", 24, "--ranks", cards, recipe="glm4v_lora.yaml")
     assert plan["fits"] and plan["overrides"] == []
     assert type(plan["device_bytes"]) is int and sum(plan["device"].values()) == plan["device_bytes"] < 22 * GIB
-    # The authors' count of a rank-8 adapter's parameters, and the published count less the decoder and the head.
+    # The authors' count of a rank-8 adapter's parameters.
     assert plan["checkpoint_bytes"] == 12 * 21_176_320
-    assert plan["mapped_bytes"] == pytest.approx(2 * (13.91e9 - 8.78e9), rel=0.01)
+    # The embedding stays in the files. The vision encoder, the published count less glm-4-9b's, is pinned.
+    assert plan["mapped_bytes"] == 2 * 151_552 * 4096 and not plan["keeps_vision_encoder"]
+    assert 2 * (13.91e9 - 9.4e9) < plan["pinned_bytes"] < 2 * (13.91e9 - 9.4e9) + GIB
 
 
 def test_auto_spends_a_larger_card_on_speed(glm4v):

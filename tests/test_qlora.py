@@ -42,13 +42,17 @@ def case(tmp_path_factory):
     )
     config = LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
     get_peft_model(AutoModelForCausalLM.from_pretrained(folder / "base"), config).save_pretrained(folder / "adapter")
-    plain = in_4_bits(AutoModelForCausalLM.from_pretrained(folder / "base"))
-    plain = PeftModel.from_pretrained(plain, folder / "adapter", is_trainable=True)
     rows = [expected_tokens(tokenizer, texts) for texts in CONVERSATIONS]
     settings = {"model.path": folder / "base", "data.train": write_conversations(folder / "data.jsonl", CONVERSATIONS)}
     settings |= {"lora.init_from": folder / "adapter", "train.steps": 8, "train.schedule": "constant"}
-    curve = plain_curve(plain, lambda model: native_loss(model, rows), 8, 5e-3)
-    return SimpleNamespace(settings=settings | NF4 | {"train.learning_rate": 5e-3}, curve=curve)
+
+    def curve_at(learning_rate):
+        plain = in_4_bits(AutoModelForCausalLM.from_pretrained(folder / "base"))
+        plain = PeftModel.from_pretrained(plain, folder / "adapter", is_trainable=True)
+        return plain_curve(plain, lambda model: native_loss(model, rows), 8, learning_rate)
+
+    settings |= NF4 | {"train.learning_rate": 5e-3}
+    return SimpleNamespace(settings=settings, curve=curve_at(5e-3), curve_at=curve_at)
 
 
 @pytest.mark.parametrize(
@@ -99,10 +103,11 @@ def test_glm_4v_follows_a_plain_loop_on_the_rounded_weights(tmp_path):
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_in_16_bits_the_packed_bytes_come_through_whole(tmp_path, case, dtype):
     """Many of them spell NaN in the dtype that they claim."""
-    settings = case.settings | {"model.dtype": dtype, "deepspeed": "zero3_offload_all.json"}
+    # At the usual rate this tiny model amplifies bf16's rounding, to a gap that depends on the processor.
+    settings = case.settings | {"model.dtype": dtype, "deepspeed": "zero3_offload_all.json", "train.learning_rate": 1e-3}
     train(tmp_path / "whole", settings, ranks=3)
     losses = [line["loss"] for line in metrics(tmp_path / "whole")]
-    assert losses == pytest.approx([point["loss"] for point in case.curve], rel=0.01)
+    assert losses == pytest.approx([point["loss"] for point in case.curve_at(1e-3)], rel=0.005)
     for steps in (4, 8):
         train(tmp_path / "resumed", settings | {"train.steps": steps}, ranks=3)
     assert fingerprint(tmp_path / "resumed") == fingerprint(tmp_path / "whole")

@@ -44,7 +44,8 @@ def test_any_range_of_the_bytes_is_what_bitsandbytes_makes_of_the_whole(kind, ro
     start, stop = sorted(data.draw(st.integers(0, packing.nbytes)) for _ in range(2))
     # A load cuts its range into pieces, here at the end of the codes.
     middle = min(max(packing.code_bytes, start), stop)
-    pieces = [quantized.read("layer.weight", *ends) for ends in ((start, middle), (middle, stop))]
+    ranges = [(start, middle), (middle, stop)] if start < middle < stop else [(start, stop)]
+    pieces = [quantized.read("layer.weight", *ends) for ends in ranges]
     assert torch.equal(torch.cat(pieces), whole[start:stop])
     assert reads.max() <= 1
 

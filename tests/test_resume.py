@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 from datetime import timedelta
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -310,10 +311,14 @@ def test_a_checkpoint_holds_only_slices_of_what_is_trained(finished):
     assert sorted(file.name for file in folder.iterdir()) == ["manifest.json", *manifest["files"]]
     sizes = {name: torch.Size(shape).numel() for name, shape in manifest["identity"]["tensors"].items()}
     assert all("lora_" in name or ".conv." in name or ".linear_proj." in name for name in sizes)
+    wanted = {f"{name}:{kind}": size for name, size in sizes.items() for kind in ("weight", "exp_avg", "exp_avg_sq")}
+    held = Counter()
     for name in manifest["files"]:
-        held = {key: (tensor.numel(), tensor.dtype) for key, tensor in load_file(folder / name).items()}
-        kinds = ("weight", "exp_avg", "exp_avg_sq")
-        assert held == {f"{name}:{kind}": (size // 2, torch.float32) for name, size in sizes.items() for kind in kinds}
+        tensors = load_file(folder / name)
+        assert {tensor.dtype for tensor in tensors.values()} == {torch.float32}
+        assert sum(tensor.numel() for tensor in tensors.values()) == sum(wanted.values()) // 2
+        held.update({key: tensor.numel() for key, tensor in tensors.items()})
+    assert held == wanted
 
 
 def _count_swap_files(run):

@@ -37,7 +37,9 @@ class TargetScores(NamedTuple):
     """What a chunk's logits say of its targets. Each is [tokens, 1]."""
 
     log_probs: torch.Tensor
-    logsumexp: torch.Tensor
+    peaks: torch.Tensor
+    totals: torch.Tensor
+    """The sum of exp(logit - peak). Folded into a logsumexp, it would lose digits to a large peak."""
     hits: torch.Tensor
     """True where the target is the likeliest token."""
 
@@ -58,8 +60,7 @@ def cross_entropy(
         peak = logits.amax(dim=1, keepdim=True)
         chosen = logits.sub_(peak).gather(1, target)
         total = logits.exp_().sum(dim=1, keepdim=True)
-        log_total = total.log()
-        pieces.append((chosen - log_total, peak + log_total, chosen == 0))
+        pieces.append((chosen - total.log(), peak, total, chosen == 0))
         if with_grad:
             piece.copy_(grad_of_log_probs(logits.div_(total), target, slope))
     return TargetScores(*map(torch.cat, zip(*pieces, strict=True))), product if with_grad else None
@@ -80,9 +81,10 @@ def _fused(
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets
     peak = logits.amax(dim=1, keepdim=True)
     chosen = torch.where(is_target, logits, 0).sum(dim=1, keepdim=True) - peak
-    log_total = (logits - peak).exp().sum(dim=1, keepdim=True).log()
+    total = (logits - peak).exp().sum(dim=1, keepdim=True)
+    log_total = total.log()
     grad = None
     if with_grad:
         grad = is_target.float() - (logits - peak - log_total).exp()
         grad = (grad if slope is None else grad * slope).to(product.dtype)
-    return chosen - log_total, peak + log_total, chosen == 0, grad
+    return chosen - log_total, peak, total, chosen == 0, grad

@@ -36,15 +36,15 @@ class _TargetLogProbs(torch.autograd.Function):
             for index, slope in slopes.items():
                 torch.mm(grad_product, weights[index], out=slope[rows])  # type: ignore[arg-type]
             del product, grad_product
-        log_probs, logsumexp, hits = map(torch.cat, zip(*chunks, strict=True))
+        log_probs, peaks, totals, hits = map(torch.cat, zip(*chunks, strict=True))
         ctx.rule, ctx.chunk, ctx.slopes = rule, chunk, slopes
-        ctx.save_for_backward(targets, logsumexp, *terms)
+        ctx.save_for_backward(targets, peaks, totals, *terms)
         ctx.mark_non_differentiable(hits)
         return log_probs[:, 0], hits
 
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor, _hits: None) -> tuple[torch.Tensor | None, ...]:
-        targets, logsumexp, *terms = ctx.saved_tensors
+        targets, peaks, totals, *terms = ctx.saved_tensors
         count, grad_output = len(terms) // 2, grad_output[:, None]
         inputs, weights = terms[:count], terms[count:]
         grads = {
@@ -55,7 +55,7 @@ class _TargetLogProbs(torch.autograd.Function):
         # Cut along the vocabulary, each piece of a weight's gradient is one product, and nothing is summed in 16 bits.
         for words in _pieces(len(weights[0]) if trained else 0, ctx.chunk // 4 // max(len(targets), 1)):
             logits, slope = ctx.rule.logits(_product(inputs, [weight[words] for weight in weights]))
-            grad_product = grad_of_log_probs(logits.sub_(logsumexp).exp_(), targets - words.start, slope)
+            grad_product = grad_of_log_probs(logits.sub_(peaks).exp_().div_(totals), targets - words.start, slope)
             grad_product = grad_product.mul_(grad_output).to(weights[0].dtype)
             for index in trained:
                 grads[count + index][words] = grad_product.T @ inputs[index]
