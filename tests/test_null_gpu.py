@@ -142,8 +142,8 @@ def test_every_way_of_training(outcomes, gpu, way):
         assert host_copies(inside) <= 8 * inside["micro_batches"]
         assert host_copies(step) - host_copies(inside) <= 25
     elif way == "zero3_offload_all.json":
-        # DeepSpeed keeps the host at most two fetches ahead. Two blocks, the norm and the head are each fetched twice.
-        assert inside["host_syncs"] <= (4 * 2 - 2) * inside["micro_batches"]
+        # DeepSpeed waits for each fetch from the host (two blocks, the norm and the head), and after the backward pass.
+        assert inside["host_syncs"] <= 5 * inside["micro_batches"]
     else:
         # DeepSpeed reduces these gradients, and waits for its own stream when it has.
         assert inside["host_syncs"] <= inside["micro_batches"]
