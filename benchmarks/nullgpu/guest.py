@@ -14,7 +14,7 @@ def main() -> None:
     # A script may leave through this, past all handlers.
     os._exit = recorder().exit
     sys.argv = sys.argv[1:]
-    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+    sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit as request:
