@@ -9,10 +9,11 @@ import shutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks import workloads
 from benchmarks.watch import GIB, finish, our_arguments, our_metrics, our_plan, run_ranks, scratch_folder, table
@@ -50,6 +51,10 @@ class Bench:
     tower: dict[str, Any]
     long: int
     short: int
+    fast_kernels: list[str] = field(default_factory=list)
+    """Those of the latest run."""
+    rejected_kernels: dict[str, str] = field(default_factory=dict)
+    """Those that failed their check in any run of the current case, each with what went wrong."""
 
     @cached_property
     def text(self) -> Path:
@@ -71,7 +76,12 @@ class Bench:
         data = workloads.write_data(self.folder / f"{model.name}-{rows}-{length}.jsonl", lengths, images=has_images)
         settings = {"model.path": model, "data.train": data, "model.dtype": "bf16", "output.dir": run}
         settings |= {"train.batch_size": rows, "train.epochs": 2} | changes
-        run_ranks("benchmarks.gpu", our_arguments(settings), 1, timeout=_RUN_SECONDS)
+        ((status, self.fast_kernels, rejected),) = run_ranks("benchmarks.gpu", our_arguments(settings), 1, _RUN_SECONDS)
+        if status or rejected:
+            print((run / "logs" / "rank-0.log").read_text()[-6000:], file=sys.stderr)
+        if status:
+            raise SystemExit(f"the run ended with status {status}")
+        self.rejected_kernels |= rejected
         lines = our_metrics(run)
         if any(line.get("skipped") for line in lines):
             raise SystemExit("a step was not finite")
@@ -83,7 +93,8 @@ class Bench:
         first, second = lines[1:STEPS_IN_AN_EPOCH], lines[STEPS_IN_AN_EPOCH:]
         epochs = {", new images": first, ", images seen before": second} if model.name == "vision" else {"": second}
         for suffix, own in epochs.items():
-            yield Result(label + suffix, length, _speed(own), lines[-1]["peak_memory_bytes"], planned)
+            remark = f"fast kernels: {', '.join(self.fast_kernels) or 'none'}"
+            yield Result(label + suffix, length, _speed(own), lines[-1]["peak_memory_bytes"], planned, remark)
 
     def kernels(self) -> Iterator[Result]:
         """Run case b with the fast kernels and with the plain operations, and compare their losses."""
@@ -134,11 +145,22 @@ def _rank(arguments: list[str]) -> None:
     expect_varying_sizes()
     import torch
 
+    from finetune.kernels.selection import KernelChoice
+    from finetune.training import assembly
+
     for card, tensors in CARDS.items():
         if f"train.device_memory_gib={card}" in arguments and torch.cuda.is_available():
             total = torch.cuda.get_device_properties(0).total_memory
             torch.cuda.set_per_process_memory_fraction(min(tensors / total, 1.0))
-    finish(run_rank(arguments))
+    choose, choices = assembly.checked_kernels, [KernelChoice()]
+
+    def choose_and_note(*inputs: Any) -> KernelChoice:
+        choices.append(choose(*inputs))
+        return choices[-1]
+
+    with patch.object(assembly, "checked_kernels", choose_and_note):
+        status = run_rank(arguments)
+    finish([status, sorted(choices[-1].fast), choices[-1].rejected])
 
 
 def _print_row(*cells: str) -> None:
@@ -147,11 +169,14 @@ def _print_row(*cells: str) -> None:
 
 def _run_case(name: str, bench: Bench, peak_flops: float) -> bool:
     """Print a case's rows, or why it failed. Return whether it succeeded."""
+    bench.rejected_kernels.clear()
     try:
         for result in CASES[name](bench):
             utilisation = result.tokens_per_second * workloads.flops_per_token(bench.sizes, result.length) / peak_flops
             memory = (f"{size / GIB:.2f}" if size else "" for size in (result.peak_bytes, result.planned_bytes))
             _print_row(result.label, f"{result.tokens_per_second:,.0f}", f"{utilisation:.1%}", *memory, result.remark)
+        if bench.rejected_kernels:
+            raise SystemExit("; ".join(f"{kernel} {failure}" for kernel, failure in bench.rejected_kernels.items()))
     except (Exception, SystemExit) as failure:
         traceback.print_exc()
         _print_row(f"{name}: FAILED", "", "", "", "", str(failure).partition("\n")[0])

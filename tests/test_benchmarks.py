@@ -16,7 +16,7 @@ def test_the_gpu_benchmark_runs_at_a_tiny_size():
     command = [sys.executable, "-m", "benchmarks.gpu", "--tiny"]
     lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     speeds = [float(line.split("|")[2].replace(",", "")) for line in lines if line.startswith("| glm")]
-    assert len(speeds) == 9 and min(speeds) > 0
+    assert len(speeds) == 12 and min(speeds) > 0
 
 
 def test_no_rank_of_a_qlora_run_grows_to_the_size_of_the_16_bit_layers(monkeypatch):

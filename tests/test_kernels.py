@@ -1,6 +1,7 @@
 """The fast kernels' arithmetic on the CPU, and the check that protects a run from a wrong one."""
 
 from functools import partial
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
@@ -13,10 +14,12 @@ from transformers.models.glm4_moe import modeling_glm4_moe
 
 from finetune.chat.messages import Tokens
 from finetune.data.batches import collate
+from finetune.errors import FinetuneError
 from finetune.kernels import KernelName
 from finetune.kernels.cross_entropy import LogitRule
 from finetune.kernels.probes import Probe
 from finetune.kernels.rotary import apply_rotary
+from finetune.kernels.selection import choose_kernels
 from finetune.models.fusion import Fusion
 from finetune.objectives.head import ChunkedHead
 from finetune.objectives.scorer import Scorer
@@ -36,7 +39,8 @@ def uncompiled():
         yield
 
 
-@pytest.mark.parametrize("mode", ["lora", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["lora", "full"])
 def test_the_reference_curve_with_every_kernel_compiled_by_inductor(tmp_path, mode):
     settings = reference_settings("glm-4v", mode) | {"train.micro_batch_tokens": 150}
     output = train(tmp_path / "run", settings, 1, prepare=partial(force_fast_kernels, through_inductor=True))
@@ -68,6 +72,18 @@ def test_model_kernels_torch_runs_no_fast_kernel(tmp_path):
     settings = reference_settings("glm-4", "lora") | {"model.kernels": "torch"}
     assert "fast" not in train(tmp_path / "run", settings, prepare=spoil_kernels_on_rank_one)
     assert_curve(tmp_path / "run", expected("glm-4")["lora"])
+
+
+def test_a_kernel_that_breaks_the_cuda_context_is_reported_with_the_way_around_it(monkeypatch):
+    def refuse(*_arguments):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nCompile with TORCH_USE_CUDA_DSA")
+
+    monkeypatch.setattr(Probe, "agrees", refuse)
+    monkeypatch.setattr(torch.cuda, "synchronize", refuse)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    alone = SimpleNamespace(device=torch.device("cuda"), size=1, exchange=lambda value: [value])
+    with pytest.raises(FinetuneError, match=r"illegal memory access was encountered\. Repeat .* model\.kernels=torch"):
+        choose_kernels([Probe("swiglu", (64,))], torch.bfloat16, alone)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -205,6 +205,16 @@ def test_on_several_ranks(tmp_path):
     assert inside["nccl.all_gather.calls"] > 0 and step["nccl.reduce_scatter.calls"] == 1
 
 
+@pytest.mark.slow
+def test_long_rows_in_full_tuning_compile_nothing_that_the_check_has_not(tmp_path):
+    """Inductor has other ways to reduce a tensor of millions of elements."""
+    sizes = workloads.SMALL | {"num_hidden_layers": 1, "vocab_size": 512}
+    settings = {"model.path": workloads.write_legacy(tmp_path / "model", sizes), "tune.language": "full"}
+    settings |= {"data.train": workloads.write_data(tmp_path / "long.jsonl", [12_000] * 2), "data.max_length": 12_000}
+    _, inside = trained(run_cases(tmp_path, {"long": Workshop(tmp_path).train("run", settings)})["long"])
+    assert inside["triton_launches"] > 0
+
+
 def test_the_stream_sanitizer_finds_no_race_but_a_planted_one(tmp_path):
     shop = Workshop(tmp_path)
     # Under the sanitizer torch compiles nothing. Several micro-batches make the pinned buffers serve again.
@@ -212,6 +222,8 @@ def test_the_stream_sanitizer_finds_no_race_but_a_planted_one(tmp_path):
     cases = {name: shop.train(name, shop.way(name) | plain) for name in ("offload", "streamed-encoder")}
     cases["trained-encoder"] = shop.train("trained", shop.way("offload") | plain | {"tune.vision": "lora"})
     cases["planted"] = shop.train("planted", shop.way("offload") | plain) | {"plants_a_race": True}
+    # In fp16, DeepSpeed reads the gradients on a stream of its own.
+    cases["fp16"] = shop.train("fp16", shop.way("offload") | plain | {"model.dtype": "fp16", "deepspeed": "zero3.json"})
     outcomes = run_cases(tmp_path, cases, env={"SANITIZE": "1"})
     assert "CUDASanitizerErrors" in outcomes.pop("planted").error
     for outcome in outcomes.values():

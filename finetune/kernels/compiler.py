@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, wraps
+from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,6 +14,8 @@ _OPTIONS: dict[str, Any] = {
     # One kernel then writes both halves of a concatenation. By default each half would read the inputs again.
     "max_pointwise_cat_inputs": 1,
     "max_complex_pointwise_cat_inputs": 1,
+    # With this, a norm's weight gradient would be compiled again for long inputs, into a kernel that was never checked.
+    "triton.mix_order_reduction": False,
 }
 
 
@@ -25,7 +28,9 @@ def compiled(function: Function) -> Function:
 
     @cache
     def kernel() -> Callable[..., Any]:
-        return torch.compile(function, dynamic=False, options=_OPTIONS)
+        # torch refuses an option that its release does not have.
+        known = _OPTIONS.keys() & import_module("torch._inductor").list_options()
+        return torch.compile(function, dynamic=False, options={name: _OPTIONS[name] for name in known})
 
     @wraps(function)
     def run(*arguments: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import get_args
 
 import torch
 
+from finetune.errors import FinetuneError
 from finetune.kernels import FastKernels, KernelName
 from finetune.kernels.attention import has_flash_attention
 from finetune.kernels.probes import Probe
@@ -62,6 +63,14 @@ def _failures(probes: Collection[Probe], device: torch.device, dtype: torch.dtyp
                 logging.getLogger(__name__).warning("%s failed", probe, exc_info=True)
                 failures[probe.kernel] = "did not compile or run (see the log)"
     if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            # After an illegal memory access, CUDA refuses every call until the process ends.
+            raise FinetuneError(
+                f"Checking the fast kernels left the GPU unusable: {str(error).splitlines()[0]}. "
+                "Repeat the command with model.kernels=torch."
+            ) from error
         # The probes' memory is no part of the run's.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)

@@ -22,7 +22,8 @@ def attend_within(
     In generation, the new keys and values are appended to each sequence's KV cache, under the key `layer`.
     """
     lengths, cu_seqlens, kv_caches = sequences
-    if cu_seqlens is not None and suits_varlen_attention(key.shape[-1], value.shape[-1]):
+    # The flash kernel takes another path for single tokens, such as an idle rank's, which no probe has checked.
+    if cu_seqlens is not None and max(lengths) > 1 and suits_varlen_attention(key.shape[-1], value.shape[-1]):
         return varlen_attention(query, key, value, cu_seqlens, max(lengths), scale, dropout)
     pieces = list(zip(*(each.split(list(lengths), dim=1) for each in (query, key, value)), strict=True))
     if kv_caches:

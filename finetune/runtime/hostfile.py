@@ -6,6 +6,7 @@ That launcher reaches the machines over ssh, and passes on only a few variables 
 
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -29,8 +30,9 @@ def exec_deepspeed(script: Path, arguments: Sequence[str], hostfile: Path) -> No
     for folder in (Path.home(), Path()):
         if (own := folder / os.environ.get("DS_ENV_FILE", ".deepspeed_env")).is_file():
             lines += [line for line in read_text(own).splitlines() if "=" in line]
-    # A file in memory, which the launcher inherits, leaves nothing behind.
-    descriptor = os.memfd_create("deepspeed_env", 0)
-    os.write(descriptor, os.fsencode("".join(f"{line}\n" for line in lines)))
     command = [sys.executable, "-m", "deepspeed.launcher.runner", f"--hostfile={hostfile}", str(script), *arguments]
-    os.execve(sys.executable, command, os.environ | {"DS_ENV_FILE": f"/proc/self/fd/{descriptor}"})
+    # A file without a name, which the launcher inherits, leaves nothing behind.
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(os.fsencode("".join(f"{line}\n" for line in lines)))
+        os.set_inheritable(file.fileno(), True)
+        os.execve(sys.executable, command, os.environ | {"DS_ENV_FILE": f"/proc/self/fd/{file.fileno()}"})

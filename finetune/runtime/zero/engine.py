@@ -99,6 +99,9 @@ class Engine:
             group["lr"] = learning_rate
         if self._adapters:
             self._adapters.reduce()
+            if (stream := self._zero.reduce_and_partition_stream) is not None:
+                # DeepSpeed looks for an overflow on this stream, where it would have written the gradients itself.
+                stream.wait_stream(get_accelerator().current_stream())
             if not self._zero.offload_optimizer:
                 # It lists the gradients that the update will read, and would otherwise run only after a backward pass.
                 self._zero.overlapping_partition_gradients_reduce_epilogue()
