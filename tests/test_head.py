@@ -22,7 +22,7 @@ def test_values_and_gradients(tokens, chunk, bias, lora, rule):
     if lora:
         inject_adapter_in_model(LoraConfig(r=2, target_modules=["0"], init_lora_weights=False), model)
     hidden, targets = torch.randn(tokens, 8, requires_grad=True), torch.randint(37, (tokens,))
-    # In sixteenths every product is exact, so the logits do not depend on the kernel that a processor picks for a shape.
+    # In sixteenths every product is exact, so the logits do not depend on the processor's kernel for a shape.
     for tensor in (hidden, *model.parameters()):
         tensor.data.mul_(16).round_().div_(16)
     logits = model(hidden) * rule.scale

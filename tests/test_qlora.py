@@ -104,7 +104,11 @@ def test_glm_4v_follows_a_plain_loop_on_the_rounded_weights(tmp_path):
 def test_in_16_bits_the_packed_bytes_come_through_whole(tmp_path, case, dtype):
     """Many of them spell NaN in the dtype that they claim."""
     # At the usual rate this tiny model amplifies bf16's rounding, to a gap that depends on the processor.
-    settings = case.settings | {"model.dtype": dtype, "deepspeed": "zero3_offload_all.json", "train.learning_rate": 1e-3}
+    settings = case.settings | {
+        "model.dtype": dtype,
+        "deepspeed": "zero3_offload_all.json",
+        "train.learning_rate": 1e-3,
+    }
     train(tmp_path / "whole", settings, ranks=3)
     losses = [line["loss"] for line in metrics(tmp_path / "whole")]
     assert losses == pytest.approx([point["loss"] for point in case.curve_at(1e-3)], rel=0.005)

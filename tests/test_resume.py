@@ -5,8 +5,8 @@ import os
 import resource
 import shutil
 import signal
-from datetime import timedelta
 from collections import Counter
+from datetime import timedelta
 from functools import partial
 
 import pytest

@@ -21,7 +21,9 @@ def main() -> int:
     scratch = Path(tempfile.mkdtemp(prefix="nullgpu-"))
     command = [part.replace("{tmp}", str(scratch)) for part in arguments.command]
     environment = _environment(arguments, stub, scratch)
-    with subprocess.Popen([sys.executable, "-B", "-P", "-m", "benchmarks.nullgpu.guest", *command], env=environment) as guest:
+    with subprocess.Popen(
+        [sys.executable, "-B", "-P", "-m", "benchmarks.nullgpu.guest", *command], env=environment
+    ) as guest:
         # Ctrl-C reaches the script by itself.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: guest.terminate())
