@@ -60,10 +60,10 @@ def test_wrong_kernels_are_caught_before_step_1_and_the_curve_holds(tmp_path):
     output = train(tmp_path / "run", reference_settings("glm-4v", "lora"), prepare=spoil_kernels_on_rank_one)
     summary = output[: output.index("step 1/")]
     assert "plain torch operations" in summary
-    for name in ALL:
-        failure = "did not compile or run (see the log)" if name == "swiglu" else "gave other values than the plain"
-        assert f"The fast {name} kernel {failure}" in summary
-    assert summary.count("on rank 1, so all ranks use the plain operations") == len(ALL)
+    assert "The fast attention, rms_norm, rotary, cross_entropy kernels gave other values than the plain" in summary
+    assert "The fast swiglu kernel did not compile or run (Failed to find C compiler)" in summary
+    assert summary.count("on rank 1, so all ranks use the plain operations") == 2
+    assert f"The traceback is in {tmp_path / 'run/logs'}" in summary
     assert "Failed to find C compiler" in (tmp_path / "run/logs/rank-1.log").read_text()
     assert_curve(tmp_path / "run", expected("glm-4v")["lora"])
 

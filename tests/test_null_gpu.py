@@ -125,7 +125,7 @@ def test_every_family_trains(outcomes, gpu, family):
     assert inside["kernel_launches"] <= (1100 if family in WITH_EXPERTS else 400)
     if family not in WITH_EXPERTS:
         assert inside["host_syncs"] == 0
-        assert ("fast attention" in outcome.output) == (gpu == "h100")
+        assert ("fast attention" in outcome.output) == (gpu == "h100") != ("Ampere or later" in outcome.output)
         # An image takes a few more, on its way through the frozen encoder.
         assert host_copies(step) <= (35 if family in ("glm-4v", *VISION_TYPES) else 20)
 

@@ -50,7 +50,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=3, metavar="N", help="stop after N steps (default and least: 3)")
     parser.add_argument("--json", type=Path, metavar="OUT", help="write the report here too")
     parser.add_argument("--compiled-into", type=Path, metavar="DIR", help="another cache for compiled kernels")
-    parser.add_argument("command", nargs="+", help="after --, a script and its arguments; {tmp} is a fresh folder")
+    parser.add_argument("command", nargs="+", help="after --, a script and its arguments; {tmp} is a scratch folder")
     arguments = parser.parse_args()
     if arguments.steps < 3:
         parser.error("--steps must be at least 3: one to warm up, one to time the host, and one to trace")

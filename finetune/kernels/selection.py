@@ -27,6 +27,8 @@ class KernelChoice:
     """The fast kernels that failed their check, each with what went wrong."""
     seconds: float = 0.0
     """The time that compiling and checking took."""
+    unsupported: FastKernels = frozenset()
+    """The fast kernels that would suit the model, but not some rank's device or the dtype."""
 
 
 def offered_kernels(device: torch.device, dtype: torch.dtype, capability: tuple[int, int] | None = None) -> FastKernels:
@@ -41,6 +43,7 @@ def choose_kernels(probes: Collection[Probe], dtype: torch.dtype, group: Group) 
     """Compile and check the kernels of `probes` that every rank's device offers. All ranks must call this."""
     began = time.perf_counter()
     offered = frozenset.intersection(*group.exchange(offered_kernels(group.device, dtype)))
+    unsupported = frozenset(probe.kernel for probe in probes) - offered
     if not (probes := [probe for probe in probes if probe.kernel in offered]):
         return KernelChoice()
     rejected: dict[KernelName, str] = {}
@@ -48,7 +51,7 @@ def choose_kernels(probes: Collection[Probe], dtype: torch.dtype, group: Group) 
         where = f" on rank {rank}" if group.size > 1 else ""
         rejected = {name: failure + where for name, failure in failures.items()} | rejected
     fast = frozenset(probe.kernel for probe in probes).difference(rejected)
-    return KernelChoice(fast, rejected, time.perf_counter() - began)
+    return KernelChoice(fast, rejected, time.perf_counter() - began, unsupported)
 
 
 def _failures(probes: Collection[Probe], device: torch.device, dtype: torch.dtype) -> dict[KernelName, str]:
@@ -58,10 +61,11 @@ def _failures(probes: Collection[Probe], device: torch.device, dtype: torch.dtyp
             try:
                 if probe.kernel not in failures and not probe.agrees(device, dtype):
                     failures[probe.kernel] = "gave other values than the plain operations"
-            except Exception:
+            except Exception as error:
                 # A missing C compiler, a GPU that Triton does not know and a changed operator raise different errors.
                 logging.getLogger(__name__).warning("%s failed", probe, exc_info=True)
-                failures[probe.kernel] = "did not compile or run (see the log)"
+                cause = str(error).partition("\n")[0] or type(error).__name__
+                failures[probe.kernel] = f"did not compile or run ({cause})"
     if device.type == "cuda":
         try:
             torch.cuda.synchronize(device)

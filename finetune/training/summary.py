@@ -44,7 +44,23 @@ def _kernels(job: Job, kernels: KernelChoice) -> str:
     if not kernels.fast:
         return "plain torch operations" + (", as model.kernels asks" if job.recipe.model.kernels == "torch" else "")
     names = ", ".join(name for name in get_args(KernelName) if name in kernels.fast)
-    return f"fast {names} (compiled and checked in {kernels.seconds:.1f} s)"
+    text = f"fast {names} (compiled and checked in {kernels.seconds:.1f} s)"
+    if "attention" in kernels.unsupported:
+        text += "; flash attention needs 16 bits, and Ampere or later"
+    return text
+
+
+def _rejection_notes(job: Job, kernels: KernelChoice) -> list[str]:
+    """Give one note for each thing that went wrong: a missing compiler stops several kernels in the same way."""
+    notes = []
+    for failure in dict.fromkeys(kernels.rejected.values()):
+        names = [name for name in get_args(KernelName) if kernels.rejected.get(name) == failure]
+        subject = f"{', '.join(names)} kernel{'s' if len(names) > 1 else ''}"
+        notes.append(f"The fast {subject} {failure}, so all ranks use the plain operations instead.")
+    if any(failure.startswith("did not compile") for failure in kernels.rejected.values()):
+        logs = RunFolder(job.recipe.output.dir).logs
+        notes.append(f"`finetune doctor` checks the compiler. The traceback is in {logs}.")
+    return notes
 
 
 def _data(corpus: Corpus, *, held_out: bool = False) -> str:
@@ -55,9 +71,7 @@ def _data(corpus: Corpus, *, held_out: bool = False) -> str:
 
 
 def _notes(job: Job, setup: Setup) -> list[str]:
-    notes = [*job.tuning.notes, *job.zero.notes()]
-    for name, failure in setup.kernels.rejected.items():
-        notes.append(f"The fast {name} kernel {failure}, so all ranks use the plain operations for it.")
+    notes = [*job.tuning.notes, *job.zero.notes(), *_rejection_notes(job, setup.kernels)]
     if job.zero.offload("optimizer") and not setup.cpu_adam:
         notes.append("DeepSpeed's cpu_adam did not compile (see the log), so we fall back to torch's AdamW on the CPU.")
     if setup.plan.hardware.card_bytes is None and is_slow_on_cpu(precision := setup.plan.precision):
