@@ -36,7 +36,7 @@ class Case:
     target: str = ""
     ranks: int = 1
     peer_micro_batch: int | None = None
-    """In a comparison, the most rows that the peer can take at a time without recomputation."""
+    """In a comparison, the rows that the peer takes at a time, without recomputation."""
 
 
 CASES = {

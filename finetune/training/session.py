@@ -97,7 +97,7 @@ def _train_on(
     stop: StopRequest,
 ) -> tuple[int, Best | None]:
     """Returns the step that it got to, and the best so far."""
-    with if_slow(console, "Compiling kernels. The first run waits a minute or more for this, and later ones less."):
+    with if_slow(console, "Compiling kernels. The first run may wait a minute for this."):
         setup = choose_setup(job, group)
     questions = own_questions(job, group)
     group.on_first_rank(lambda: run.write_recipe(to_yaml(portable(job.recipe))))
