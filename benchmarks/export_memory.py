@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.watch import MIB, memory_status
-from finetune.runtime.launcher import launch
+from finetune.distributed.launcher import launch
 
 RANKS = 2
 FIELDS = {"hidden_size": 1024, "ffn_hidden_size": 2816, "num_attention_heads": 16, "kv_channels": 64}
@@ -47,9 +47,9 @@ def _child(log: Path, words: list[str]) -> int:
     if words[0] == "export":
         _measure(export, "write_result", "merge", log)
         return main(words)
-    from finetune.training import assembly, result
+    from finetune.training import result, setup
 
-    _measure(assembly, "load_values", "load", log)
+    _measure(setup, "load_values", "load", log)
     _measure(store.CheckpointStore, "save", "last checkpoint", log)
     _measure(result, "write_result", "model/", log)
     return rank.run_rank(words)

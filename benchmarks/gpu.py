@@ -18,7 +18,7 @@ from unittest.mock import patch
 from benchmarks import workloads
 from benchmarks.watch import GIB, finish, our_arguments, our_metrics, our_plan, run_ranks, scratch_folder, table
 from finetune.cli.rank import run_rank
-from finetune.runtime.ranks import expect_varying_sizes
+from finetune.distributed.environment import expect_varying_sizes
 
 STEPS_IN_AN_EPOCH = 3
 # What tensors can have of a GPU of 24 or 16 GB, once the CUDA context has its share.
@@ -146,19 +146,19 @@ def _rank(arguments: list[str]) -> None:
     import torch
 
     from finetune.kernels.selection import KernelChoice
-    from finetune.training import assembly
+    from finetune.training import setup
 
     for card, tensors in CARDS.items():
         if f"train.device_memory_gib={card}" in arguments and torch.cuda.is_available():
             total = torch.cuda.get_device_properties(0).total_memory
             torch.cuda.set_per_process_memory_fraction(min(tensors / total, 1.0))
-    choose, choices = assembly.checked_kernels, [KernelChoice()]
+    choose, choices = setup.checked_kernels, [KernelChoice()]
 
     def choose_and_note(*inputs: Any) -> KernelChoice:
         choices.append(choose(*inputs))
         return choices[-1]
 
-    with patch.object(assembly, "checked_kernels", choose_and_note):
+    with patch.object(setup, "checked_kernels", choose_and_note):
         status = run_rank(arguments)
     finish([status, sorted(choices[-1].fast), choices[-1].rejected])
 

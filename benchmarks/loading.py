@@ -42,9 +42,10 @@ def _begin() -> Callable[[], NoReturn]:
 
 def _ours(arguments: list[str]) -> None:
     from finetune.cli.rank import run_rank
-    from finetune.training import assembly, session
+    from finetune.training import run as training_run
+    from finetune.training import setup
 
-    plan_job, output = session.plan_job, os.dup(1)
+    plan_job, output = training_run.plan_job, os.dup(1)
 
     def begin_and_plan(*inputs: Any) -> Any:
         end = _begin()
@@ -53,10 +54,10 @@ def _ours(arguments: list[str]) -> None:
             os.dup2(output, 1)
             end()
 
-        assembly.check_materialized = end_on_screen
+        setup.check_materialized = end_on_screen
         return plan_job(*inputs)
 
-    session.plan_job = begin_and_plan  # type: ignore[assignment]
+    training_run.plan_job = begin_and_plan  # type: ignore[assignment]
     run_rank(arguments)
 
 
@@ -64,7 +65,7 @@ def _theirs(model: str) -> None:
     from transformers import GlmForCausalLM
     from transformers.integrations import HfDeepSpeedConfig
 
-    from finetune.runtime.zero.startup import join_group
+    from finetune.distributed.zero.startup import join_group
 
     join_group()
     end = _begin()

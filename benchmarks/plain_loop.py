@@ -14,9 +14,9 @@ from peft import LoraConfig, get_peft_model
 from benchmarks.watch import finish
 from benchmarks.workloads import ANSWER_SHARE
 from finetune.config.schema import ModelSection
-from finetune.data.batches import PackedSequences
-from finetune.models.pretrained import Pretrained
-from finetune.runtime.zero.startup import join_group
+from finetune.data.batch import PackedSequences
+from finetune.distributed.zero.startup import join_group
+from finetune.models.spec import Pretrained
 
 ROWS_IN_A_PASS, WARM_STEPS, TIMED_STEPS = 2, 2, 2
 _LEGACY_TARGETS = r".*encoder.*\.(query_key_value|dense|dense_h_to_4h|dense_4h_to_h)"
@@ -32,7 +32,9 @@ class WithImages(torch.nn.Module):
         places = torch.arange(rows * length, device=device).view(rows, length)
         pixels = torch.randn(rows, 3, self.image_size, self.image_size, device=device)
         images = {"pixels": pixels, "image_places": places[:, : self.vectors].flatten()}
-        hidden = self.model.transformer(input_ids, positions=places[:1], sequences=PackedSequences([length]), **images)
+        hidden = self.model.transformer(
+            input_ids, position_ids=places[:1], sequences=PackedSequences([length]), **images
+        )
         logits = self.model.transformer.output_layer(hidden).float()
         return {"loss": torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())}
 
@@ -43,7 +45,7 @@ def main(folder: str, length: int, rows: int) -> None:
         model = pretrained.construct(torch.bfloat16)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.01)
-    images: Any = pretrained.codec.images
+    images: Any = pretrained.processor.images
     adapter = LoraConfig(r=8, lora_alpha=32, target_modules=_LEGACY_TARGETS if images else "all-linear")
     model = get_peft_model(model, adapter, autocast_adapter_dtype=False)
     module = WithImages(model, images.size, images.side**2 + 2) if images else model

@@ -21,22 +21,22 @@ class Held(NamedTuple):
 
 def _rank(arguments: list[str]) -> None:
     import finetune.cli.rank
-    from finetune.models.quantized import QuantizedLinear
-    from finetune.training.loop import Loop
+    from finetune.models.quantization import QuantizedLinear
+    from finetune.training.trainer import Trainer
 
     output = os.dup(1)
 
-    def report(loop: Loop, *_line: Any) -> None:
+    def report(loop: Trainer, *_line: Any) -> None:
         layers: list[Any] = [each for each in loop.engine.model.modules() if isinstance(each, QuantizedLinear)]
         held = sum(
             each.untyped_storage().nbytes() for layer in layers for each in (layer.weight, layer.weight.ds_tensor)
         )
         figures = [held, sum(layer.packing.nbytes for layer in layers), memory_status("RssAnon") - before]
-        loop.group.exchange(None)
+        loop.group.all_gather_object(None)
         os.dup2(output, 1)
         finish(figures)
 
-    Loop._save = report  # type: ignore[assignment, method-assign]
+    Trainer._save = report  # type: ignore[assignment, method-assign]
     before = memory_status("RssAnon")
     finetune.cli.rank.run_rank(arguments)
 

@@ -11,7 +11,7 @@ MODEL, ROWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 100
 
 def _memory(kind: str) -> None:
     from finetune.api import load
-    from finetune.models.quantized import bitsandbytes
+    from finetune.models.quantization import bitsandbytes
 
     bitsandbytes()
     # The first load imports what later ones only use.

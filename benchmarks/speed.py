@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from benchmarks import peer, workloads
 from benchmarks.watch import MIB, ROOT, Moment, our_command, our_metrics, scratch_folder, table, watch
-from finetune.runtime.hardware import is_slow_on_cpu
+from finetune.distributed.hardware import is_slow_on_cpu
 
 RANKS, BATCH, EPOCHS = 2, 8, 2
 OURS, VISION, CACHED = "glm-finetune", "glm-finetune, glm-4v, new images", "glm-finetune, glm-4v, images seen before"

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import psutil
 
 from finetune.cli import main
-from finetune.runtime.launcher import rank_environments
+from finetune.distributed.launcher import rank_environments
 
 ROOT = Path(__file__).resolve().parent.parent
 MIB, GIB = 1 << 20, 1 << 30

@@ -8,8 +8,8 @@ from pathlib import Path
 from demo.pictures import COLOURS, QUESTION, SHAPES, WORDS, Picture, write_pictures
 from demo.tiny_model import DECODER, TOWER, write_model
 from finetune.api import Model, Sampling, load
-from finetune.runtime.console import own_command
-from finetune.runtime.launcher import free_port
+from finetune.console import finetune_command
+from finetune.distributed.launcher import free_port
 
 ROOT = Path(__file__).resolve().parent.parent
 INPUTS, RUN = Path("runs/demo-inputs"), Path("runs/demo")
@@ -47,7 +47,7 @@ def main() -> int:
         right = sum(reply == picture.answer for reply, picture in zip(replies, unseen, strict=True))
         print(f"Accuracy {label}: {right / len(unseen):.0%} ({right} of {len(unseen)} unseen pictures)")
     print(f"\nTo ask it yourself, run this, type `/image {unseen[0].path}`, and then `{QUESTION}`")
-    print(own_command("chat", "--model", str(RUN)))
+    print(finetune_command("chat", "--model", str(RUN)))
     return 0
 
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from finetune.config.schema import ModelSection
-from finetune.models.pretrained import Pretrained
+from finetune.models.spec import Pretrained
 
 _CONTROLS = (
     *("<|endoftext|>", "[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"),
@@ -58,7 +58,7 @@ def write_config(folder: Path, fields: dict[str, Any], words: Sequence[str] = ()
 def write_model(folder: Path, fields: dict[str, Any], words: Sequence[str] = (), seed: int = 0) -> None:
     write_config(folder, fields, words)
     generator = torch.Generator().manual_seed(seed)
-    shapes = Pretrained.open(ModelSection(path=str(folder))).skeleton().state_dict()
+    shapes = Pretrained.open(ModelSection(path=str(folder))).meta_model().state_dict()
     names = list(shapes)
     weight_map: dict[str, str] = {}
     for number, shard in enumerate((names[: len(names) // 2], names[len(names) // 2 :]), 1):

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Literal
 
 from finetune.chat.messages import Call
+from finetune.chat.replies import Reply
+from finetune.config.sampling import Sampling
 from finetune.config.schema import Precision, Quantization
 from finetune.errors import EXIT_UNFINISHED, FinetuneError, UserError
-from finetune.inference.generation import Reply
 from finetune.inference.model import Conversation, Model
-from finetune.inference.origin import find_origin, naming_flags
-from finetune.inference.placing import place
-from finetune.inference.sampling import Sampling
+from finetune.inference.placement import place
 from finetune.inference.shard import Blueprint
+from finetune.inference.source import find_model_source, naming_flags
 from finetune.training.launch import launch_run
 
 __all__ = ["Call", "Conversation", "FinetuneError", "Model", "Reply", "Sampling", "UserError", "load", "train"]
@@ -32,7 +32,7 @@ def load(
 ) -> Model:
     """`model` is a hub id, a model folder, an adapter, a run folder or a checkpoint. With `adapter`, it is the base."""
     with naming_flags():
-        origin = find_origin(os.fspath(model), os.fspath(adapter or ""), overrides, warnings.warn)
+        origin = find_model_source(os.fspath(model), os.fspath(adapter or ""), overrides, warnings.warn)
         blueprint = Blueprint(origin, warnings.warn)
         return Model(blueprint, place(blueprint, str(device), dtype, quantize, tensor_parallel))
 

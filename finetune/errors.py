@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 # EX_TEMPFAIL: tells a scheduler that the work is unfinished and can be queued again.
 EXIT_UNFINISHED = 75
-MOST_LISTED = 20
+MAX_LISTED = 20
 
 
 class FinetuneError(Exception):
@@ -22,7 +22,7 @@ class UserError(FinetuneError):
 
 def listing(problems: Sequence[str], total: int | None = None) -> str:
     """Indented lines for the first few problems, then a count of the rest."""
-    lines = [f"  {problem}" for problem in problems[:MOST_LISTED]]
+    lines = [f"  {problem}" for problem in problems[:MAX_LISTED]]
     if rest := (total or len(problems)) - len(lines):
         lines.append(f"  ... and {rest:,} more")
     return "\n".join(lines)

@@ -21,11 +21,11 @@ pytest.register_assert_rewrite("tests.support")
 @pytest.fixture(scope="session", autouse=True)
 def _quick_imports():
     """Tensor-parallel ranks use the fork server too. peft, as an oracle, would have bitsandbytes fetch a kernel."""
-    from finetune.inference import workers
-    from finetune.models.quantized import bitsandbytes
+    from finetune.inference import tensor_parallel
+    from finetune.models.quantization import bitsandbytes
     from tests.support.ranks import CONTEXT
 
-    workers.CONTEXT = CONTEXT
+    tensor_parallel.CONTEXT = CONTEXT
     bitsandbytes()
 
 

@@ -64,7 +64,7 @@ def test_an_installed_package_finds_its_recipes(fresh, tmp_path, source):
     site = tmp_path / "site"
     call(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, requirement)
     place = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    where = "from finetune.config.shipped import shipped_folder; print(shipped_folder('recipes'))"
+    where = "from finetune.config.paths import shipped_folder; print(shipped_folder('recipes'))"
     assert call(sys.executable, "-c", where, **place).startswith(str(site))
     paths = [f"model.path={REFERENCE}/glm-4v/model", f"data.train={REFERENCE}/glm-4v/data.jsonl"]
     call(site / "bin/finetune", "train", "--recipe", "glm4v_lora.yaml", *paths, **place)

@@ -1,16 +1,50 @@
-"""Image files, as a viewer shows them."""
+"""Opening image files, and the interface of a family's image preprocessing."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from finetune.chat.messages import RowError
 
-MOST_PIXELS = 120_000_000
+
+class Pixels(NamedTuple):
+    values: np.ndarray
+    """Those of several images are joined along the first axis."""
+    grid: tuple[int, int, int]
+    """Patches in time, height and width."""
+    positions: np.ndarray
+    """[axes, vectors], counted from where the middle id stands."""
+
+
+class ImageInput(Protocol):
+    @property
+    def token(self) -> int:
+        """The middle id."""
+
+    @property
+    def most(self) -> int:
+        """Images in a conversation."""
+
+    @property
+    def axes(self) -> int:
+        """Numbers in a position."""
+
+    @property
+    def margin(self) -> int:
+        """1 if the tower also gives the vectors of the two outer ids."""
+
+    def vectors(self, path: Path) -> int: ...
+
+    def pixels(self, path: Path | None) -> Pixels:
+        """None gives the cheapest blank image."""
+
+
+MAX_PIXELS = 120_000_000
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
@@ -45,11 +79,11 @@ def _opened(path: Path, name: str | None = None) -> Iterator[Image.Image]:
             Image.open(path) as stored,
         ):
             # So far only the header has been read.
-            if stored.width * stored.height > MOST_PIXELS:
+            if stored.width * stored.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield stored
     except Image.DecompressionBombError as error:
-        raise RowError(f"{name} has over {MOST_PIXELS:,} pixels. Scale it down.") from error
+        raise RowError(f"{name} has over {MAX_PIXELS:,} pixels. Scale it down.") from error
     except Exception as error:
         # Pillow's decoders fail on a damaged file with every type from struct.error to KeyError.
         reason = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else error

@@ -10,9 +10,9 @@ from typing import Any
 
 import jinja2
 
-from finetune.chat.calls import as_calls, as_named_turns
 from finetune.chat.messages import Message, RowError
-from finetune.chat.tokenizers import Piece, Tokenizer
+from finetune.chat.tokenizer import Piece, Tokenizer
+from finetune.chat.tool_calls import as_calls, as_named_turns
 from finetune.config.schema import Thinking
 from finetune.errors import UserError
 from finetune.storage.text import read_json, read_text
@@ -49,14 +49,14 @@ class Template:
         self._tokenizer, self._source = tokenizer, source
         self.has_switch = "enable_thinking" in source
         # GLM-4.1V's template knows nothing of reasoning. The model writes it into the reply, in tags.
-        self._answers_in_tags = "<answer>" in tokenizer.controls and "reasoning_content" not in source
+        self._answers_in_tags = "<answer>" in tokenizer.special_tokens and "reasoning_content" not in source
         self._never_thinks = thinking is False
         self.keeps_reasoning = bool(thinking) and ("reasoning_content" in source or self._answers_in_tags)
         self._takes_calls = "tool_calls" in source
         self.names_calls = "metadata" in source and not self._takes_calls
         # GLM-4-9B's template reads tools from a message, and later ones from an argument.
         self._tools_on_message = bool(re.search(r"""\.tools\b|[\[(]['"]tools['"]""", source))
-        spellings = "|".join(map(re.escape, sorted(tokenizer.controls, key=len, reverse=True))) or "(?!)"
+        spellings = "|".join(map(re.escape, sorted(tokenizer.special_tokens, key=len, reverse=True))) or "(?!)"
         self._control = re.compile(f"({spellings})")
 
     def adapt(self, messages: Sequence[Message]) -> list[Message]:
@@ -131,8 +131,10 @@ class Template:
     def pieces(self, rendered: str) -> list[Piece]:
         # Splitting on a pattern with one group puts the control tokens at the odd places.
         parts = self._control.split(rendered)
-        controls = self._tokenizer.controls
-        return [controls[part] if index % 2 else part.replace(_BREAK, "") for index, part in enumerate(parts) if part]
+        special_tokens = self._tokenizer.special_tokens
+        return [
+            special_tokens[part] if index % 2 else part.replace(_BREAK, "") for index, part in enumerate(parts) if part
+        ]
 
     def _protect(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from finetune.config.schema import Role
 from finetune.errors import UserError
 
-NO_LOSS = -100
+IGNORE_INDEX = -100
 UNLIMITED = sys.maxsize
 
 
@@ -70,7 +70,7 @@ def last_reply_start(messages: Sequence[Message]) -> int:
 
 @dataclass
 class Tokens:
-    """One sequence. Labels are aligned with the ids, not shifted, and `NO_LOSS` where there is no loss."""
+    """One sequence. Labels are aligned with the ids, not shifted, and `IGNORE_INDEX` where there is no loss."""
 
     input_ids: list[int] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
@@ -80,7 +80,7 @@ class Tokens:
 
     def add(self, ids: Sequence[int], *, supervised: bool = False) -> None:
         self.input_ids += ids
-        self.labels += ids if supervised else [NO_LOSS] * len(ids)
+        self.labels += ids if supervised else [IGNORE_INDEX] * len(ids)
 
     @property
     def length(self) -> int:
@@ -89,7 +89,7 @@ class Tokens:
 
     @property
     def supervised(self) -> int:
-        return len(self.labels) - self.labels.count(NO_LOSS)
+        return len(self.labels) - self.labels.count(IGNORE_INDEX)
 
 
 class ChatFormat(Protocol):

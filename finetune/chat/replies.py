@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
-from finetune.chat.calls import read_arguments
-from finetune.chat.codec import ChatCodec
 from finetune.chat.messages import Call, Message, Tokens
+from finetune.chat.processor import Processor
+from finetune.chat.tool_calls import read_arguments
 
 _NEXT_TURN = "<|assistant|>"
 _STRUCTURE = re.compile(r"</?(think|answer|tool_call|arg_key|arg_value)>|<\|(assistant|(begin|end)_of_box)\|>")
@@ -45,23 +45,23 @@ class Answer:
 
 
 class ReplyReader:
-    def __init__(self, codec: ChatCodec) -> None:
-        self._codec, controls = codec, codec.tokenizer.controls
-        self._tags = {token: spelling for spelling, token in controls.items() if _STRUCTURE.fullmatch(spelling)}
+    def __init__(self, processor: Processor) -> None:
+        self._processor, special_tokens = processor, processor.tokenizer.special_tokens
+        self._tags = {token: spelling for spelling, token in special_tokens.items() if _STRUCTURE.fullmatch(spelling)}
 
     def text(self, ids: Sequence[int]) -> str:
         """With the tags that give a reply its structure, and without other control tokens or the stop token."""
-        ids = ids[:-1] if ids and ids[-1] in self._codec.stop_ids else ids
+        ids = ids[:-1] if ids and ids[-1] in self._processor.stop_ids else ids
         runs = groupby(ids, self._tags.__contains__)
-        decode = self._codec.tokenizer.decode
+        decode = self._processor.tokenizer.decode
         return "".join("".join(map(self._tags.__getitem__, run)) if is_tag else decode(run) for is_tag, run in runs)
 
     def answer(self, prompt: Tokens, ids: Sequence[int], tools: Tools = ()) -> Answer:
         # GLM-4.7's prompt opens the reasoning.
         opening = "<think>" * self.text(prompt.input_ids[-_PROMPT_TAIL:]).rstrip().endswith("<think>")
         reasoning, text = _split_reasoning(opening + self.text(ids))
-        if self._codec.format and self._codec.format.names_calls:
-            awaits_result = bool(ids) and ids[-1] == self._codec.tokenizer.controls.get("<|observation|>")
+        if self._processor.format and self._processor.format.names_calls:
+            awaits_result = bool(ids) and ids[-1] == self._processor.tokenizer.special_tokens.get("<|observation|>")
             content, calls = _read_named_turns(text.split(_NEXT_TURN), awaits_result)
         else:
             content, calls = _read_tagged_calls(text.replace(_NEXT_TURN, "\n"), tools)
@@ -131,3 +131,23 @@ def _value(text: str, tool: str, key: str, tools: Tools) -> Any:
             json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
             return value
     return text
+
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Reply:
+    response: str
+    """All that the model wrote."""
+    token_ids: list[int]
+    """The new tokens, with the stop id if one came."""
+    finish_reason: FinishReason
+    content: str
+    """The response without its reasoning and its tool calls."""
+    reasoning: str
+    tool_calls: list[Call]
+
+    @property
+    def answer(self) -> Answer:
+        return Answer(self.content, self.reasoning, self.tool_calls)

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate, groupby
 
 from finetune.chat.jinja import Template, Turn
-from finetune.chat.messages import NO_LOSS, UNLIMITED, Message, RowError, Tokens
-from finetune.chat.tokenizers import Memo, Tokenizer
+from finetune.chat.messages import IGNORE_INDEX, UNLIMITED, Message, RowError, Tokens
+from finetune.chat.tokenizer import Memo, Tokenizer
 from finetune.config.schema import Thinking
 from finetune.errors import brief
 
@@ -18,7 +18,7 @@ class TemplateFormat:
     def __init__(self, tokenizer: Tokenizer, source: str, stop_ids: Sequence[int], thinking: Thinking = True) -> None:
         self._tokenizer, self._template, self._thinking = tokenizer, Template(tokenizer, source, thinking), thinking
         # GLM-4.1V also stops at </answer>. A server that knows only the usual stop tokens needs one after it.
-        self._stop_ids = [token for token in stop_ids if token != tokenizer.controls.get("</answer>")] or stop_ids
+        self._stop_ids = [token for token in stop_ids if token != tokenizer.special_tokens.get("</answer>")] or stop_ids
         self._known_to_render: set[tuple[str, str]] = set()
         self.keeps_reasoning, self.names_calls = self._template.keeps_reasoning, self._template.names_calls
 
@@ -112,14 +112,14 @@ class TemplateFormat:
         if end is None:
             ids.append(self._closing_token(turns[-1]))
             end = len(ids)
-        return Tokens(ids, [NO_LOSS] * start + ids[start:end] + [NO_LOSS] * (len(ids) - end))
+        return Tokens(ids, [IGNORE_INDEX] * start + ids[start:end] + [IGNORE_INDEX] * (len(ids) - end))
 
     def _mark(self, turn: Tokens, shared: Tokens, goes_on: bool) -> bool:
         """Supervise an earlier turn inside the whole conversation, if the template left it there as it was."""
-        last = next(index for index in reversed(range(len(turn.labels))) if turn.labels[index] != NO_LOSS)
+        last = next(index for index in reversed(range(len(turn.labels))) if turn.labels[index] != IGNORE_INDEX)
         start = last + 1 - turn.supervised
         # The role that follows decides which token ends the turn, and a second reply follows with no stop at all.
-        endings: Collection[int] = self._tokenizer.controls.values() if goes_on else self._stop_ids
+        endings: Collection[int] = self._tokenizer.special_tokens.values() if goes_on else self._stop_ids
         if (
             shared.input_ids[:last] != turn.input_ids[:last]
             or last >= len(shared.input_ids)
@@ -132,7 +132,7 @@ class TemplateFormat:
     def _closing_token(self, reply: Turn) -> int:
         """GLM templates have no end-of-turn token: the model stops by opening the next speaker's turn."""
         is_call = "metadata" in reply or "tool_calls" in reply
-        next_role = self._tokenizer.controls.get("<|observation|>" if is_call else "<|user|>")
+        next_role = self._tokenizer.special_tokens.get("<|observation|>" if is_call else "<|user|>")
         candidates = [next_role, self._tokenizer.eos, *self._stop_ids]
         return next(token for token in candidates if token is not None and token in self._stop_ids)
 

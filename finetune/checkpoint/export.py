@@ -1,23 +1,25 @@
 """From a checkpoint to a PEFT adapter, or to a model in the base's own layout. One process, one tensor at a time."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
 
-from finetune.checkpoint.card import model_card
-from finetune.checkpoint.manifest import MANIFEST, Adapter
+from finetune import __version__
+from finetune.checkpoint.manifest import MANIFEST, Adapter, Manifest
+from finetune.checkpoint.merge import TunedWeights
 from finetune.checkpoint.shards import Checkpoint
-from finetune.checkpoint.tuned import TunedWeights
+from finetune.config.recipe import to_yaml
+from finetune.distributed.precision import DTYPES
 from finetune.errors import FinetuneError, UserError
 from finetune.models.adapter import LORA_TENSOR, NO_TARGETS, PEFT_PREFIX
 from finetune.models.locate import TEMPLATE_FOLDER, WEIGHT_SUFFIXES, model_folder, weight_files
 from finetune.models.weights import StoredWeights
-from finetune.runtime.precision import DTYPES
 from finetune.storage.digests import file_digest
-from finetune.storage.durable import building
+from finetune.storage.durable import staged_folder
 from finetune.storage.tensors import SafetensorsFile, TensorSpec, read_whole, write_safetensors
 
 _INDEX = "model.safetensors.index.json"
@@ -31,7 +33,7 @@ def write_result(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base
     # A plain adapter needs nothing of the base, but must not come to name one that was never checked.
     needs_base = not adapter or adapter.config.get("modules_to_save") or base_path != identity.base.path
     base = _open_base(checkpoint, base_path) if needs_base else None
-    with building(out) as staged:
+    with staged_folder(out) as staged:
         if adapter:
             _write_adapter(checkpoint, adapter, base_path, base, staged)
         elif base:
@@ -114,3 +116,31 @@ def _expect(read_back_rightly: bool, path: Path) -> None:
         raise FinetuneError(
             f"{path.name} does not read back as it was written. Check the disk, and repeat the command."
         )
+
+
+def model_card(manifest: Manifest, base_path: str, *, is_adapter: bool) -> str:
+    progress = manifest.progress
+    header: dict[str, object] = {"library_name": "peft" if is_adapter else "transformers", "tags": ["glm-finetune"]}
+    # The hub rejects a card whose base_model is a local path.
+    if not Path(base_path).is_absolute():
+        header["base_model"] = base_path
+    return "\n\n".join(
+        [
+            f"---\n{to_yaml(header)}---",
+            "# LoRA adapter" if is_adapter else "# Fine-tuned model",
+            f"Trained with glm-finetune {__version__}, to step {progress.step} of {progress.schedule.total_steps}. "
+            "The base model's licence applies.",
+            "## Base model",
+            _fenced(f"{base_path}\n", "text"),
+            "## Final metrics",
+            _fenced(to_yaml(progress.metrics), "yaml"),
+            "## Recipe",
+            _fenced(to_yaml(manifest.recipe), "yaml") + "\n",
+        ]
+    )
+
+
+def _fenced(text: str, language: str) -> str:
+    """A code block that no backticks in users' paths can end early."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}{fence}"

@@ -10,16 +10,16 @@ from pathlib import Path
 import torch
 
 from finetune.checkpoint.manifest import DamagedCheckpoint, Manifest, Shard
-from finetune.runtime.zero.slices import KINDS, WEIGHT, Range
+from finetune.distributed.zero.slices import KINDS, WEIGHT, TensorRange
 from finetune.storage.digests import file_digest
-from finetune.storage.tensors import SafetensorsFile, TensorSpec, scratch, write_safetensors
+from finetune.storage.tensors import SafetensorsFile, TensorSpec, scratch_tensor, write_safetensors
 
 
 def shard_name(rank: int) -> str:
     return f"rank-{rank:05}.safetensors"
 
 
-def write_shard(path: Path, ranges: Sequence[Range], tensors: Iterable[torch.Tensor]) -> Shard:
+def write_shard(path: Path, ranges: Sequence[TensorRange], tensors: Iterable[torch.Tensor]) -> Shard:
     """`tensors` are each of `KINDS` for each range, in that order."""
     specs = {
         f"{part.name}:{kind}": TensorSpec((part.stop - part.start,), torch.float32) for part in ranges for kind in KINDS
@@ -70,7 +70,7 @@ class Checkpoint:
         return {name: sorted(found, key=lambda piece: piece[0]) for name, found in pieces.items()}
 
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
-        values = scratch([stop - start], torch.float32)
+        values = scratch_tensor([stop - start], torch.float32)
         pieces = self._pieces[name]
         for first, last, file in pieces[bisect_right(pieces, start, key=lambda piece: piece[1]) :]:
             if first >= stop:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from finetune.checkpoint.manifest import MANIFEST, Best, DamagedCheckpoint, Identity, Manifest, Progress, Shard
 from finetune.checkpoint.shards import Checkpoint, check_coverage, shard_name, write_shard
+from finetune.distributed.group import Group
 from finetune.errors import FinetuneError, UserError, listing
-from finetune.runtime.group import Group
 from finetune.storage.durable import explain_write_errors, publish, retired_path, staging_path, sync
 
 if TYPE_CHECKING:
-    from finetune.runtime.zero.state import OwnState
+    from finetune.distributed.zero.state import OptimizerShard
 
 _STEP_FOLDER = re.compile(r"step-([0-9]+)")
 _LEFTOVER = re.compile(r"\.step-[0-9]+\.(partial|old)")
@@ -56,7 +56,7 @@ class CheckpointStore:
         problems = []
         for folder in group.on_first_rank(self.newest_first) if group else self.newest_first():
             try:
-                group.each(partial(verified, folder)) if group else verified(folder)
+                group.on_all_ranks(partial(verified, folder)) if group else verified(folder)
             except DamagedCheckpoint as error:
                 problems.append(str(error))
                 self._damaged.add(folder)
@@ -72,7 +72,13 @@ class CheckpointStore:
         return None
 
     def save(
-        self, group: Group, state: "OwnState", identity: Identity, progress: Progress, recipe: dict[str, Any], keep: int
+        self,
+        group: Group,
+        state: "OptimizerShard",
+        identity: Identity,
+        progress: Progress,
+        recipe: dict[str, Any],
+        keep: int,
     ) -> None:
         """Every rank writes its own file. The folder gets its name only when all of them are on the disk."""
         target = self.folder_of(progress.step)
@@ -102,7 +108,7 @@ class CheckpointStore:
 
         try:
             group.on_first_rank(begin)
-            shards = group.together(write)
+            shards = group.gather_results(write)
             group.on_first_rank(finish)
         except FinetuneError:
             if group.rank == 0:

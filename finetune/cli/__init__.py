@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from finetune import __version__
 from finetune.cli import chat, data, doctor, eval, export, generate, plan, train
-from finetune.cli.failures import report
+from finetune.console import report
 from finetune.errors import FinetuneError
 
 _VERBS = {

@@ -10,15 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from finetune.cli.failures import report
-from finetune.cli.models import Request, add_model_arguments, note
+from finetune.cli.model_arguments import ModelArguments, add_model_arguments, note
 from finetune.config.schema import expand_home
+from finetune.console import plain_console, printable, report
+from finetune.distributed.signals import on_ctrl_c
 from finetune.errors import UserError
-from finetune.runtime.console import plain_console, printable
-from finetune.runtime.signals import on_ctrl_c
 
 if TYPE_CHECKING:
-    from finetune.inference.dialogue import Dialogue
+    from finetune.inference.chat import ChatSession
     from finetune.inference.model import Model
 
 _HELP = """/image PATH      send an image with your next message
@@ -37,13 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    request = Request(arguments)
-    from finetune.inference.dialogue import Dialogue, system_turn
+    model_arguments = ModelArguments(arguments)
+    from finetune.inference.chat import ChatSession, system_turn
 
-    system = system_turn(arguments.system, request.blueprint.pretrained.codec)
+    system = system_turn(arguments.system, model_arguments.blueprint.pretrained.processor)
     is_terminal, status = sys.stdin.isatty(), 0
-    with request.load() as model:
-        dialogue = Dialogue(model, request.sampling, system)
+    with model_arguments.load() as model:
+        dialogue = ChatSession(model, model_arguments.sampling, system)
         if is_terminal:
             note("Ready. /help lists the commands.")
         for line in _typed(model) if is_terminal else _piped():
@@ -89,7 +88,7 @@ def _piped() -> Iterator[str]:
             yield line
 
 
-def _reply(dialogue: "Dialogue", text: str) -> None:
+def _reply(dialogue: "ChatSession", text: str) -> None:
     interrupted, console = threading.Event(), plain_console(sys.stdout)
     with on_ctrl_c(lambda *_: interrupted.set()):
         for piece in dialogue.ask(text, interrupted.is_set):
@@ -103,14 +102,14 @@ def _reply(dialogue: "Dialogue", text: str) -> None:
         raise KeyboardInterrupt
 
 
-def _obey(command: str, rest: str, dialogue: "Dialogue", model: "Model") -> None:
-    from finetune.inference.dialogue import system_turn
+def _obey(command: str, rest: str, dialogue: "ChatSession", model: "Model") -> None:
+    from finetune.inference.chat import system_turn
 
     if command == "image":
         dialogue.attach(_path(rest))
         note("The image goes with your next message.")
     elif command == "system":
-        dialogue.system = system_turn(rest, model.codec)
+        dialogue.system = system_turn(rest, model.processor)
         note("The system prompt is set." if rest else "There is no system prompt now.")
     elif command == "clear":
         dialogue.clear()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from finetune.cli.arguments import add_recipe_arguments, whole_number
 
 if TYPE_CHECKING:
-    from finetune.chat.codec import ChatCodec
+    from finetune.chat.processor import Processor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,26 +22,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from finetune.cli.data_view import as_json, print_conversations, print_report
     from finetune.config.recipe import load_recipe
+    from finetune.console import plain_console, progress_bar
     from finetune.data.prepare import prepare
-    from finetune.models.locate import codec_fingerprint, model_folder
-    from finetune.runtime.console import plain_console, share_done
+    from finetune.models.locate import model_folder, processor_fingerprint
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
 
     @cache
-    def load_codec() -> "ChatCodec":
-        from finetune.models.pretrained import Pretrained
+    def load_processor() -> "Processor":
+        from finetune.models.spec import Pretrained
 
-        return Pretrained.open(recipe.model).codec
+        return Pretrained.open(recipe.model).processor
 
-    with redirect_stdout(sys.stderr), share_done(plain_console(sys.stderr), "Tokenizing") as progress:
-        fingerprint = codec_fingerprint(recipe.model, model_folder(recipe.model.path))
-        prepared = prepare(recipe, fingerprint, load_codec, progress)
+    with redirect_stdout(sys.stderr), progress_bar(plain_console(sys.stderr), "Tokenizing") as progress:
+        fingerprint = processor_fingerprint(recipe.model, model_folder(recipe.model.path))
+        prepared = prepare(recipe, fingerprint, load_processor, progress)
     if arguments.json:
         print(json.dumps(as_json(prepared, arguments.show)))
         return 0
     console = plain_console(sys.stdout)
     if arguments.show:
-        print_conversations(console, prepared.train, load_codec(), arguments.show)
+        print_conversations(console, prepared.train, load_processor(), arguments.show)
     print_report(console, prepared)
     return 0

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.text import Text
 
-from finetune.chat.messages import NO_LOSS, Tokens
-from finetune.data.corpus import Corpus
-from finetune.data.prepare import Prepared
+from finetune.chat.messages import IGNORE_INDEX, Tokens
+from finetune.console import printable
+from finetune.data.dataset import Dataset
+from finetune.data.prepare import PreparedData
 from finetune.data.report import figures, notes, shared_rows
 from finetune.errors import counted, listing
-from finetune.runtime.console import printable
 
 if TYPE_CHECKING:
-    from finetune.chat.codec import ChatCodec
+    from finetune.chat.processor import Processor
 
 _BAR_WIDTH = 40
 
 
-def as_json(prepared: Prepared, show: int) -> dict[str, Any]:
+def as_json(prepared: PreparedData, show: int) -> dict[str, Any]:
     train, evaluation = prepared.train, prepared.eval
     shared, shared_examples = shared_rows(train, evaluation) if evaluation else (0, [])
     examples = [
@@ -40,46 +40,50 @@ def as_json(prepared: Prepared, show: int) -> dict[str, Any]:
     }
 
 
-def _first(corpus: Corpus, count: int) -> Iterator[tuple[int, int, Tokens]]:
-    for index in range(min(count, len(corpus))):
-        for sequence in corpus.sequences_of(index):
-            yield index + 1, sequence, corpus.tokens(sequence)
+def _first(dataset: Dataset, count: int) -> Iterator[tuple[int, int, Tokens]]:
+    for index in range(min(count, len(dataset))):
+        for sequence in dataset.sequences_of(index):
+            yield index + 1, sequence, dataset.tokens(sequence)
 
 
-def _side(corpus: Corpus, tokens: Tokens) -> str | None:
-    return ("rejected" if tokens.is_rejected else "chosen") if corpus.has_pairs else None
+def _side(dataset: Dataset, tokens: Tokens) -> str | None:
+    return ("rejected" if tokens.is_rejected else "chosen") if dataset.has_pairs else None
 
 
-def _problems(prepared: Prepared) -> list[str]:
+def _problems(prepared: PreparedData) -> list[str]:
     pairs = ((part, problem) for part in prepared.parts for problem in part.findings.problems)
     return [f"{problem.place.describe(part.files.labels)}: {problem.text}" for part, problem in pairs]
 
 
-def print_conversations(console: Console, corpus: Corpus, codec: "ChatCodec", count: int) -> None:
+def print_conversations(console: Console, dataset: Dataset, processor: "Processor", count: int) -> None:
     """The mark is in a margin, where no text can imitate it."""
-    for number, sequence, tokens in _first(corpus, count):
+    for number, sequence, tokens in _first(dataset, count):
         counts = f"{counted(tokens.length, 'token')}, {tokens.supervised:,} supervised"
         image = "".join(f", image {each.path}" for each in tokens.images)
-        title = f"Pair {number}, {side}" if (side := _side(corpus, tokens)) else f"Conversation {number}"
-        console.print(printable(f"{title}, {corpus.place_of(sequence)}: {counts}{image}"), style="bold")
-        for has_loss, pairs in groupby(zip(tokens.input_ids, tokens.labels, strict=True), lambda p: p[1] != NO_LOSS):
-            for line in _spelt([token for token, _ in pairs], codec).split():
+        title = f"Pair {number}, {side}" if (side := _side(dataset, tokens)) else f"Conversation {number}"
+        console.print(printable(f"{title}, {dataset.place_of(sequence)}: {counts}{image}"), style="bold")
+        for has_loss, pairs in groupby(
+            zip(tokens.input_ids, tokens.labels, strict=True), lambda p: p[1] != IGNORE_INDEX
+        ):
+            for line in _spelt([token for token, _ in pairs], processor).split():
                 console.print(Text("  loss | " if has_loss else "       | ", style="green" * has_loss) + line)
         console.print()
 
 
-def _spelt(ids: list[int], codec: "ChatCodec") -> Text:
-    spellings = {codec.tokenizer.eos: "</s>"} | {token: name for name, token in codec.tokenizer.controls.items()}
+def _spelt(ids: list[int], processor: "Processor") -> Text:
+    spellings = {processor.tokenizer.eos: "</s>"} | {
+        token: name for name, token in processor.tokenizer.special_tokens.items()
+    }
     text = Text()
     for is_control, run in groupby(ids, spellings.__contains__):
         if is_control:
             text.append(printable("".join(spellings[token] for token in run)), "reverse")
         else:
-            text.append(printable(codec.tokenizer.decode(run)).replace("\t", "\\t").replace("\n", "\\n\n"))
+            text.append(printable(processor.tokenizer.decode(run)).replace("\t", "\\t").replace("\n", "\\n\n"))
     return text
 
 
-def print_report(console: Console, prepared: Prepared) -> None:
+def print_report(console: Console, prepared: PreparedData) -> None:
     lines = _describe("train", figures(prepared.train), with_sources=True)
     if prepared.eval:
         lines += _describe("eval", figures(prepared.eval), with_sources=not prepared.settings.eval_fraction)

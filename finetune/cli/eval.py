@@ -10,9 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from finetune.cli.arguments import whole_number
-from finetune.cli.models import Request, add_model_arguments
+from finetune.cli.model_arguments import ModelArguments, add_model_arguments
+from finetune.console import plain_console, printable, progress_bar
 from finetune.errors import UserError, counted
-from finetune.runtime.console import plain_console, printable, share_done
 
 _FIGURES = {
     "loss": ("loss", ".4f"),
@@ -38,15 +38,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    request = Request(arguments)
-    from finetune.inference.evaluation import evaluate
+    model_arguments = ModelArguments(arguments)
+    from finetune.evaluation.command import evaluate
 
-    with request.questions("--data", request.files("--data", arguments.data), to_score=True) as questions:
-        if not any(question.sequences for question in questions):
+    with model_arguments.requests("--data", model_arguments.files("--data", arguments.data), to_score=True) as requests:
+        if not any(request.sequences for request in requests):
             raise UserError(f"--data: no reply in {arguments.data} fits in data.max_length. Raise it.")
-        with request.load() as model, share_done(plain_console(sys.stderr), "Measuring") as progress:
-            sampling = None if arguments.loss_only else request.sampling
-            found = evaluate(model, questions, sampling, arguments.batch_size, arguments.show, progress)
+        with model_arguments.load() as model, progress_bar(plain_console(sys.stderr), "Measuring") as progress:
+            sampling = None if arguments.loss_only else model_arguments.sampling
+            found = evaluate(model, requests, sampling, arguments.batch_size, arguments.show, progress)
     if arguments.json:
         print(json.dumps(found))
     else:

@@ -9,15 +9,15 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from finetune.cli.models import Request, add_model_arguments, note
+from finetune.cli.model_arguments import ModelArguments, add_model_arguments, note
 from finetune.config.schema import expand_home
+from finetune.console import plain_console, progress_bar
 from finetune.errors import UserError, counted
-from finetune.runtime.console import plain_console, share_done
 
 if TYPE_CHECKING:
-    from finetune.data.sources import Files
-    from finetune.inference.generation import Reply
-    from finetune.inference.questions import Question, Questions
+    from finetune.chat.replies import Reply
+    from finetune.data.sources import SourceFiles
+    from finetune.inference.requests import Request, RequestSpool
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,32 +28,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    request, output = Request(arguments), expand_home(arguments.output)
-    from finetune.inference.answers_file import AnswersFile
+    model_arguments, output = ModelArguments(arguments), expand_home(arguments.output)
+    from finetune.inference.output_file import OutputFile
 
-    files, cut = request.files("--input", arguments.input), 0
+    files, cut = model_arguments.files("--input", arguments.input), 0
     _check_output(output, files)
     with (
-        request.questions("--input", files, to_score=False) as questions,
-        AnswersFile.opened(output, _job(request)) as answers,
+        model_arguments.requests("--input", files, to_score=False) as requests,
+        OutputFile.opened(output, _job(model_arguments)) as answers,
     ):
-        if done := answers.resume(questions, overwrite=arguments.overwrite):
-            note(f"{output} has {done:,} of the {counted(len(questions), 'row')} already.")
+        if done := answers.resume(requests, overwrite=arguments.overwrite):
+            note(f"{output} has {done:,} of the {counted(len(requests), 'row')} already.")
         try:
-            with share_done(plain_console(sys.stderr), "Writing") as progress:
-                for question, reply in _replies(request, questions, done, arguments.batch_size):
-                    answers.write(question, reply)
+            with progress_bar(plain_console(sys.stderr), "Writing") as progress:
+                for request, reply in _replies(model_arguments, requests, done, arguments.batch_size):
+                    answers.write(request, reply)
                     cut += bool(reply and reply.finish_reason == "length")
-                    progress(str(output), (question.number + 1) / len(questions))
+                    progress(str(output), (request.number + 1) / len(requests))
         except KeyboardInterrupt:
             note(f"Stopped. {output} keeps the finished rows. Repeat the command to continue.")
             raise
     unfinished = f" {cut:,} did not stop; see --max-new-tokens." * bool(cut)
-    note(f"Wrote {counted(len(questions) - done, 'row')} to {output}.{unfinished}")
+    note(f"Wrote {counted(len(requests) - done, 'row')} to {output}.{unfinished}")
     return 0
 
 
-def _check_output(output: Path, files: "Files") -> None:
+def _check_output(output: Path, files: "SourceFiles") -> None:
     if output == Path("-"):
         raise UserError("--output: a job needs a file, so that it can continue. Name one.")
     if output.exists() and any(map(output.samefile, files.paths)):
@@ -63,21 +63,21 @@ def _check_output(output: Path, files: "Files") -> None:
         raise UserError(f"--output: {output} would be read as part of {files.name} next time. Put it elsewhere.")
 
 
-def _job(request: Request) -> list[Any]:
+def _job(model_arguments: ModelArguments) -> list[Any]:
     """All that decides the replies, beyond rounding."""
-    blueprint, saved, sampling = request.blueprint, request.blueprint.saved, request.sampling
+    blueprint, saved, sampling = model_arguments.blueprint, model_arguments.blueprint.saved, model_arguments.sampling
     if not sampling.temperature:
         sampling = replace(sampling, top_p=1.0, top_k=0, seed=0)
-    settings = [request.placement.quantize, asdict(sampling), blueprint.origin.model.max_pixels]
+    settings = [model_arguments.placement.quantize, asdict(sampling), blueprint.origin.model.max_pixels]
     return [blueprint.weights.stored.fingerprint, saved and saved.fingerprint(), settings]
 
 
 def _replies(
-    request: Request, questions: "Questions", done: int, batch_size: int
-) -> Iterator[tuple["Question", "Reply | None"]]:
-    if done == len(questions):
+    model_arguments: ModelArguments, requests: "RequestSpool", done: int, batch_size: int
+) -> Iterator[tuple["Request", "Reply | None"]]:
+    if done == len(requests):
         return
-    with request.load() as model, model.generator(batch_size) as generator:
-        replies = generator.replies(islice(questions, done, None), request.sampling)
-        for question in islice(questions, done, None):
-            yield question, next(replies)[1] if question.prompt else None
+    with model_arguments.load() as model, model.generator(batch_size) as generator:
+        replies = generator.replies(islice(requests, done, None), model_arguments.sampling)
+        for request in islice(requests, done, None):
+            yield request, next(replies)[1] if request.prompt else None

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from finetune.planner.advice import Advice
     from finetune.planner.plan import Plan
 
-_MOST_LOCAL_CARDS = 8
+_MAX_LOCAL_GPUS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from finetune.runtime.console import plain_console, printable
+    from finetune.console import plain_console, printable
 
     with redirect_stdout(sys.stderr):
         plan = _plan(arguments)
@@ -38,34 +38,34 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _plan(arguments: argparse.Namespace) -> "Plan":
+    from finetune.config.deepspeed_file import load_deepspeed_file
     from finetune.config.recipe import load_recipe
-    from finetune.config.zero import load_zero_file
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
-    zero = load_zero_file(recipe)
+    zero = load_deepspeed_file(recipe)
 
     import torch
 
+    from finetune.console import plain_console, progress_bar
+    from finetune.distributed.hardware import GIB, Hardware
+    from finetune.distributed.launcher import choose_ranks
+    from finetune.distributed.precision import DTYPES, choose_precision, has_bf16
+    from finetune.distributed.zero.engine import check_config
     from finetune.kernels.selection import offered_kernels
     from finetune.models.adapter import SavedAdapter
     from finetune.planner.outline import outline_run
     from finetune.planner.plan import Plan
-    from finetune.runtime.console import plain_console, share_done
-    from finetune.runtime.hardware import GIB, Hardware
-    from finetune.runtime.launcher import choose_ranks
-    from finetune.runtime.precision import DTYPES, choose_precision, has_bf16
-    from finetune.runtime.zero.engine import check_config
 
     if arguments.gpu_memory:
         ranks = arguments.ranks or 1
-        hardware = Hardware(ranks, min(ranks, _MOST_LOCAL_CARDS), max(int(arguments.gpu_memory * GIB), 1), None)
+        hardware = Hardware(ranks, min(ranks, _MAX_LOCAL_GPUS), max(int(arguments.gpu_memory * GIB), 1), None)
     else:
         hardware = Hardware.here(choose_ranks(arguments.ranks))
     saved = SavedAdapter.open(recipe.lora.init_from) if recipe.lora.init_from else None
-    with share_done(plain_console(sys.stderr), "Tokenizing") as progress:
+    with progress_bar(plain_console(sys.stderr), "Tokenizing") as progress:
         outline = outline_run(recipe, zero, saved, progress)
     zero.check_counts(recipe, hardware.ranks, outline.total_steps)
-    device, stored = torch.device("cuda" if hardware.card_bytes else "cpu"), outline.pretrained.stated_dtype
+    device, stored = torch.device("cuda" if hardware.gpu_bytes else "cpu"), outline.pretrained.stated_dtype
     precision = choose_precision(zero.allowed(recipe), stored, device, bool(arguments.gpu_memory) or has_bf16(device))
     # GPUs that are known only by their memory are taken to be recent ones.
     fast = offered_kernels(device, DTYPES[precision], (8, 0) if arguments.gpu_memory else None)
@@ -76,7 +76,7 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
 
 
 def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
-    memory, tactics = plan.memory, plan.tactics
+    memory, strategy = plan.memory, plan.strategy
     return {
         "fits": plan.fits,
         "device_bytes": memory.device_bytes,
@@ -88,19 +88,20 @@ def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
         "ranks": plan.hardware.ranks,
         "dtype": plan.precision,
         "quantized_layers": len(plan.outline.quantized),
-        "micro_batch_tokens": tactics.pass_tokens if plan.outline.packs else plan.workload.longest,
-        "recomputed_blocks": tactics.recomputed,
-        "offloads_activations": tactics.offloads_activations,
-        "keeps_gathered": tactics.keeps_gathered,
-        "keeps_vision_encoder": tactics.keeps_encoder,
+        "micro_batch_tokens": strategy.micro_batch_tokens if plan.outline.packs else plan.workload.longest,
+        "recomputed_blocks": strategy.recomputed,
+        "offloads_activations": strategy.offloads_activations,
+        "keeps_gathered": strategy.keeps_gathered,
+        "keeps_vision_encoder": strategy.keeps_encoder,
         "overrides": advice.overrides if advice else [],
         "advice": advice.text if advice else None,
     }
 
 
 def _as_text(plan: "Plan", advice: "Advice | None") -> str:
+    from finetune.distributed.hardware import gib
     from finetune.planner.advice import shortfall
-    from finetune.planner.wording import (
+    from finetune.planner.summary import (
         as_rows,
         memory_text,
         precision_text,
@@ -108,7 +109,6 @@ def _as_text(plan: "Plan", advice: "Advice | None") -> str:
         ranks_text,
         steps_text,
     )
-    from finetune.runtime.hardware import gib
 
     pretrained, memory = plan.outline.pretrained, plan.memory
     rows = [

@@ -12,15 +12,14 @@ from typing import NoReturn
 
 from finetune.checkpoint.run_folder import RunFolder
 from finetune.cli.arguments import add_recipe_arguments
-from finetune.cli.failures import exit_status, report
+from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.config.recipe import load_recipe
-from finetune.config.zero import load_zero_file
+from finetune.console import exit_status, redirect_output, report
+from finetune.distributed.cuda_support import require_usable_gpus
+from finetune.distributed.environment import expect_varying_sizes, first_to_fail, global_rank, share_cores
+from finetune.distributed.signals import stop_requests
 from finetune.errors import UserError
 from finetune.models.locate import model_folder
-from finetune.runtime.console import chatter_to
-from finetune.runtime.cuda_support import require_usable_gpus
-from finetune.runtime.ranks import expect_varying_sizes, first_to_fail, own_rank, share_cores
-from finetune.runtime.signals import stop_requests
 
 # A launcher ends all ranks when one exits, so the silent ones give the one that speaks time to do it.
 _SPEAKER_SECONDS = 0.5
@@ -40,16 +39,16 @@ def run_rank(argv: Sequence[str]) -> int:
     expect_varying_sizes()
     with stop_requests() as stop:
         recipe = load_recipe(arguments.recipe, arguments.overrides)
-        zero = load_zero_file(recipe)
+        zero = load_deepspeed_file(recipe)
         model_folder(recipe.model.path)
-        run, rank = RunFolder(recipe.output.dir), own_rank()
+        run, rank = RunFolder(recipe.output.dir), global_rank()
         with (
             run.claimed() if rank == 0 else nullcontext(),
-            chatter_to(run.logs / f"rank-{rank}.log", speaks=rank == 0) as console,
+            redirect_output(run.logs / f"rank-{rank}.log", speaks=rank == 0) as console,
         ):
             # Before DeepSpeed is imported, which would fail on such a GPU, or quietly take the CPU.
             require_usable_gpus([int(os.environ.get("LOCAL_RANK", 0))])
-            from finetune.training.session import train
+            from finetune.training.run import train
 
             # DeepSpeed collects garbage here and there, and each time would walk all that the imports made.
             gc.freeze()

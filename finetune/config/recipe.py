@@ -7,11 +7,10 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
-from finetune.config.mistakes import wrong_values
-from finetune.config.places import HUB_ID, absent, find_source, portable_source
+from finetune.config.paths import HUB_ID, absent, find_file, find_source, portable_source, shipped_folder
 from finetune.config.schema import PairMetric, Recipe, ReplyMetric, TrainSection, expand_home
 from finetune.config.settings import Setting, is_key, parse_overrides, read_settings, refuse
-from finetune.config.shipped import find_file, shipped_folder
+from finetune.config.validation_errors import wrong_values
 from finetune.errors import UserError
 
 
@@ -120,13 +119,13 @@ def _broken_rules(recipe: Recipe) -> Iterator[tuple[str, str]]:
             yield f"train.{key}", "needs data.eval or data.eval_fraction. Set one."
     if train.best_metric in get_args(ReplyMetric) and not train.eval_generate:
         yield "train.best_metric", "is measured on replies. Set train.eval_generate=true."
-    if train.best_metric in get_args(PairMetric) and not train.takes_pairs:
+    if train.best_metric in get_args(PairMetric) and not train.objective_spec.pairs:
         yield "train.best_metric", "is measured on preference pairs. Set train.objective, or choose another."
     if train.patience and not train.best_metric:
         yield "train.patience", "needs train.best_metric, such as loss."
-    if train.beta != "auto" and not train.takes_pairs:
+    if train.beta != "auto" and train.objective_spec.beta is None:
         yield "train.beta", "needs train.objective. AdamW's are train.betas."
-    if train.gamma != TrainSection().gamma and train.objective != "simpo":
+    if train.gamma != TrainSection().gamma and not train.objective_spec.takes_gamma:
         yield "train.gamma", "is only SimPO's. Remove it, or set train.objective=simpo."
     if recipe.model.quantize and recipe.tune.language == "full":
         yield "model.quantize", "applies to frozen weights, but tune.language is full. Remove one."

@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from finetune.config.objectives import OBJECTIVES, ObjectiveSpec
+
 Precision = Literal["bf16", "fp16", "fp32"]
 Part = Literal["language", "projector", "vision", "router"]
 Thinking = bool | Literal["mixed"]
@@ -15,7 +17,6 @@ Tracker = Literal["tensorboard", "wandb", "swanlab"]
 TokenMetric = Literal["loss", "perplexity", "token_accuracy"]
 ReplyMetric = Literal["exact_match", "rouge1", "rouge2", "rouge_l", "bleu", "tool_call_accuracy", "stopped"]
 PairMetric = Literal["reward_margin", "reward_accuracy"]
-Objective = Literal["sft", "dpo", "orpo", "simpo"]
 ALL_LINEAR = "all-linear"
 MAX_NEW_TOKENS = 512
 Column = Literal[
@@ -160,7 +161,7 @@ class LoraSection(Section):
     """A PEFT adapter folder to continue. Its own rank, alpha and targets apply."""
 
 
-class Reading(Section):
+class ReadOptions(Section):
     """How to read a file. Set under `data` for every source, or on one source for that one."""
 
     needs_reply: ClassVar[bool] = True
@@ -185,13 +186,13 @@ class Reading(Section):
     """What makes one document in a plain text file: a `line`, a `paragraph` or the whole `file`."""
 
 
-class Asking(Reading):
+class PromptReadOptions(ReadOptions):
     """For generation, where a row may be only a question."""
 
     needs_reply = False
 
 
-class Source(Reading):
+class Source(ReadOptions):
     path: Text
     """A file, a folder, a glob or a hub data set."""
     split: Annotated[str, Field(pattern=r"^\w[\w.]*$")] | None = None
@@ -228,14 +229,14 @@ class _Selection(Section):
     """The most disk space for what a frozen tower makes of the images. 0 computes that anew each time."""
 
 
-class DataSection(Reading, _Selection):
-    def reading_of(self, source: Source) -> Reading:
-        owners = {key: source if key in source.model_fields_set else self for key in Reading.model_fields}
-        return Reading(**{key: getattr(owner, key) for key, owner in owners.items()})
+class DataSection(ReadOptions, _Selection):
+    def read_options_of(self, source: Source) -> ReadOptions:
+        owners = {key: source if key in source.model_fields_set else self for key in ReadOptions.model_fields}
+        return ReadOptions(**{key: getattr(owner, key) for key, owner in owners.items()})
 
 
 class TrainSection(Section):
-    objective: Objective = "sft"
+    objective: Literal[tuple(OBJECTIVES)] = "sft"  # type: ignore[valid-type]
     """`sft`, or for preference pairs `dpo`, `orpo` or `simpo`."""
     beta: Literal["auto"] | Annotated[float, Field(gt=0)] = "auto"
     """DPO's and SimPO's beta, or ORPO's lambda. `auto` is 2 for SimPO, and otherwise 0.1."""
@@ -281,12 +282,9 @@ class TrainSection(Section):
     """Fixes the order of the data, LoRA's first weights and dropout."""
 
     @property
-    def takes_pairs(self) -> bool:
-        return self.objective != "sft"
-
-    @property
-    def takes_reference(self) -> bool:
-        return self.objective == "dpo"
+    def objective_spec(self) -> ObjectiveSpec:
+        """The objective's line in the table of objectives."""
+        return OBJECTIVES[self.objective]
 
 
 class OutputSection(Section):

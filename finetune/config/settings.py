@@ -12,8 +12,8 @@ from typing import Any
 
 import yaml
 
+from finetune.config.paths import find_file
 from finetune.config.schema import Recipe, recipe_keys
-from finetune.config.shipped import find_file
 from finetune.errors import UserError, brief, listing
 from finetune.storage.text import read_text
 

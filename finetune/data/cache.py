@@ -16,11 +16,11 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock, Timeout
 
-from finetune.data.findings import Findings, Place, Problem
+from finetune.data.findings import Findings, Problem, RowLocation
 from finetune.data.table import map_table
 from finetune.errors import UserError
 from finetune.storage.digests import file_digest, json_digest, stamp_of
-from finetune.storage.durable import building, explain_write_errors
+from finetune.storage.durable import explain_write_errors, staged_folder
 
 TABLE, PROBLEMS, STAMPS, _SUMMARY = "sequences.arrow", "problems.jsonl", "images.jsonl", "summary.json"
 _LIBRARIES = ("jinja2", "pillow", "sentencepiece", "tiktoken", "tokenizers", "transformers")
@@ -48,7 +48,9 @@ class Summary:
         stored, max_length = json.loads((folder / _SUMMARY).read_text())
         stored |= {key: Counter(stored[key]) for key in ("formats", "events")}
         stored |= {key: set(stored[key]) for key in ("unused", "mapped")}
-        stored["examples"] = {event: [Place(*each) for each in places] for event, places in stored["examples"].items()}
+        stored["examples"] = {
+            event: [RowLocation(*each) for each in places] for event, places in stored["examples"].items()
+        }
         return cls(Findings(**stored | {"problems": list(map(_problem, stored["problems"]))}), max_length)
 
 
@@ -65,7 +67,7 @@ class Entry:
 
 
 def _problem(stored: list[Any]) -> Problem:
-    return Problem(Place(*stored[0]), *stored[1:])
+    return Problem(RowLocation(*stored[0]), *stored[1:])
 
 
 def entry_key(paths: list[Path], settings: Any) -> str:
@@ -107,7 +109,7 @@ def open_entry(key: str, build: Callable[[Path, Show], None], show: Show, *, ret
         entry = _if_current(folder)
         if entry and not (retry_fetches and entry.summary.findings.failed_fetch):
             return entry
-        with building(folder) as staged:
+        with staged_folder(folder) as staged:
             show_all(0)
             build(staged, show_all)
         return Entry(folder, Summary.read(folder), map_table(folder / TABLE))

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from finetune.errors import MOST_LISTED
+from finetune.errors import MAX_LISTED
 
 DROPPED = "dropped"
 CUT_TO_TURNS = "cut to whole turns"
@@ -15,7 +15,7 @@ OVERLONG = (DROPPED, CUT_TO_TURNS, TRUNCATED, SPLIT)
 _MOST_NAMES = 100
 
 
-class Place(NamedTuple):
+class RowLocation(NamedTuple):
     file: int
     """Its index among the source's files."""
     line: int
@@ -26,7 +26,7 @@ class Place(NamedTuple):
 
 
 class Problem(NamedTuple):
-    place: Place
+    place: RowLocation
     text: str
     fatal: bool = False
     """Of a whole file, which `data.on_error` does not skip."""
@@ -38,7 +38,7 @@ class Findings:
     """Rows by their file's kind and their own."""
     events: Counter[str] = field(default_factory=Counter)
     """Rows by what happened to them, or by what is worth a remark."""
-    examples: dict[str, list[Place]] = field(default_factory=dict)
+    examples: dict[str, list[RowLocation]] = field(default_factory=dict)
     unused: set[str] = field(default_factory=set)
     mapped: set[str] = field(default_factory=set)
     """The names in `data.columns` that some row has."""
@@ -48,7 +48,7 @@ class Findings:
     failed_fetch: bool = False
     has_reasoning: bool = False
 
-    def note(self, event: str, place: Place) -> None:
+    def note(self, event: str, place: RowLocation) -> None:
         self.events[event] += 1
         self.examples.setdefault(event, []).append(place)
 
@@ -57,11 +57,11 @@ class Findings:
         self.formats += later.formats
         self.events += later.events
         for event, places in later.examples.items():
-            self.examples[event] = (self.examples.get(event, []) + places)[:MOST_LISTED]
+            self.examples[event] = (self.examples.get(event, []) + places)[:MAX_LISTED]
         self.unused = set(sorted(self.unused | later.unused)[:_MOST_NAMES])
         self.mapped |= later.mapped
         problems = self.problems + later.problems
-        self.problems = problems[:MOST_LISTED] + [each for each in problems[MOST_LISTED:] if each.fatal][:MOST_LISTED]
+        self.problems = problems[:MAX_LISTED] + [each for each in problems[MAX_LISTED:] if each.fatal][:MAX_LISTED]
         self.bad_rows += later.bad_rows
         self.largest_id = max(self.largest_id, later.largest_id)
         self.failed_fetch |= later.failed_fetch

@@ -11,9 +11,9 @@ from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from finetune.distributed.hardware import usable_cores
+from finetune.distributed.signals import end_with_parent
 from finetune.errors import FinetuneError
-from finetune.runtime.hardware import usable_cores
-from finetune.runtime.signals import end_with_parent
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -11,25 +11,24 @@ import numpy as np
 
 from finetune.config.schema import DataSection, Recipe, Source
 from finetune.data.cache import Show, entry_key, open_entry
-from finetune.data.corpus import Corpus, Part, Pool
+from finetune.data.dataset import Dataset, RowPool, TokenizedSource, hold_out, weighted
 from finetune.data.findings import DROPPED
-from finetune.data.mixing import hold_out, weighted
 from finetune.data.sources import list_files
 from finetune.errors import UserError, brief, counted, listing
 
 if TYPE_CHECKING:
-    from finetune.chat.codec import ChatCodec
+    from finetune.chat.processor import Processor
 
 Progress = Callable[[str, float], None]
 """Gets a source's name, and the share of it that is done."""
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedData:
     settings: DataSection
-    train: Corpus
-    eval: Corpus | None
-    parts: list[Part]
+    train: Dataset
+    eval: Dataset | None
+    parts: list[TokenizedSource]
     """Of both, each once."""
 
     @property
@@ -50,13 +49,13 @@ class Prepared:
 
 def prepare(
     recipe: Recipe,
-    codec_fingerprint: str,
-    load_codec: Callable[[], "ChatCodec"],
+    processor_fingerprint: str,
+    load_processor: Callable[[], "Processor"],
     progress: Progress | None = None,
-) -> Prepared:
+) -> PreparedData:
     data, seed = recipe.data, recipe.train.seed
     tokenized = partial(
-        _tokenized, recipe, codec_fingerprint, cache(load_codec), progress or (lambda _name, _share: None)
+        _tokenized, recipe, processor_fingerprint, cache(load_processor), progress or (lambda _name, _share: None)
     )
     train = [tokenized(source, held_out=False) for source in data.train]
     held = [tokenized(source, held_out=True) for source in data.eval or ()]
@@ -65,44 +64,43 @@ def prepare(
     _check_columns_exist(list(zip((*data.train, *(data.eval or ())), (*train, *held), strict=True)), data)
     for part in parts:
         _refuse_empty(part)
-    pool = Pool(train)
+    pool = RowPool(train)
     rows, evaluation = np.arange(len(pool)), None
     if data.eval_fraction:
         rows, held_rows = hold_out(pool, data.eval_fraction, seed)
-        evaluation = Corpus(pool, held_rows)
+        evaluation = Dataset(pool, held_rows)
     elif held:
-        evaluation = Corpus(held_pool := Pool(held), np.arange(len(held_pool)))
-    return Prepared(data, Corpus(pool, weighted(pool, rows, seed)), evaluation, parts)
+        evaluation = Dataset(held_pool := RowPool(held), np.arange(len(held_pool)))
+    return PreparedData(data, Dataset(pool, weighted(pool, rows, seed)), evaluation, parts)
 
 
 def _tokenized(
     recipe: Recipe,
-    codec_fingerprint: str,
-    load_codec: Callable[[], "ChatCodec"],
+    processor_fingerprint: str,
+    load_processor: Callable[[], "Processor"],
     progress: Progress,
     source: Source,
     *,
     held_out: bool,
-) -> Part:
-    data, pairs = recipe.data, recipe.train.takes_pairs
-    files, reading = list_files(source, held_out=held_out), data.reading_of(source)
+) -> TokenizedSource:
+    data, pairs = recipe.data, recipe.train.objective_spec.pairs
+    files, read_options = list_files(source, held_out=held_out), data.read_options_of(source)
 
     def tokenize(folder: Path, show: Show) -> None:
-        from finetune.data.build import build
-        from finetune.data.encoder import Encoder
+        from finetune.data.tokenizing import RowTokenizer, build
 
-        build(folder, files.paths, source.limit, Encoder(load_codec(), data, reading, pairs), show)
+        build(folder, files.paths, source.limit, RowTokenizer(load_processor(), data, read_options, pairs), show)
 
     fitting = [data.max_length, data.overlong, data.supervise]
-    settings = [codec_fingerprint, reading.model_dump_json(), source.limit, pairs, *fitting]
+    settings = [processor_fingerprint, read_options.model_dump_json(), source.limit, pairs, *fitting]
     # Under `skip`, a second try could give the ranks, or a resumed run, other rows.
     retry = data.on_error == "error"
     entry = open_entry(entry_key(files.paths, settings), tokenize, partial(progress, files.name), retry_fetches=retry)
-    return Part(files, entry, source.weight)
+    return TokenizedSource(files, entry, source.weight)
 
 
-def _refuse_bad_rows(parts: Sequence[Part], data: DataSection) -> None:
-    def can_skip(part: Part) -> bool:
+def _refuse_bad_rows(parts: Sequence[TokenizedSource], data: DataSection) -> None:
+    def can_skip(part: TokenizedSource) -> bool:
         """Not if a file is unreadable, or if that would leave nothing of a source."""
         return bool(part.findings.formats) and not any(problem.fatal for problem in part.findings.problems)
 
@@ -119,12 +117,12 @@ def _refuse_bad_rows(parts: Sequence[Part], data: DataSection) -> None:
     raise UserError(f"The data has {counted(count, what)}:\n{listing(lines, count)}{advice}")
 
 
-def _check_columns_exist(sources: Sequence[tuple[Source, Part]], data: DataSection) -> None:
+def _check_columns_exist(sources: Sequence[tuple[Source, TokenizedSource]], data: DataSection) -> None:
     """A misspelt name would leave the usual columns in use."""
     for source, part in sources:
         own = "columns" in source.model_fields_set
         seen = {name for _, other in sources if other is part or not own for name in other.findings.mapped}
-        for field, name in data.reading_of(source).columns.items():
+        for field, name in data.read_options_of(source).columns.items():
             if field not in ("role", "content") and name not in seen and part.findings.formats:
                 raise UserError(
                     f"data.columns.{field} is {brief(name)}, but no row of {part.files.name} has that column. "
@@ -132,7 +130,7 @@ def _check_columns_exist(sources: Sequence[tuple[Source, Part]], data: DataSecti
                 )
 
 
-def _refuse_empty(part: Part) -> None:
+def _refuse_empty(part: TokenizedSource) -> None:
     if len(part.entry.table):
         return
     if part.findings.events[DROPPED]:

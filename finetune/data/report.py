@@ -7,29 +7,29 @@ from typing import Any
 import numpy as np
 
 from finetune.data import findings as events
-from finetune.data.corpus import Corpus, Part
-from finetune.data.findings import Place
-from finetune.data.prepare import Prepared
+from finetune.data.dataset import Dataset, TokenizedSource
+from finetune.data.findings import RowLocation
+from finetune.data.prepare import PreparedData
 from finetune.errors import counted
 
 EXAMPLES = 5
 _SHORTEST_BIN = 16
 
 
-def figures(corpus: Corpus) -> dict[str, Any]:
+def figures(dataset: Dataset) -> dict[str, Any]:
     """`rows` counts each once. The other counts are an epoch's, so after weights and after splitting documents."""
-    parts = corpus.pool.parts
+    parts = dataset.pool.parts
     happened = sum((part.findings.events for part in parts), Counter())
-    rows = _distinct(corpus)
-    _, first, kind_of_row = np.unique(corpus.pool.digests[rows], return_index=True, return_inverse=True)
+    rows = _distinct(dataset)
+    _, first, kind_of_row = np.unique(dataset.pool.digests[rows], return_index=True, return_inverse=True)
     originals = rows[first[kind_of_row]]
     repeats = np.flatnonzero(originals != rows)
     return {
         "rows": len(rows),
-        "conversations": len(corpus),
-        "tokens": int(corpus.lengths.sum()),
-        "supervised_tokens": int(corpus.supervised.sum()),
-        "images": int(corpus.images.sum()),
+        "conversations": len(dataset),
+        "tokens": int(dataset.lengths.sum()),
+        "supervised_tokens": int(dataset.supervised.sum()),
+        "images": int(dataset.images.sum()),
         "dropped": happened[events.DROPPED],
         "cut": happened[events.CUT_TO_TURNS] + happened[events.TRUNCATED],
         "split": happened[events.SPLIT],
@@ -37,11 +37,12 @@ def figures(corpus: Corpus) -> dict[str, Any]:
         "skipped": sum(part.findings.bad_rows for part in parts),
         "duplicates": len(repeats),
         "duplicate_examples": [
-            [corpus.pool.place_of(rows[index]), corpus.pool.place_of(originals[index])] for index in repeats[:EXAMPLES]
+            [dataset.pool.place_of(rows[index]), dataset.pool.place_of(originals[index])]
+            for index in repeats[:EXAMPLES]
         ],
-        "median_length": int(np.median(corpus.lengths)),
-        "longest": int(corpus.lengths.max()),
-        "histogram": _histogram(corpus.lengths),
+        "median_length": int(np.median(dataset.lengths)),
+        "longest": int(dataset.lengths.max()),
+        "histogram": _histogram(dataset.lengths),
         "sources": [
             {"path": part.files.name, "files": len(part.files.paths), "weight": part.weight}
             | {"formats": dict(part.findings.formats.most_common())}
@@ -50,7 +51,7 @@ def figures(corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def shared_rows(train: Corpus, evaluation: Corpus) -> tuple[int, list[list[str]]]:
+def shared_rows(train: Dataset, evaluation: Dataset) -> tuple[int, list[list[str]]]:
     """How many evaluation rows are also trained on, and both places of the first few."""
     rows, held = _distinct(train), _distinct(evaluation)
     trained = train.pool.digests[rows]
@@ -61,7 +62,7 @@ def shared_rows(train: Corpus, evaluation: Corpus) -> tuple[int, list[list[str]]
     ]
 
 
-def notes(prepared: Prepared) -> list[str]:
+def notes(prepared: PreparedData) -> list[str]:
     """A line for each way in which what is trained on differs from what is in the files."""
     limit = "data.max_length" if prepared.max_length == prepared.settings.max_length else "the model's context"
     over = f"over {prepared.max_length:,} tokens ({limit})"
@@ -72,7 +73,7 @@ def notes(prepared: Prepared) -> list[str]:
     return lines
 
 
-def _notes_on(part: Part, over: str) -> list[str]:
+def _notes_on(part: TokenizedSource, over: str) -> list[str]:
     findings, files, lines = part.findings, part.files, []
     for event, count in findings.events.items():
         places = _places(findings.examples[event], files.labels, count)
@@ -92,7 +93,7 @@ def _notes_on(part: Part, over: str) -> list[str]:
     return lines
 
 
-def _places(places: list[Place], labels: list[str], count: int) -> str:
+def _places(places: list[RowLocation], labels: list[str], count: int) -> str:
     """A file is named once for a run of its lines."""
     items = [place.describe(labels) for place in places]
     for index, (before, place) in enumerate(pairwise(places), 1):
@@ -105,8 +106,8 @@ def _some(items: list[str], count: int, most: int = EXAMPLES) -> str:
     return ", ".join(items[:most]) + ", ..." * (count > most)
 
 
-def _distinct(corpus: Corpus) -> np.ndarray:
-    return np.flatnonzero(np.bincount(corpus.rows))
+def _distinct(dataset: Dataset) -> np.ndarray:
+    return np.flatnonzero(np.bincount(dataset.rows))
 
 
 def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:

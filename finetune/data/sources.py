@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from finetune.config.places import DATA_SUFFIXES, PACKED_SUFFIXES, TEXT_SUFFIXES, find_source
+from finetune.config.paths import DATA_SUFFIXES, PACKED_SUFFIXES, TEXT_SUFFIXES, find_source
 from finetune.config.schema import Source
 from finetune.errors import UserError
 from finetune.storage.text import read_json
@@ -16,7 +16,7 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e)([._-]\w\w)?(\.md|\.txt)?|dataset_(i
 
 
 @dataclass(frozen=True)
-class Files:
+class SourceFiles:
     name: str
     paths: list[Path]
     labels: list[str]
@@ -24,7 +24,7 @@ class Files:
     left_out: list[Path]
 
 
-def list_files(source: Source, *, held_out: bool) -> Files:
+def list_files(source: Source, *, held_out: bool) -> SourceFiles:
     """`held_out` says which split to take from a source that has several and names none."""
     found = find_source(source)
     if not found.paths:
@@ -42,7 +42,7 @@ def list_files(source: Source, *, held_out: bool) -> Files:
         raise UserError(f"{found.name} has no data file ({suffixes}). Name a file itself, if it ends otherwise.")
     # `**` matches a folder, and then the files in it too.
     paths = list(dict.fromkeys(paths))
-    return Files(found.name, paths, list(map(str, paths)), [path for path in left_out if path not in paths])
+    return SourceFiles(found.name, paths, list(map(str, paths)), [path for path in left_out if path not in paths])
 
 
 def suffix_of(path: Path) -> str:
@@ -93,7 +93,7 @@ def _choose_split(name: str, splits: Collection[str], asked: str | None, held_ou
     raise UserError(f"{name} {problem}. Write {name}:SPLIT, with one of: {', '.join(splits) or 'it has none'}.")
 
 
-def _from_hub(name: str, subset: str | None, split: str | None, held_out: bool) -> Files:
+def _from_hub(name: str, subset: str | None, split: str | None, held_out: bool) -> SourceFiles:
     """`datasets` downloads it into Arrow files, which are then read like any others."""
     import datasets
 
@@ -110,4 +110,4 @@ def _from_hub(name: str, subset: str | None, split: str | None, held_out: bool) 
     paths = [Path(file["filename"]) for file in splits[chosen].cache_files]
     label = f"{name}:{chosen}"
     labels = [f"{label}, shard {number}" for number in range(1, len(paths) + 1)] if len(paths) > 1 else [label]
-    return Files(label, paths, labels, [])
+    return SourceFiles(label, paths, labels, [])

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from finetune.chat.messages import NO_LOSS, PlacedImage, Tokens
-from finetune.data.findings import Place
+from finetune.chat.messages import IGNORE_INDEX, PlacedImage, Tokens
+from finetune.data.findings import RowLocation
 
 GOES_ON, OPENS_CONVERSATION, OPENS_ROW = range(3)
 _FACTS = {
@@ -32,7 +32,7 @@ class TableBuilder:
         self._facts: list[tuple[int | str, ...]] = []
         self._ids, self._labels, self._offsets = array("i"), array("i"), [0]
 
-    def add(self, place: Place, digest: int, conversations: list[list[Tokens]]) -> None:
+    def add(self, place: RowLocation, digest: int, conversations: list[list[Tokens]]) -> None:
         for number, sequences in enumerate(conversations):
             for index, tokens in enumerate(sequences):
                 opens = GOES_ON if index else OPENS_CONVERSATION if number else OPENS_ROW
@@ -50,7 +50,7 @@ class TableBuilder:
     def batch(self) -> pa.RecordBatch:
         facts = [pa.array([entry[index] for entry in self._facts], kind) for index, kind in enumerate(_FACTS.values())]
         offsets = pa.array(self._offsets, pa.int32())
-        values = (np.asarray(self._ids), np.asarray(self._labels) != NO_LOSS)
+        values = (np.asarray(self._ids), np.asarray(self._labels) != IGNORE_INDEX)
         lists = [pa.ListArray.from_arrays(offsets, pa.array(each)) for each in values]
         return pa.RecordBatch.from_arrays([*facts, *lists], schema=SCHEMA)
 
@@ -69,6 +69,6 @@ def column_of(table: pa.Table, name: str) -> np.ndarray:
 def tokens_at(table: pa.Table, index: int) -> Tokens:
     (entry,) = table.slice(index, 1).to_pylist()
     ids = entry["input_ids"]
-    labels = [token if has_loss else NO_LOSS for token, has_loss in zip(ids, entry["has_loss"], strict=True)]
+    labels = [token if has_loss else IGNORE_INDEX for token, has_loss in zip(ids, entry["has_loss"], strict=True)]
     images = [PlacedImage(Path(path), *rest) for path, *rest in json.loads(entry["images"] or "[]")]
     return Tokens(ids, labels, images, bool(entry["is_rejected"]))

@@ -7,7 +7,6 @@ shapes that a row meets, and with them its rounding, do not depend on the other 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 import numpy as np
 import torch
@@ -18,39 +17,20 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from finetune.chat.codec import ChatCodec
-from finetune.chat.messages import NO_LOSS, UNLIMITED, Call, Tokens
-from finetune.chat.replies import Answer, ReplyReader
-from finetune.data.batches import Batch, collate, with_stand_in
-from finetune.inference.questions import Question
-from finetune.inference.sampling import Sampling
-from finetune.objectives.scorer import Score
-
-FinishReason = Literal["stop", "length"]
-
-
-@dataclass(frozen=True)
-class Reply:
-    response: str
-    """All that the model wrote."""
-    token_ids: list[int]
-    """The new tokens, with the stop id if one came."""
-    finish_reason: FinishReason
-    content: str
-    """The response without its reasoning and its tool calls."""
-    reasoning: str
-    tool_calls: list[Call]
-
-    @property
-    def answer(self) -> Answer:
-        return Answer(self.content, self.reasoning, self.tool_calls)
+from finetune.chat.messages import IGNORE_INDEX, UNLIMITED, Tokens
+from finetune.chat.processor import Processor
+from finetune.chat.replies import FinishReason, Reply, ReplyReader
+from finetune.config.sampling import Sampling
+from finetune.data.batch import MicroBatch, collate, with_dummy_image
+from finetune.inference.requests import Request
+from finetune.models.causal_lm import Score
 
 
 @dataclass
-class Draft:
+class SequenceState:
     """A reply that is being written."""
 
-    question: Question
+    request: Request
     prompt: Tokens
     random: torch.Generator
     ids: list[int] = field(default_factory=list)
@@ -62,84 +42,88 @@ class Draft:
 @dataclass(frozen=True)
 class Generator:
     score: Score
-    codec: ChatCodec
+    processor: Processor
     slots: int
-    keeps_past: bool
+    supports_kv_cache: bool
     agree: Callable[[Sequence[int]], Sequence[int]] = lambda flags: flags
     """Under ZeRO-3, the largest of each flag over the ranks: they must all make the same passes."""
     shares_tower: bool = False
 
-    def replies(self, questions: Iterable[Question], sampling: Sampling) -> Iterator[tuple[Question, Reply]]:
+    def replies(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:
         """In the order of the questions, each of which has a prompt."""
-        waiting: deque[Draft] = deque()
-        for draft in self.drafts(questions, sampling):
-            if len(draft.ids) == 1:
-                waiting.append(draft)
+        waiting: deque[SequenceState] = deque()
+        for state in self.states(requests, sampling):
+            if len(state.ids) == 1:
+                waiting.append(state)
             while waiting and waiting[0].finish_reason:
-                yield waiting[0].question, self.reply(waiting.popleft())
+                yield waiting[0].request, self.reply(waiting.popleft())
 
-    def reply(self, draft: Draft) -> Reply:
-        reader = ReplyReader(self.codec)
-        answer = reader.answer(draft.prompt, draft.ids, draft.question.tools)
-        return Reply(reader.text(draft.ids).strip(), draft.ids, draft.finish_reason or "length", **vars(answer))
+    def reply(self, state: SequenceState) -> Reply:
+        reader = ReplyReader(self.processor)
+        answer = reader.answer(state.prompt, state.ids, state.request.tools)
+        return Reply(reader.text(state.ids).strip(), state.ids, state.finish_reason or "length", **vars(answer))
 
-    def drafts(self, questions: Iterable[Question], sampling: Sampling) -> Iterator[Draft]:
+    def states(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[SequenceState]:
         """Yields a draft each time that it has gained a token."""
-        live: list[Draft | None] = [None] * self.slots
-        upcoming = (Draft(each, each.prompt, _seeded(sampling, each)) for each in questions if each.prompt)
+        live: list[SequenceState | None] = [None] * self.slots
+        upcoming = (SequenceState(each, each.prompt, _seeded(sampling, each)) for each in requests if each.prompt)
         while True:
-            if None in live and (draft := next(upcoming, None)):
+            if None in live and (state := next(upcoming, None)):
                 slots = [live.index(None)]
-                live[slots[0]], batch = draft, self._whole(draft)
+                live[slots[0]], batch = state, self._whole(state)
             else:
                 slots = list(range(self.slots))
-                batch = self._whole(live[0]) if live[0] and not self.keeps_past else self._next_tokens(live)
-            is_busy, has_image = self.agree([any(live), batch.pixels is not None])
+                batch = self._whole(live[0]) if live[0] and not self.supports_kv_cache else self._next_tokens(live)
+            is_busy, has_image = self.agree([any(live), batch.pixel_values is not None])
             if not is_busy:
                 return
             if has_image and self.shares_tower:
-                batch = with_stand_in(batch, self.codec.images)
-            logits = self.score(replace(batch, slots=slots if self.keeps_past else ()), "logits")
+                batch = with_dummy_image(batch, self.processor.images)
+            logits = self.score(replace(batch, slots=slots if self.supports_kv_cache else ()), "logits")
             for slot, token in zip(slots, _choose(logits, [live[slot] for slot in slots], sampling), strict=True):
-                if draft := live[slot]:
-                    self._extend(draft, token, sampling)
-                    live[slot] = None if draft.finish_reason else draft
-                    yield draft
+                if state := live[slot]:
+                    self._extend(state, token, sampling)
+                    live[slot] = None if state.finish_reason else state
+                    yield state
 
-    def _whole(self, draft: Draft) -> Batch:
-        ids = draft.prompt.input_ids + draft.ids
-        batch = collate([Tokens(ids, [NO_LOSS] * len(ids), draft.prompt.images)], self.codec.images)
-        draft.position = int(batch.positions.max())
-        return replace(batch, predicting=torch.tensor([batch.lengths[0] - 1]))
+    def _whole(self, state: SequenceState) -> MicroBatch:
+        ids = state.prompt.input_ids + state.ids
+        batch = collate([Tokens(ids, [IGNORE_INDEX] * len(ids), state.prompt.images)], self.processor.images)
+        state.position = int(batch.position_ids.max())
+        return replace(batch, logits_to_keep=torch.tensor([batch.lengths[0] - 1]))
 
-    def _next_tokens(self, live: list[Draft | None]) -> Batch:
-        ids, positions = torch.tensor([(draft.ids[-1], draft.position) if draft else (0, 0) for draft in live]).T
-        axes = self.codec.images.axes if self.codec.images else 1
-        return Batch(ids.contiguous(), positions.repeat(axes, 1), [1] * len(live), torch.arange(len(live)), ids[:0])
+    def _next_tokens(self, live: list[SequenceState | None]) -> MicroBatch:
+        ids, position_ids = torch.tensor([(state.ids[-1], state.position) if state else (0, 0) for state in live]).T
+        axes = self.processor.images.axes if self.processor.images else 1
+        return MicroBatch(
+            ids.contiguous(), position_ids.repeat(axes, 1), [1] * len(live), torch.arange(len(live)), ids[:0]
+        )
 
-    def _extend(self, draft: Draft, token: int, sampling: Sampling) -> None:
-        draft.ids.append(token)
-        draft.position += 1
-        if token in self.codec.stop_ids:
-            draft.finish_reason = "stop"
-        elif len(draft.ids) >= min(sampling.max_new_tokens, (self.codec.context or UNLIMITED) - draft.prompt.length):
-            draft.finish_reason = "length"
+    def _extend(self, state: SequenceState, token: int, sampling: Sampling) -> None:
+        state.ids.append(token)
+        state.position += 1
+        if token in self.processor.stop_ids:
+            state.finish_reason = "stop"
+        elif len(state.ids) >= min(
+            sampling.max_new_tokens, (self.processor.context or UNLIMITED) - state.prompt.length
+        ):
+            state.finish_reason = "length"
 
 
-def _seeded(sampling: Sampling, question: Question) -> torch.Generator:
-    (seed,) = np.random.SeedSequence([sampling.seed, question.number]).generate_state(1)
+def _seeded(sampling: Sampling, request: Request) -> torch.Generator:
+    (seed,) = np.random.SeedSequence([sampling.seed, request.number]).generate_state(1)
     return torch.Generator().manual_seed(int(seed))
 
 
-def _choose(logits: torch.Tensor, drafts: list[Draft | None], sampling: Sampling) -> list[int]:
+def _choose(logits: torch.Tensor, states: list[SequenceState | None], sampling: Sampling) -> list[int]:
     if not sampling.temperature and sampling.repetition_penalty == 1:
         return logits.argmax(1).tolist()
     # On the host, where a seed means the same for every device.
-    return [_draw(row[None], draft, sampling) if draft else 0 for row, draft in zip(logits.cpu(), drafts, strict=True)]
+    return [_draw(row[None], state, sampling) if state else 0 for row, state in zip(logits.cpu(), states, strict=True)]
 
 
-def _draw(logits: torch.Tensor, draft: Draft, sampling: Sampling) -> int:
-    seen = torch.tensor([draft.prompt.input_ids + draft.ids])
+def _draw(logits: torch.Tensor, state: SequenceState, sampling: Sampling) -> int:
+    seen = torch.tensor([state.prompt.input_ids + state.ids])
     logits = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(seen, logits)
     if not sampling.temperature:
         return int(logits.argmax())
@@ -148,4 +132,4 @@ def _draw(logits: torch.Tensor, draft: Draft, sampling: Sampling) -> int:
         logits = TopKLogitsWarper(sampling.top_k)(seen, logits)
     if sampling.top_p < 1:
         logits = TopPLogitsWarper(sampling.top_p)(seen, logits)
-    return int(torch.multinomial(logits.softmax(1), 1, generator=draft.random))
+    return int(torch.multinomial(logits.softmax(1), 1, generator=state.random))

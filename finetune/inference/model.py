@@ -11,18 +11,19 @@ from typing import Any, Self
 import torch
 
 from finetune.chat.messages import RowError
-from finetune.config.schema import Asking
-from finetune.data.batches import Batch
-from finetune.data.pictures import Pictures
-from finetune.data.rows import read_row
+from finetune.chat.replies import Reply
+from finetune.config.sampling import BATCH_SIZE, Sampling
+from finetune.config.schema import PromptReadOptions
+from finetune.data.batch import MicroBatch
+from finetune.data.formats import read_row
+from finetune.data.images import ImageResolver
+from finetune.distributed.hardware import out_of_memory_advice, usable_cores
 from finetune.errors import FinetuneError, UserError, brief
-from finetune.inference.generation import Generator, Reply
-from finetune.inference.questions import Question
-from finetune.inference.sampling import BATCH_SIZE, Sampling
+from finetune.inference.generation import Generator
+from finetune.inference.requests import Request
 from finetune.inference.shard import Blueprint, Placement, Shard
-from finetune.inference.workers import Workers
-from finetune.objectives.scorer import Wanted, check_against_own_forward
-from finetune.runtime.hardware import out_of_memory_advice, usable_cores
+from finetune.inference.tensor_parallel import Workers
+from finetune.models.causal_lm import Wanted, check_against_own_forward
 
 Conversation = str | list[dict[str, Any]] | dict[str, Any]
 """A question, a list of messages, or a row in any format that training reads."""
@@ -32,7 +33,7 @@ class Model:
     """Its public part is `generate`, `has_adapter`, `base` and `close`."""
 
     def __init__(self, blueprint: Blueprint, placement: Placement) -> None:
-        self.blueprint, self.codec = blueprint, blueprint.pretrained.codec
+        self.blueprint, self.processor = blueprint, blueprint.pretrained.processor
         # Fetched and checked before other ranks start.
         _ = blueprint.weights
         if "OMP_NUM_THREADS" not in os.environ:
@@ -57,11 +58,13 @@ class Model:
         if self._workers:
             self.decoder_bytes += self._workers.join(blueprint, placement, shard)
         if placement.device.type == "cuda":
-            tower = sum(spec.numel for name, spec in blueprint.weights.specs.items() if blueprint.outside.holds(name))
+            tower = sum(
+                spec.numel for name, spec in blueprint.weights.specs.items() if blueprint.frozen_modules.holds(name)
+            )
             if 2 * tower * placement.dtype.itemsize < torch.cuda.mem_get_info()[0]:
                 shard.inputs.encoder.weights_on = "device"
         if not blueprint.pretrained.family.verified:
-            ids, is_fp32 = self.codec.tokenizer.encode("Is this the same model?"), placement.dtype == torch.float32
+            ids, is_fp32 = self.processor.tokenizer.encode("Is this the same model?"), placement.dtype == torch.float32
             check_against_own_forward(self.score, blueprint.pretrained, ids, packs=blueprint.packs, is_fp32=is_fp32)
 
     def generate(
@@ -72,9 +75,9 @@ class Model:
             raise UserError("generate takes a list of conversations. Put this one into a list.")
         if not isinstance(sampling, Sampling | None):
             raise UserError(f"sampling is {brief(sampling)}. Give a Sampling, such as Sampling(temperature=0.7).")
-        questions = [self._question(number, each) for number, each in enumerate(conversations)]
+        requests = [self._request(number, each) for number, each in enumerate(conversations)]
         with self.generator(batch_size) as generator:
-            return [reply for _, reply in generator.replies(questions, sampling or Sampling())]
+            return [reply for _, reply in generator.replies(requests, sampling or Sampling())]
 
     @property
     def has_adapter(self) -> bool:
@@ -114,11 +117,11 @@ class Model:
         if batch_size < 1:
             raise UserError(f"batch_size is {batch_size}. It should be 1 or more.")
         family = self.blueprint.pretrained.family
-        slots = batch_size if self.blueprint.packs and family.generates_together else 1
-        yield Generator(self.score, self.codec, slots, family.keeps_past(self.blueprint.skeleton))
+        slots = batch_size if self.blueprint.packs and family.supports_batched_generation else 1
+        yield Generator(self.score, self.processor, slots, family.supports_kv_cache(self.blueprint.meta_model))
         self._everywhere("forget")
 
-    def score(self, batch: Batch, wanted: Wanted) -> torch.Tensor:
+    def score(self, batch: MicroBatch, wanted: Wanted) -> torch.Tensor:
         with out_of_memory_advice(_smaller):
             found = self._everywhere("score", self._open_shard().inputs.ready(batch), wanted)
         if wanted == "logits" and found.isfinite().logical_not().any():
@@ -141,16 +144,20 @@ class Model:
             self.close()
             raise
 
-    def _question(self, number: int, conversation: Conversation) -> Question:
-        reading = Asking(**{key: getattr(self.blueprint.origin.data, key) for key in Asking.model_fields})
-        pictures = Pictures(Path(), reading)
+    def _request(self, number: int, conversation: Conversation) -> Request:
+        read_options = PromptReadOptions(
+            **{key: getattr(self.blueprint.origin.data, key) for key in PromptReadOptions.model_fields}
+        )
+        pictures = ImageResolver(Path(), read_options)
         messages: Sequence[Any] | dict[str, Any] = (
             [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
         )
         try:
-            if not (row := read_row(json.dumps(messages, default=os.fspath), 1, reading, pictures.find, pairs=True)):
+            if not (
+                row := read_row(json.dumps(messages, default=os.fspath), 1, read_options, pictures.find, pairs=True)
+            ):
                 raise RowError("it is empty.")
-            return replace(Question.of(row, self.codec).within(self.codec.context), number=number)
+            return replace(Request.of(row, self.processor).within(self.processor.context), number=number)
         except (RowError, TypeError) as error:
             raise UserError(f"Conversation {number + 1}: {error}") from error
 

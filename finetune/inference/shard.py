@@ -7,43 +7,42 @@ from functools import cached_property
 import torch
 
 from finetune.config.schema import Quantization
-from finetune.data.batches import Batch, Slots
+from finetune.data.batch import MicroBatch, Slots
 from finetune.errors import UserError
-from finetune.inference.origin import Origin
+from finetune.inference.source import ModelSource
 from finetune.models.adapter import LORA_TENSOR
-from finetune.models.blocks import find_blocks
-from finetune.models.inputs import Inputs
-from finetune.models.outside import Outside
-from finetune.models.pretrained import Pretrained, load_values, plain_name
-from finetune.models.quantized import NF4_BLOCK, QuantizedWeights, plan_quantization, quantize
-from finetune.models.splitting import Splitter, SplitWeights
-from finetune.models.tuning import tuning_of
-from finetune.models.weights import ModelWeights
-from finetune.objectives.scorer import Scorer, Wanted
+from finetune.models.causal_lm import CausalLM, Wanted
+from finetune.models.family import find_blocks
+from finetune.models.frozen_inputs import FrozenInputs, FrozenModules
+from finetune.models.lora import tuning_of
+from finetune.models.quantization import NF4_BLOCK, QuantizedWeights, plan_quantization, quantize
+from finetune.models.spec import Pretrained, load_values
+from finetune.models.tensor_parallel import Splitter, SplitWeights
+from finetune.models.weights import ModelWeights, plain_name
 from finetune.storage.tensors import TensorSource, read_whole
 
 
 class Blueprint:
     """All that can be checked without loading weights."""
 
-    def __init__(self, origin: Origin, warn: Callable[[str], None] = lambda _text: None) -> None:
+    def __init__(self, origin: ModelSource, warn: Callable[[str], None] = lambda _text: None) -> None:
         self._warn = warn
         self.origin, self.pretrained = origin, Pretrained.open(origin.model)
-        family, self.skeleton = self.pretrained.family, self.pretrained.skeleton()
+        family, self.meta_model = self.pretrained.family, self.pretrained.meta_model()
         self.saved = origin.open_tuned()
         self.has_adapter = bool(self.saved and (self.saved.targets or self.saved.is_peft_folder))
-        self.tuning = tuning_of(self.saved, family, self.skeleton)
+        self.tuning = tuning_of(self.saved, family, self.meta_model)
         with torch.device("meta"):
-            trained = self.tuning.apply(adapted := self.pretrained.skeleton())
-        self.tuning.first_values(trained, seed=0)
-        self.outside = Outside.of(family, adapted)
-        context = self.pretrained.codec.context or 2**62
+            trained = self.tuning.apply(adapted := self.pretrained.meta_model())
+        self.tuning.initial_adapter(trained, seed=0)
+        self.frozen_modules = FrozenModules.of(family, adapted)
+        context = self.pretrained.processor.context or 2**62
         self.packs = origin.data.packing and family.enable_packing(self.pretrained.config, context)
 
     @cached_property
     def weights(self) -> ModelWeights:
         """A hub model's are fetched here."""
-        weights = self.pretrained.weights(self.skeleton)
+        weights = self.pretrained.weights(self.meta_model)
         if self.origin.base_fingerprint not in (None, weights.stored.fingerprint):
             path, tuned = self.pretrained.path, self.origin.tuned
             if not self.origin.base_is_chosen:
@@ -80,17 +79,17 @@ class Shard:
         sources: list[TensorSource] = [SplitWeights(blueprint.saved, cuts)] if blueprint.saved else []
         sources.append(self._base)
         cache_gib = blueprint.origin.data.feature_cache_gib if placement.rank == 0 else 0
-        self.inputs = Inputs(blueprint.outside, model, blueprint.weights, dtype, self.device, cache_gib)
-        packings, self.not_quantized = plan_quantization(model, placement.quantize, blueprint.outside.holds)
+        self.inputs = FrozenInputs(blueprint.frozen_modules, model, blueprint.weights, dtype, self.device, cache_gib)
+        packings, self.not_quantized = plan_quantization(model, placement.quantize, blueprint.frozen_modules.holds)
         quantize(model, packings, dtype)
         load_values(model, [QuantizedWeights(sources, packings, dtype, self.device), *sources], dtype, self.device)
-        self._scorer, self._slots = Scorer(model, pretrained.family).eval(), Slots()
+        self._scorer, self._slots = CausalLM(model, pretrained.family).eval(), Slots()
         self._set_aside: dict[str, torch.Tensor] = {}
         blocks = (block for name, block in find_blocks(model).items() if pretrained.family.part_of(name) == "language")
         self.decoder_bytes = sum(parameter.nbytes for block in blocks for parameter in block.parameters())
 
     @torch.no_grad()
-    def score(self, batch: Batch, wanted: Wanted) -> torch.Tensor:
+    def score(self, batch: MicroBatch, wanted: Wanted) -> torch.Tensor:
         """`batch` has been through the first rank's `inputs`."""
         return self._scorer(batch=self._slots.attach(batch).to(self.device), wanted=wanted)
 

@@ -8,11 +8,11 @@ from typing import get_args
 
 import torch
 
+from finetune.distributed.group import Group
 from finetune.errors import FinetuneError
 from finetune.kernels import FastKernels, KernelName
 from finetune.kernels.attention import has_flash_attention
 from finetune.kernels.probes import Probe
-from finetune.runtime.group import Group
 
 # A function is compiled for each of its widths and variants, and torch would give up on it after eight.
 _MOST_VARIANTS = 64
@@ -42,12 +42,12 @@ def offered_kernels(device: torch.device, dtype: torch.dtype, capability: tuple[
 def choose_kernels(probes: Collection[Probe], dtype: torch.dtype, group: Group) -> KernelChoice:
     """Compile and check the kernels of `probes` that every rank's device offers. All ranks must call this."""
     began = time.perf_counter()
-    offered = frozenset.intersection(*group.exchange(offered_kernels(group.device, dtype)))
+    offered = frozenset.intersection(*group.all_gather_object(offered_kernels(group.device, dtype)))
     unsupported = frozenset(probe.kernel for probe in probes) - offered
     if not (probes := [probe for probe in probes if probe.kernel in offered]):
         return KernelChoice()
     rejected: dict[KernelName, str] = {}
-    for rank, failures in enumerate(group.exchange(_failures(probes, group.device, dtype))):
+    for rank, failures in enumerate(group.all_gather_object(_failures(probes, group.device, dtype))):
         where = f" on rank {rank}" if group.size > 1 else ""
         rejected = {name: failure + where for name, failure in failures.items()} | rejected
     fast = frozenset(probe.kernel for probe in probes).difference(rejected)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from finetune.runtime.transfers import CopyStream, Transfer, pinned_empty
+from finetune.distributed.transfers import CopyStream, Transfer, pinned_empty
 
 
 def recompute_in_backward(blocks: Iterable[nn.Module], offload_from: torch.device | None = None) -> None:

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from finetune.errors import UserError
-from finetune.models.pretrained import plain_name
-from finetune.models.weights import sample_digest
+from finetune.models.weights import plain_name, sample_digest
 from finetune.storage.digests import json_digest
 from finetune.storage.tensors import TensorSource, TensorSpec, open_tensor_file
 from finetune.storage.text import read_json

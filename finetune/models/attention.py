@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import torch
 
-from finetune.data.batches import PackedSequences
+from finetune.data.batch import PackedSequences
 from finetune.kernels.attention import attention_by_sequence, suits_varlen_attention, varlen_attention
 
 

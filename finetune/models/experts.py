@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from finetune.errors import UserError
-from finetune.storage.tensors import TensorSource, TensorSpec, scratch
+from finetune.storage.tensors import TensorSource, TensorSpec, scratch_tensor
 
 _STORED = re.compile(r"(?P<module>.+\.experts)\.(?P<expert>\d+)\.(?P<kind>gate|up|down)_proj\.weight")
 _FUSED = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
@@ -70,7 +70,7 @@ class FusedExperts:
         if name not in self._pieces:
             return self._stored.read(name, start, stop)
         spec, pieces = self.specs[name], self._pieces[name]
-        size, values = spec.numel // len(pieces), scratch([stop - start], spec.dtype)
+        size, values = spec.numel // len(pieces), scratch_tensor([stop - start], spec.dtype)
         for index in range(start // size, -(-stop // size)):
             first, last = max(start, index * size), min(stop, (index + 1) * size)
             values[first - start : last - start] = self._stored.read(

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from finetune.chat.codec import ChatCodec
+from finetune.chat.processor import Processor
 from finetune.config.schema import ModelSection, Part
-from finetune.data.batches import Batch
+from finetune.data.batch import MicroBatch
 from finetune.storage.text import read_json
 
 _NOTHING = "(?!)"
@@ -29,11 +31,11 @@ class Family:
     name: str
     """For a native family, the config's `model_type`."""
     load_config: Callable[[Path], PreTrainedConfig]
-    load_codec: Callable[[Path, PreTrainedConfig, ModelSection], ChatCodec]
+    load_processor: Callable[[Path, PreTrainedConfig, ModelSection], Processor]
     """The tokenizer, the template and the handling of images, from the model's folder."""
     construct: Callable[[PreTrainedConfig, torch.dtype], PreTrainedModel]
     """The modules. Their values are read later."""
-    hidden_states: Callable[[PreTrainedModel, Batch], torch.Tensor]
+    hidden_states: Callable[[PreTrainedModel, MicroBatch], torch.Tensor]
     """What goes into the output head, [tokens, width]."""
     enable_packing: Callable[[PreTrainedConfig, int], bool] = lambda _config, _max_length: True
     """Set the config up for packed sequences of up to that length, or return False if the model cannot take them."""
@@ -46,15 +48,15 @@ class Family:
     """A pattern of what no gradient reaches, and so is never trained."""
     gathered_whole: str = _NOTHING
     """A pattern of the modules that do not call each of their children once, and so are gathered with them."""
-    tower_stages: Callable[[PreTrainedConfig], Sequence[Stage]] = lambda _config: ()
+    encoder_stages: Callable[[PreTrainedConfig], Sequence[Stage]] = lambda _config: ()
     """In order. With the first few replaced by `nn.Identity`, the model takes their output in place of pixels."""
     has_prediction_layers: bool = False
     """The files may hold layers after the last, for multi-token prediction. They only pass through an export."""
-    keeps_past: Callable[[PreTrainedModel], bool] = lambda _model: True
+    supports_kv_cache: Callable[[PreTrainedModel], bool] = lambda _model: True
     """False if each new token needs the whole sequence again."""
-    generates_together: bool = True
+    supports_batched_generation: bool = True
     """False if only one sequence in a pass can have a past, although several can be packed."""
-    own_logits: Callable[[PreTrainedModel, Batch], torch.Tensor] | None = None
+    remote_logits: Callable[[PreTrainedModel, MicroBatch], torch.Tensor] | None = None
     """For code that may do anything after its decoder: [tokens, vocabulary], in place of `hidden_states`."""
     verified: bool = True
     """False for architectures that we know only through transformers, which are checked when a run starts."""
@@ -62,7 +64,7 @@ class Family:
     @property
     def is_known(self) -> bool:
         """Whether we know all that its forward pass does, and so may leave parts of it out."""
-        return self.verified and not self.own_logits
+        return self.verified and not self.remote_logits
 
     def part_of(self, name: str) -> Part:
         return next((part for pattern, part in self.parts.items() if re.search(pattern, f"{name}.")), "language")
@@ -77,3 +79,16 @@ def stop_ids(folder: Path, config: PreTrainedConfig, tokenizer_eos: int | None) 
     named += [getattr(each, "eos_token_id", None) for each in (config, getattr(config, "text_config", None))]
     found: int | list[int] = next((entry for entry in (*named, tokenizer_eos) if entry not in (None, [])), [])
     return found if isinstance(found, list) else [found]
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost modules that transformers marks as blocks. They take their hidden states first."""
+    modules = dict(model.named_modules())
+    marked = [name for name, module in modules.items() if isinstance(module, GradientCheckpointingLayer)]
+    # In code from before that mark, they are the members of a list.
+    listed = [name for name in modules if isinstance(modules[name.rpartition(".")[0]], nn.ModuleList)]
+    blocks: dict[str, nn.Module] = {}
+    for name in marked or listed:
+        if not name.startswith(tuple(f"{block}." for block in blocks)):
+            blocks[name] = modules[name]
+    return blocks

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import nn
 
+from finetune.distributed.transfers import CopyStream, FlatLayout, pinned_empty, to_device
 from finetune.models.family import Stage
 from finetune.models.weights import ModelWeights
-from finetune.runtime.transfers import CopyStream, FlatLayout, pinned_empty, to_device
 
 SWEEP_IMAGES = 16
 """The most images that go through the encoder on one copy of its weights to the device."""

@@ -21,7 +21,7 @@ from finetune.kernels.probes import Probe
 from finetune.kernels.rms_norm import add_rms_norm, rms_norm
 from finetune.kernels.rotary import apply_rotary
 from finetune.models.attention import attend_within
-from finetune.models.legacy import decoder as legacy
+from finetune.models.chatglm import decoder as legacy
 
 _NATIVE = r"transformers\.models\.[\w.]+\."
 _DENSE = "Glm|Glm4|Glm4vText|GlmOcrText"
@@ -106,7 +106,7 @@ def _class_of(module: nn.Module) -> str:
 
 def _is_linear(module: nn.Module) -> bool:
     base = module.base_layer if type(module) is lora.Linear else module
-    return type(base) is nn.Linear or hasattr(base, "packing")
+    return type(base) is nn.Linear or hasattr(base, "layout")
 
 
 def is_rms_norm(module: nn.Module) -> bool:
@@ -124,7 +124,7 @@ def projection_of(layer: Any) -> Projection:
     if type(layer) is lora.Linear:
         adapter = {"lora_a": layer.lora_A["default"].weight, "lora_b": layer.lora_B["default"].weight}
         adapter["lora_scale"], layer = layer.scaling["default"], layer.base_layer
-    dequantize = layer.packing.unpack if hasattr(layer, "packing") else None
+    dequantize = layer.layout.dequantize if hasattr(layer, "layout") else None
     return Projection(layer.out_features, layer.weight, layer.bias, dequantize, **adapter)
 
 

@@ -24,7 +24,7 @@ WEIGHT_SUFFIXES = (
 )
 TEMPLATE_FOLDER = "additional_chat_templates"
 _LAYOUTS = ("model.safetensors", "pytorch_model.bin")
-_CODEC_FILES = (
+_PROCESSOR_FILES = (
     "config.json",
     "generation_config.json",
     "*token*",
@@ -51,7 +51,7 @@ def model_folder(path: str) -> Path:
 
         with disable_progress_bars():
             folder = _download(path, ignore_patterns=["*/*", *(f"*{suffix}" for suffix in WEIGHT_SUFFIXES)])
-    for file in _codec_files(folder):
+    for file in _processor_files(folder):
         refuse_lfs_pointer(file)
     if (folder / "config.json").is_file():
         return folder
@@ -72,9 +72,9 @@ def adapter_folder(name: str) -> Path:
     return _download(name, "--adapter", allow_patterns=["adapter_*", "chat_template.jinja"])
 
 
-def codec_fingerprint(section: ModelSection, folder: Path) -> str:
+def processor_fingerprint(section: ModelSection, folder: Path) -> str:
     """Of all that decides how the model tokenizes. Even the folder's name may tell its family."""
-    digests = {file.name: file_digest(file) for file in _codec_files(folder)}
+    digests = {file.name: file_digest(file) for file in _processor_files(folder)}
     template = section.chat_template and file_digest(section.chat_template)
     return json_digest(
         [
@@ -86,8 +86,8 @@ def codec_fingerprint(section: ModelSection, folder: Path) -> str:
     )
 
 
-def _codec_files(folder: Path) -> set[Path]:
-    files = (file for pattern in _CODEC_FILES for file in folder.glob(pattern))
+def _processor_files(folder: Path) -> set[Path]:
+    files = (file for pattern in _PROCESSOR_FILES for file in folder.glob(pattern))
     return {file for file in files if file.is_file() and file.suffix not in WEIGHT_SUFFIXES}
 
 

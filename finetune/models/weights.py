@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from transformers import PreTrainedModel
 
 from finetune.errors import UserError, listing
 from finetune.models.experts import FusedExperts, piece_of
@@ -70,34 +71,36 @@ def sample_digest(source: TensorSource, name: str) -> str:
 class ModelWeights:
     """Stored weights under the model's own names. Making one checks that each tensor has its place and shape."""
 
-    def __init__(self, stored: StoredWeights, skeleton: "PreTrainedModel", extra_layer: int | None = None) -> None:
+    def __init__(self, stored: StoredWeights, meta_model: "PreTrainedModel", extra_layer: int | None = None) -> None:
         """A stored layer with the index `extra_layer` is passed over."""
         self.stored = stored
-        self.parameters = sum(parameter.numel() for parameter in skeleton.parameters())
-        tensors = skeleton.state_dict(keep_vars=True)
+        self.parameters = sum(parameter.numel() for parameter in meta_model.parameters())
+        tensors = meta_model.state_dict(keep_vars=True)
         self._fused = fused = FusedExperts(stored, kept_apart=tensors)
-        unused = [*_OBSOLETE, *(skeleton._keys_to_ignore_on_load_unexpected or ())]
+        unused = [*_OBSOLETE, *(meta_model._keys_to_ignore_on_load_unexpected or ())]
         unused += [rf"\.layers\.{extra_layer}\."] * (extra_layer is not None)
         # Tied weights are one tensor with several names, of which the first is the one that we use.
         first_names: dict[int, str] = {}
         own_name = {name: first_names.setdefault(id(tensor), name) for name, tensor in tensors.items()}
         found = defaultdict(list)
         problems = []
-        for stored_name, name in _model_names(list(fused.specs), skeleton).items():
+        for stored_name, name in _model_names(list(fused.specs), meta_model).items():
             if name in tensors:
                 found[own_name[name]].append(stored_name)
                 if (shape := fused.specs[stored_name].shape) != tuple(tensors[name].shape):
                     problems.append(f"{stored_name} has the shape {list(shape)}, not {list(tensors[name].shape)}")
             elif not _matches(name, unused):
                 problems.append(f"{stored_name} is unexpected")
-        buffers = dict(skeleton.named_buffers())
+        buffers = dict(meta_model.named_buffers())
         for name in first_names.values():
-            if name not in found and not (name in buffers and _matches(name, skeleton._keys_to_ignore_on_load_missing)):
+            if name not in found and not (
+                name in buffers and _matches(name, meta_model._keys_to_ignore_on_load_missing)
+            ):
                 problems.append(f"{name} is missing")
             elif len(found.get(name, ())) > 1 and len({sample_digest(stored, copy) for copy in found[name]}) > 1:
                 problems.append(f"{' and '.join(found[name])} differ, but tie_word_embeddings is true")
         if problems:
-            is_own_code = type(skeleton).__module__.startswith("transformers_modules")
+            is_own_code = type(meta_model).__module__.startswith("transformers_modules")
             raise UserError(
                 f"The weights in {stored.folder} do not match its config.json:\n{listing(problems)}\n"
                 "Fetch or copy the model again, with the config that belongs to it."
@@ -124,20 +127,28 @@ class ModelWeights:
         return self.stored.view(self.stored_as[name][0], start, stop)
 
 
-def _model_names(stored_names: Sequence[str], skeleton: "PreTrainedModel") -> dict[str, str]:
+def _model_names(stored_names: Sequence[str], meta_model: "PreTrainedModel") -> dict[str, str]:
     """Apply the renamings that `from_pretrained` would."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-    renamings = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
-    tensors = skeleton.state_dict()
+    renamings = [rule for rule in get_model_conversion_mapping(meta_model) if isinstance(rule, WeightRenaming)]
+    tensors = meta_model.state_dict()
     return {
         name: name
         if name in tensors
-        else rename_source_key(name, renamings, [], skeleton.base_model_prefix, tensors)[0]
+        else rename_source_key(name, renamings, [], meta_model.base_model_prefix, tensors)[0]
         for name in stored_names
     }
 
 
 def _matches(name: str, patterns: Sequence[str] | None) -> bool:
     return any(re.search(pattern, name) for pattern in patterns or ())
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name without what peft adds in memory: as in the base's files, or in an adapter's."""
+    if ".lora_" in name:
+        # Adapters on two parameters of one module wrap each other, and `base_layer` tells them apart.
+        return name.replace(".default.", ".")
+    return ".".join(word for word in name.split(".") if word != "base_layer")

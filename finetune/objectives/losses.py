@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import logsigmoid
 
-from finetune.config.schema import Objective, TrainSection
+from finetune.config.schema import TrainSection
 
 Figures = dict[str, torch.Tensor]
 """Scalars, with the loss under `loss`."""
@@ -65,7 +65,7 @@ def _of_pairs(losses: torch.Tensor, rewards: torch.Tensor) -> Figures:
     return {name: values.mean() for name, values in by_pair.items()}
 
 
-OBJECTIVES: dict[Objective, Callable[[Scores, TrainSection], Figures]] = {
+OBJECTIVES: dict[str, Callable[[Scores, TrainSection], Figures]] = {
     "sft": _sft,
     "dpo": _dpo,
     "orpo": _orpo,

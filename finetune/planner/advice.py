@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from itertools import combinations, product
 from typing import Any
 
+from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.config.schema import Precision, Recipe
-from finetune.config.zero import load_zero_file
+from finetune.distributed.hardware import GIB, gib
 from finetune.errors import counted
 from finetune.planner.plan import Plan
-from finetune.planner.wording import memory_text
-from finetune.runtime.hardware import GIB, gib
+from finetune.planner.summary import memory_text
 
 Overrides = dict[str, Any]
 _FILES = ("zero3.json", "zero3_offload.json", "zero3_offload_all.json")
@@ -30,7 +30,7 @@ class Advice:
 def shortfall(plan: Plan) -> str:
     memory, hardware = plan.memory, plan.hardware
     if memory.device_bytes > plan.usable_bytes:
-        device = "card" if hardware.card_bytes else "rank"
+        device = "card" if hardware.gpu_bytes else "rank"
         return f"needs {gib(memory.device_bytes)} on a {device} that has {gib(max(plan.usable_bytes, 0))} for tensors"
     return f"needs {gib(memory.host_bytes)} on a machine that has {gib(hardware.host_bytes or 0)}"
 
@@ -68,7 +68,7 @@ def after_running_out(plan: Plan) -> str:
     cause, given = f"The plan expected it: this run {shortfall(plan)}.", {}
     if plan.fits:
         lower = _RETREAT * plan.memory.device_bytes
-        lower = plan.card_for(lower) if plan.hardware.card_bytes else lower
+        lower = plan.gpu_bytes_for(lower) if plan.hardware.gpu_bytes else lower
         cause = f"The plan expected {gib(plan.memory.device_bytes)}, so another program may hold memory."
         given = {"train.device_memory_gib": float(f"{lower / GIB:.3g}")}
     return f"{cause} {advise(plan, given).text} Repeating the command continues from the last checkpoint."
@@ -77,13 +77,13 @@ def after_running_out(plan: Plan) -> str:
 def _last_resorts(plan: Plan) -> str:
     hardware, ways = plan.hardware, []
     counts = [1 << power for power in range(hardware.ranks.bit_length(), _MOST_RANKS.bit_length())]
-    for count, file in product(counts if hardware.card_bytes else [], _files(plan)):
+    for count, file in product(counts if hardware.gpu_bytes else [], _files(plan)):
         if _changed(plan, way := _sizes(plan)[-1] | file, count).fits:
             machines = f" on machines like this one, {hardware.local_ranks} to each" * bool(hardware.host_bytes)
             ways.append(f"use {count} such cards{machines}" + f" with {' '.join(_words(way))}" * bool(way))
             break
     recipe = plan.outline.recipe
-    if recipe.tune.language == "lora" and not (recipe.model.quantize or plan.anatomy.has_experts):
+    if recipe.tune.language == "lora" and not (recipe.model.quantize or plan.stats.has_experts):
         ways.append("try model.quantize=nf4")
     if plan.outline.tuning.full:
         ways.append("set the parts under tune to lora or frozen")
@@ -98,7 +98,7 @@ def _changed(plan: Plan, overrides: Overrides, ranks: int | None = None) -> Plan
         section, _, name = key.rpartition(".")
         change = {section: getattr(recipe, section).model_copy(update={name: value})} if section else {name: value}
         recipe = recipe.model_copy(update=change)
-    zero = load_zero_file(recipe) if "deepspeed" in overrides else outline.zero
+    zero = load_deepspeed_file(recipe) if "deepspeed" in overrides else outline.zero
     precision: Precision = overrides.get("model.dtype", plan.precision)
     if ranks:
         hardware = replace(hardware, ranks=ranks)

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from finetune.config.zero import engine_config
+from finetune.config.deepspeed_file import engine_config
+from finetune.distributed.hardware import GIB, Hardware
 from finetune.kernels import FastKernels
 from finetune.kernels.cross_entropy import FP32_PIECES
 from finetune.models.frozen_encoder import SWEEP_IMAGES, EncoderWeights
-from finetune.objectives.head import chunk_elements
-from finetune.planner.anatomy import Anatomy, Block
-from finetune.planner.workload import Load
-from finetune.runtime.hardware import GIB, Hardware
+from finetune.models.lm_head import chunk_elements
+from finetune.planner.model_stats import Block, ModelStats
+from finetune.planner.workload import MicroBatchShape
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
 Bytes = Counter[str]
@@ -24,10 +24,10 @@ _ADAM_STAGING = 2 * 2 * 2**26
 
 
 @dataclass(frozen=True)
-class Tactics:
+class MemoryStrategy:
     """The choices that trade memory for time."""
 
-    pass_tokens: int
+    micro_batch_tokens: int
     recomputed: int
     """How many blocks, from the first that has a backward pass."""
     offloads_activations: bool
@@ -59,42 +59,42 @@ def _rounded(size: int) -> int:
 
 class MemoryModel:
     def __init__(
-        self, anatomy: Anatomy, hardware: Hardware, fast: FastKernels, *, keeps_gathered: bool, can_map: bool
+        self, stats: ModelStats, hardware: Hardware, fast: FastKernels, *, keeps_gathered: bool, can_map: bool
     ) -> None:
         """`can_map` says that the files hold the weights in the dtype of the run."""
-        self._anatomy, self._hardware, self._fast, self._size = anatomy, hardware, fast, anatomy.itemsize
-        zero, ranks, self._on_gpu = anatomy.outline.zero, hardware.ranks, hardware.card_bytes is not None
-        sizes = anatomy.sizes(keeps_gathered=keeps_gathered)
-        self._zero = engine_config(zero, anatomy.outline.recipe, "bf16", sizes, ranks)["zero_optimization"]
+        self._stats, self._hardware, self._fast, self._size = stats, hardware, fast, stats.itemsize
+        zero, ranks, self._on_gpu = stats.outline.zero, hardware.ranks, hardware.gpu_bytes is not None
+        sizes = stats.sizes(keeps_gathered=keeps_gathered)
+        self._zero = engine_config(zero, stats.outline.recipe, "bf16", sizes, ranks)["zero_optimization"]
         self._offloads_weights = zero.offload("param")
         self._offloads_optimizer = zero.offload("optimizer")
         self._gathers = zero.stage == 3 and not keeps_gathered
-        frozen_share = int(anatomy.frozen.sum()) * self._size // ranks
+        frozen_share = int(stats.frozen.sum()) * self._size // ranks
         # A GPU reads a pinned copy several times as fast as a file's pages.
         pinnable = (hardware.host_bytes or float("inf")) / 2
         pins = self._pins("param") and frozen_share * hardware.local_ranks < pinnable
         self.maps_weights = self._offloads_weights == "cpu" and can_map and not pins
-        encoder = sum(anatomy.stages) * self._size
+        encoder = sum(stats.stages) * self._size
         self._pins_encoder = self._on_gpu and (encoder + frozen_share * pins) * hardware.local_ranks < pinnable
         self._pinned = 0
         self._device: Bytes = Counter()
         self._host: Bytes = Counter() if self._on_gpu else self._device
-        self._mapped = self._size * anatomy.embedding.numel() * bool(anatomy.outline.outside.embedding)
-        self._device["weights"] += sum(buffer.nbytes for buffer in anatomy.outline.skeleton.buffers())
+        self._mapped = self._size * stats.embedding.numel() * bool(stats.outline.frozen_modules.embedding)
+        self._device["weights"] += sum(buffer.nbytes for buffer in stats.outline.meta_model.buffers())
         self._place_weights(keeps_gathered)
         self._place_optimizer()
 
     def _place_weights(self, keeps_gathered: bool) -> None:
-        anatomy, size, ranks = self._anatomy, self._size, self._hardware.ranks
-        trained, frozen = int(anatomy.trained.sum()) * size, int(anatomy.frozen.sum()) * size
-        flat = anatomy.flat * size
+        stats, size, ranks = self._stats, self._size, self._hardware.ranks
+        trained, frozen = int(stats.trained.sum()) * size, int(stats.frozen.sum()) * size
+        flat = stats.flat * size
         if not self._gathers:
             # Beside the whole copy lies this rank's slice of what ZeRO-3 partitions.
             sliced = trained if keeps_gathered and ranks > 1 else flat
             self._device["weights"] += frozen + trained + sliced // ranks
             return
         threshold = self._zero["stage3_param_persistence_threshold"]
-        resident = sum(int(each[each <= threshold].sum()) for each in (anatomy.trained, anatomy.frozen)) * size
+        resident = sum(int(each[each <= threshold].sum()) for each in (stats.trained, stats.frozen)) * size
         self._device["weights"] += max(resident - flat, 0) * self._copies_to_gather + flat
         if not self._offloads_weights:
             self._device["weights"] += (frozen + trained) // ranks
@@ -104,16 +104,16 @@ class MemoryModel:
             self._host["weights"] += min(trained // ranks, int(swap.get("max_in_cpu", 1e9)) * size)
         else:
             # Experts are stored apart, and so cannot be mapped.
-            experts = sum(block.experts for block in anatomy.blocks) * size
+            experts = sum(block.experts for block in stats.blocks) * size
             mapped = max(frozen - experts, 0) * self.maps_weights
             self._host["weights"] += (frozen - mapped + trained) // ranks
             self._mapped += mapped
             if self._pins("param") and not mapped:
-                for each in (*(int(elements) * size for elements in anatomy.frozen), trained):
+                for each in (*(int(elements) * size for elements in stats.frozen), trained):
                     self._pin(each // ranks)
 
     def _place_optimizer(self) -> None:
-        share, offload = int(self._anatomy.trained.sum()) // self._hardware.ranks, self._offloads_optimizer
+        share, offload = int(self._stats.trained.sum()) // self._hardware.ranks, self._offloads_optimizer
         place = self._host if offload else self._device
         group = min(share, int(self._zero.get("sub_group_size", share)))
         place["optimizer"] += 3 * _FP32 * (group if offload == "nvme" else share)
@@ -127,7 +127,7 @@ class MemoryModel:
                 self._host["buffers"] += _ADAM_STAGING
                 self._pinned += _ADAM_STAGING
         # Each rank sums the flat adapters' gradients whole.
-        self._device["gradients"] += self._anatomy.flat * _FP32
+        self._device["gradients"] += self._stats.flat * _FP32
         self._device["buffers"] += int(self._zero["reduce_bucket_size"]) * self._size
 
     def _pin(self, size: int, times: float = 1) -> None:
@@ -135,9 +135,9 @@ class MemoryModel:
         self._host["buffers"] += int((_rounded(size) - size) * times)
         self._pinned += int(_rounded(size) * times)
 
-    def encoder_weights(self, tactics: Tactics) -> EncoderWeights:
+    def encoder_weights(self, strategy: MemoryStrategy) -> EncoderWeights:
         """Say where a frozen vision encoder's weights wait."""
-        return "device" if tactics.keeps_encoder else "pinned" if self._pins_encoder else "files"
+        return "device" if strategy.keeps_encoder else "pinned" if self._pins_encoder else "files"
 
     def _pins(self, what: str) -> bool:
         return self._on_gpu and bool(self._zero.get(f"offload_{what}", {}).get("pin_memory"))
@@ -148,20 +148,22 @@ class MemoryModel:
         is_elsewhere = self._offloads_weights == "nvme" or (self._on_gpu and bool(self._offloads_weights))
         return self._gathers and (self._hardware.ranks > 1 or is_elsewhere)
 
-    def predict(self, tactics: Tactics, load: Load) -> Memory:
-        anatomy, size = self._anatomy, self._size
-        peak = max(self._moments(tactics, load), key=Counter.total)
+    def predict(self, strategy: MemoryStrategy, shape: MicroBatchShape) -> Memory:
+        stats, size = self._stats, self._size
+        peak = max(self._moments(strategy, shape), key=Counter.total)
         # This step's vectors and the next one's wait on the host.
-        waiting = 2 * load.step_tokens * anatomy.width * size * bool(anatomy.outline.outside.modules)
-        offloaded = sum(self._input_of(block, load) for block in anatomy.blocks if block.has_backward)
+        waiting = 2 * shape.step_tokens * stats.width * size * bool(stats.outline.frozen_modules.modules)
+        offloaded = sum(self._input_of(block, shape) for block in stats.blocks if block.has_backward)
         device = {part: int(self._device[part] + peak[part]) for part in PARTS}
-        encoder = Counter({self.encoder_weights(tactics): sum(anatomy.stages) * size * bool(load.step_images)})
+        encoder = Counter({self.encoder_weights(strategy): sum(stats.stages) * size * bool(shape.step_images)})
         device["weights"] += encoder["device"]
         pinned = 0
         if self._on_gpu:
             # A micro-batch's vectors pass through a pinned buffer.
-            staged = (load.tokens + load.image_tokens) * anatomy.width * size * bool(anatomy.outline.outside.modules)
-            pinned = _rounded(staged) + encoder["pinned"] + offloaded * tactics.offloads_activations
+            staged = (
+                (shape.tokens + shape.image_tokens) * stats.width * size * bool(stats.outline.frozen_modules.modules)
+            )
+            pinned = _rounded(staged) + encoder["pinned"] + offloaded * strategy.offloads_activations
             rank = 3 * GIB + self._host.total() + waiting + pinned
         else:
             device["buffers"] += waiting
@@ -169,84 +171,84 @@ class MemoryModel:
         mapped = self._mapped + encoder["files"]
         return Memory(device, int(rank) * self._hardware.local_ranks, mapped, self._pinned + pinned)
 
-    def _moments(self, tactics: Tactics, load: Load) -> Iterator[Bytes]:
+    def _moments(self, strategy: MemoryStrategy, shape: MicroBatchShape) -> Iterator[Bytes]:
         """What comes on top of the lasting tensors, at each moment that could be the fullest."""
-        anatomy, size = self._anatomy, self._size
-        stream = load.tokens * anatomy.width * size
-        saved = load.image_tokens * anatomy.projector_width * size + stream * self._on_gpu
-        held, recomputed = 0, set(anatomy.recomputable[: tactics.recomputed])
+        stats, size = self._stats, self._size
+        stream = shape.tokens * stats.width * size
+        saved = shape.image_tokens * stats.projector_width * size + stream * self._on_gpu
+        held, recomputed = 0, set(stats.recomputable[: strategy.recomputed])
         # Gradients come in from the top, and are sent whenever they fill the bucket.
-        arrived = sum(block.trained for block in anatomy.blocks) + anatomy.head.numel() * anatomy.head.requires_grad
-        for block in anatomy.blocks:
-            own, tokens = block.activations, self._tokens_in(block, load)
+        arrived = sum(block.trained for block in stats.blocks) + stats.head.numel() * stats.head.requires_grad
+        for block in stats.blocks:
+            own, tokens = block.activations, self._tokens_in(block, shape)
             kept = own.kept * tokens * block.has_backward
-            tile = min(tokens, own.width // size) if tactics.offloads_activations else tokens
+            tile = min(tokens, own.width // size) if strategy.offloads_activations else tokens
             at_work = kept - own.gated * (tokens - tile)
             at_work += (
-                max(own.working * tokens, 2 * own.gated * tile, own.paired * load.longest**2) + 2 * own.width * tokens
+                max(own.working * tokens, 2 * own.gated * tile, own.paired * shape.longest**2) + 2 * own.width * tokens
             )
             # peft adds the adapter to a copy of the experts, and needs that copy's gradient.
-            buffers = held + 3 * block.experts * size * anatomy.adapts_experts + self._gathered(block.weights)
-            buffers += anatomy.largest_quantized * size
+            buffers = held + 3 * block.experts * size * stats.adapts_experts + self._gathered(block.weights)
+            buffers += stats.largest_quantized * size
             gradients = self._reducing(block.trained, sends=arrived > self._zero["reduce_bucket_size"])
             yield Counter(activations=saved + at_work, buffers=buffers, gradients=gradients)
             arrived -= block.trained
             if block.name in recomputed:
-                saved += own.width * tokens * (not (tactics.offloads_activations and self._on_gpu))
+                saved += own.width * tokens * (not (strategy.offloads_activations and self._on_gpu))
             elif block.has_backward:
                 saved += kept
                 # Autograd keeps views of the gathered experts. The last block's are gathered for the head anyway.
-                stays = self._copies_to_gather and block is not anatomy.blocks[-1]
-                held += block.experts * size * (stays + anatomy.adapts_experts)
-        yield from self._at_the_head(load, saved + stream, held)
-        table = 0 if anatomy.outline.outside.embedding else anatomy.embedding.numel()
-        reducing = self._reducing(table * anatomy.embedding.requires_grad, sends=True)
+                stays = self._copies_to_gather and block is not stats.blocks[-1]
+                held += block.experts * size * (stays + stats.adapts_experts)
+        yield from self._at_the_head(shape, saved + stream, held)
+        table = 0 if stats.outline.frozen_modules.embedding else stats.embedding.numel()
+        reducing = self._reducing(table * stats.embedding.requires_grad, sends=True)
         yield Counter(activations=stream, buffers=self._gathered(table), gradients=reducing)
-        if anatomy.streamed and load.step_images:
-            yield self._in_the_tower(tactics, load)
+        if stats.streamed and shape.step_images:
+            yield self._in_the_tower(strategy, shape)
         # DeepSpeed takes the norm of the flat adapters' gradient in fp64.
-        yield Counter(gradients=3 * _FP32 * anatomy.flat // self._hardware.ranks)
+        yield Counter(gradients=3 * _FP32 * stats.flat // self._hardware.ranks)
         if not self._offloads_optimizer:
-            share = int(anatomy.trained.sum()) // self._hardware.ranks
+            share = int(stats.trained.sum()) // self._hardware.ranks
             yield Counter(gradients=_FP32 * min(share, int(self._zero.get("sub_group_size", share))))
 
-    def _at_the_head(self, load: Load, saved: int, held: int) -> Iterator[Bytes]:
-        anatomy, size = self._anatomy, self._size
-        elements, words = anatomy.head.numel(), len(anatomy.head)
-        saved += 2 * load.supervised * anatomy.width * size
-        most = chunk_elements(*anatomy.head.shape)
-        chunk = min(most, load.supervised * words)
+    def _at_the_head(self, shape: MicroBatchShape, saved: int, held: int) -> Iterator[Bytes]:
+        stats, size = self._stats, self._size
+        elements, vocab_size = stats.head.numel(), len(stats.head)
+        saved += 2 * shape.supervised * stats.width * size
+        most = chunk_elements(*stats.head.shape)
+        chunk = min(most, shape.supervised * vocab_size)
         logits = chunk * size + 2 * min(most // FP32_PIECES, chunk) * _FP32 * (size < _FP32)
         if "cross_entropy" in self._fast:
             logits = 2 * chunk * size
-        if anatomy.outline.pretrained.family.own_logits:
-            logits = words * (load.tokens * size + 3 * load.supervised * _FP32)
+        if stats.outline.pretrained.family.remote_logits:
+            logits = vocab_size * (shape.tokens * size + 3 * shape.supervised * _FP32)
         yield Counter(activations=saved, buffers=held + self._gathered(elements))
         buffers = held + self._gathered(elements, arriving=False)
         yield Counter(activations=saved, logits=logits, buffers=buffers)
-        if anatomy.head.requires_grad:
+        if stats.head.requires_grad:
             is_large = elements > self._zero["reduce_bucket_size"]
             yield Counter(activations=saved, buffers=buffers, gradients=self._reducing(elements, sends=is_large))
 
-    def _in_the_tower(self, tactics: Tactics, load: Load) -> Bytes:
-        own, images = self._anatomy.streamed[0].activations, min(load.step_images, SWEEP_IMAGES)
-        patches = _PATCHES * load.largest_image
-        vectors = load.largest_image * self._anatomy.width * self._size
+    def _in_the_tower(self, strategy: MemoryStrategy, shape: MicroBatchShape) -> Bytes:
+        own, images = self._stats.streamed[0].activations, min(shape.step_images, SWEEP_IMAGES)
+        patches = _PATCHES * shape.largest_image
+        vectors = shape.largest_image * self._stats.width * self._size
         activations = images * max(patches * own.width, vectors) + patches * (own.kept + own.width)
-        stages = sorted(self._anatomy.stages, reverse=True)
-        present = {"device": 0, "pinned": 2, "files": int(self._on_gpu)}[self.encoder_weights(tactics)]
+        stages = sorted(self._stats.stages, reverse=True)
+        present = {"device": 0, "pinned": 2, "files": int(self._on_gpu)}[self.encoder_weights(strategy)]
         return Counter(activations=activations, buffers=sum(stages[:present]) * self._size)
 
     def _gathered(self, elements: int, *, arriving: bool = True) -> int:
         """A module with that many, the message that brings it, and the modules before and after it."""
         if not self._copies_to_gather:
             return 0
-        anatomy, ranks = self._anatomy, self._hardware.ranks
-        block = max((block.weights for block in anatomy.blocks), default=0)
+        stats, ranks = self._stats, self._hardware.ranks
+        block = max((block.weights for block in stats.blocks), default=0)
         near = max(self._zero["stage3_max_live_parameters"] - block, self._zero["stage3_max_reuse_distance"])
         # Fetching ahead stops at the end of a tensor, not at the limit. A block's experts come late in it.
-        overshoot = max((block.weights - block.experts for block in anatomy.blocks), default=0) // 2
-        others = min(near + overshoot, anatomy.elements - elements)
+        overshoot = max((block.weights - block.experts for block in stats.blocks), default=0) // 2
+        others = min(near + overshoot, stats.elements - elements)
         if arriving and ranks > 1 and not (self._on_gpu and self._zero["stage3_allgather_sequential"]):
             # gloo receives a message into another copy, and is given this rank's part in a third.
             return int(2 * elements + others * (1 if self._on_gpu else 2 + 1 / ranks)) * self._size
@@ -257,9 +259,9 @@ class MemoryModel:
         sent = max(elements, int(self._zero["reduce_bucket_size"])) * sends
         return (elements + sent) * self._size + sent // self._hardware.ranks * _FP32
 
-    def _input_of(self, block: Block, load: Load) -> int:
-        return block.activations.width * self._tokens_in(block, load)
+    def _input_of(self, block: Block, shape: MicroBatchShape) -> int:
+        return block.activations.width * self._tokens_in(block, shape)
 
     @staticmethod
-    def _tokens_in(block: Block, load: Load) -> int:
-        return _PATCHES * load.image_tokens if block.in_tower else load.tokens
+    def _tokens_in(block: Block, shape: MicroBatchShape) -> int:
+        return _PATCHES * shape.image_tokens if block.in_vision_encoder else shape.tokens

@@ -92,7 +92,7 @@ def _delete_retired(old: Path, heir: Path) -> None:
 
 
 @contextmanager
-def building(target: Path) -> Iterator[Path]:
+def staged_folder(target: Path) -> Iterator[Path]:
     """Yield an empty folder that becomes `target` if the block succeeds, and vanishes if it does not."""
     staged = staging_path(target)
     try:

@@ -71,7 +71,7 @@ def read_whole(source: TensorSource, name: str) -> torch.Tensor:
     return source.read(name, 0, spec.numel).view(spec.shape)
 
 
-def scratch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def scratch_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A short-lived host tensor. Only the pages that are written take memory, and freeing it gives them back.
 
     The C allocator keeps the holes that such tensors leave between lasting ones, which doubled a rank's memory.
@@ -110,7 +110,7 @@ class SafetensorsFile:
         self._mapping: Callable[[], mmap.mmap | None] = lambda: None
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        values = scratch([stop - start], self.specs[name].dtype)
+        values = scratch_tensor([stop - start], self.specs[name].dtype)
         with self.path.open("rb") as file:
             file.seek(self._offsets[name] + start * values.itemsize)
             if file.readinto(raw_bytes(values)) != values.nbytes:
@@ -151,7 +151,7 @@ class PickledFile:
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         values = self.view(name, start, stop)
-        return scratch(values.shape, values.dtype).copy_(values)
+        return scratch_tensor(values.shape, values.dtype).copy_(values)
 
     def view(self, name: str, start: int, stop: int) -> torch.Tensor:
         return self._open()[name].detach().reshape(-1)[start:stop]
@@ -187,3 +187,7 @@ def write_safetensors(path: Path, specs: Mapping[str, TensorSpec], tensors: Iter
         file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest()
+
+
+def first_holding(sources: Sequence[TensorSource], name: str) -> TensorSource:
+    return next(source for source in sources if name in source.specs)

@@ -4,22 +4,22 @@ import secrets
 import time
 
 from finetune.checkpoint.run_folder import RunFolder
+from finetune.distributed.group import Group
 from finetune.errors import UserError
-from finetune.runtime.group import Group
 from finetune.storage.durable import write_text
-from finetune.training.job import Job
+from finetune.training.run_spec import Job
 
 # NFS may show a new file to other machines only after a while.
 _VISIBILITY_SECONDS = 10
 
 
 def check_shared(run: RunFolder, group: Group) -> None:
-    probe = run.path / group.exchange(f".probe-{secrets.token_hex(8)}")[0]
+    probe = run.path / group.all_gather_object(f".probe-{secrets.token_hex(8)}")[0]
     group.on_first_rank(lambda: write_text(probe, ""))
     deadline = time.monotonic() + _VISIBILITY_SECONDS
     while not (visible := probe in run.path.iterdir()) and time.monotonic() < deadline:
         time.sleep(0.2)
-    seen = group.exchange(visible)
+    seen = group.all_gather_object(visible)
     if group.rank == 0:
         probe.unlink()
     if not all(seen):
@@ -35,7 +35,7 @@ def check_same_inputs(job: Job, group: Group) -> None:
         "data.train": job.identity.data.fingerprint,
         "data.eval": job.data.eval and job.data.eval.fingerprint,
     }
-    first, *others = group.exchange(own)
+    first, *others = group.all_gather_object(own)
     for rank, theirs in enumerate(others, 1):
         if differing := [key for key in own if theirs[key] != first[key]]:
             raise UserError(f"{differing[0]} is not the same on ranks 0 and {rank}. Give every machine the same files.")

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from finetune.checkpoint.run_folder import RunFolder
+from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.config.recipe import load_recipe
-from finetune.config.zero import load_zero_file
+from finetune.distributed.launcher import choose_ranks, exec_deepspeed, launch
 from finetune.errors import UserError
 from finetune.models.locate import model_folder
-from finetune.runtime.hostfile import exec_deepspeed
-from finetune.runtime.launcher import choose_ranks, launch
 
 _SCRIPT = Path(__file__).parent.parent / "train.py"
 
@@ -30,7 +29,7 @@ def launch_on_hosts(name: str, overrides: Sequence[str], hostfile: Path) -> NoRe
 
 def _checked_run(name: str, overrides: Sequence[str]) -> RunFolder:
     recipe = load_recipe(name, overrides)
-    load_zero_file(recipe)
+    load_deepspeed_file(recipe)
     model_folder(recipe.model.path)
     if not find_spec("deepspeed"):
         raise UserError(

@@ -12,15 +12,15 @@ from rich.console import Console
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from finetune.data.corpus import Corpus
+from finetune.console import printable, progress_bar
+from finetune.data.dataset import Dataset
+from finetune.distributed.group import Group
 from finetune.errors import UserError
-from finetune.runtime.console import printable, share_done
-from finetune.runtime.group import Group
 from finetune.storage.digests import json_digest
 from finetune.storage.durable import write_bytes
-from finetune.training.assembly import Setup, assembled
-from finetune.training.job import Job
+from finetune.training.run_spec import Job
 from finetune.training.runner import Runner
+from finetune.training.setup import RunSetup, assembled
 from finetune.training.step import Step
 
 FORMAT_VERSION = 1
@@ -40,33 +40,33 @@ class Reference:
         if (stored := group.on_first_rank(self._read)) and (resumes or stored[0] == self._origin):
             self._origin, self._digests, self._log_probs = stored
 
-    def of(self, corpus: Corpus, conversations: Sequence[int]) -> torch.Tensor:
-        digests = corpus.pool.digests[corpus.rows[list(conversations)]]
+    def of(self, dataset: Dataset, conversations: Sequence[int]) -> torch.Tensor:
+        digests = dataset.pool.digests[dataset.rows[list(conversations)]]
         return torch.from_numpy(self._log_probs[np.searchsorted(self._digests, digests)])
 
     @property
     def is_whole(self) -> bool:
-        return not any(len(self._missing(corpus)) for corpus in self._corpora)
+        return not any(len(self._missing(dataset)) for dataset in self._corpora)
 
     def complete(self, runner: Runner, console: Console) -> None:
         """`runner` must have the weights that the run began with. What is stored already stays as it is."""
-        with share_done(console, "The reference model is scoring") as progress:
-            for corpus in self._corpora:
-                self._score(runner, corpus, partial(progress, "the pairs"))
+        with progress_bar(console, "The reference model is scoring") as progress:
+            for dataset in self._corpora:
+                self._score(runner, dataset, partial(progress, "the pairs"))
 
-    def _score(self, runner: Runner, corpus: Corpus, show: Callable[[float], None]) -> None:
-        missing = self._missing(corpus)
+    def _score(self, runner: Runner, dataset: Dataset, show: Callable[[float], None]) -> None:
+        missing = self._missing(dataset)
         for start in range(0, len(missing), _STORED_AT_ONCE):
             some, found = missing[start : start + _STORED_AT_ONCE], [self._log_probs]
-            for data in runner.pieces(corpus, some.tolist()):
+            for data in runner.pieces(dataset, some.tolist()):
                 found.append(Step(runner.engine, self._group, data, self._job.recipe.train).measure().cpu().numpy())
                 show((start + sum(map(len, found[1:]))) / len(missing))
-            digests = np.concatenate([self._digests, corpus.pool.digests[corpus.rows[some]]])
+            digests = np.concatenate([self._digests, dataset.pool.digests[dataset.rows[some]]])
             order = np.argsort(digests)
             self._digests, self._log_probs = digests[order], np.concatenate(found)[order]
             self._group.on_first_rank(self._write)
 
-    def restore(self, setup: Setup, console: Console) -> None:
+    def restore(self, setup: RunSetup, console: Console) -> None:
         """For a resumed run that lacks some pairs. It loads its first weights once more, before its trained ones."""
         job, saved = self._job, self._job.tuning.saved
         problem = f"{self._path} is missing, is damaged or lacks the new evaluation pairs"
@@ -82,11 +82,11 @@ class Reference:
         gc.collect()
 
     @property
-    def _corpora(self) -> list[Corpus]:
-        return [corpus for corpus in (self._job.data.train, self._job.data.eval) if corpus]
+    def _corpora(self) -> list[Dataset]:
+        return [dataset for dataset in (self._job.data.train, self._job.data.eval) if dataset]
 
-    def _missing(self, corpus: Corpus) -> np.ndarray:
-        distinct, first = np.unique(corpus.pool.digests[corpus.rows], return_index=True)
+    def _missing(self, dataset: Dataset) -> np.ndarray:
+        distinct, first = np.unique(dataset.pool.digests[dataset.rows], return_index=True)
         return np.sort(first[~np.isin(distinct, self._digests)])
 
     def _write(self) -> None:

@@ -7,10 +7,10 @@ from finetune.checkpoint.manifest import MANIFEST
 from finetune.checkpoint.run_folder import RunFolder
 from finetune.checkpoint.shards import Checkpoint
 from finetune.checkpoint.store import CheckpointStore
+from finetune.console import finetune_command, printable
 from finetune.errors import counted
-from finetune.runtime.console import own_command, printable
 from finetune.storage.digests import file_digest, json_digest
-from finetune.training.job import Job
+from finetune.training.run_spec import Job
 
 
 def finish(job: Job, run: RunFolder, store: CheckpointStore, step: int, console: Console) -> None:
@@ -32,4 +32,4 @@ def finish(job: Job, run: RunFolder, store: CheckpointStore, step: int, console:
         )
     console.print(f"Finished. The result is in {result}")
     flags = ["--quantize", quantize] if (quantize := job.recipe.model.quantize) else []
-    console.print(printable(f"Chat with it: {own_command('chat', '--model', str(run.path), *flags)}"))
+    console.print(printable(f"Chat with it: {finetune_command('chat', '--model', str(run.path), *flags)}"))

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from finetune.data.corpus import Corpus
-from finetune.data.feed import Feed, StepData, Tower
-from finetune.models.inputs import Inputs
+from finetune.data.dataset import Dataset
+from finetune.data.loader import DataLoader, GlobalBatch, Tower
+from finetune.distributed.group import Group
+from finetune.distributed.zero.engine import Engine
+from finetune.models.frozen_inputs import FrozenInputs
 from finetune.planner.plan import Plan
-from finetune.runtime.group import Group
-from finetune.runtime.zero.engine import Engine
-from finetune.training.job import Job
+from finetune.training.run_spec import Job
 
 # Measuring has no steps, so it is planned in pieces of this many conversations for each rank.
 _PIECE = 32
@@ -20,21 +20,23 @@ class Runner:
     job: Job
     plan: Plan
     engine: Engine
-    inputs: Inputs
+    inputs: FrozenInputs
     group: Group
 
-    def steps(self, numbers: Iterable[int]) -> Iterator[StepData]:
+    def steps(self, numbers: Iterable[int]) -> Iterator[GlobalBatch]:
         tower: Tower = "in_every_pass" if self.job.trains_only_vision else "in_every_step"
         return self._fed(self.job.data.train, map(self.job.order.conversations_of, numbers), tower)
 
-    def pieces(self, corpus: Corpus, conversations: Sequence[int]) -> Iterator[StepData]:
+    def pieces(self, dataset: Dataset, conversations: Sequence[int]) -> Iterator[GlobalBatch]:
         """For measuring. Until the last is taken, the engine has no dropout and no gradients."""
         size = _PIECE * self.group.size
         with self.engine.evaluating():
             pieces = (conversations[at : at + size] for at in range(0, len(conversations), size))
-            yield from self._fed(corpus, pieces, "shared")
+            yield from self._fed(dataset, pieces, "shared")
 
-    def _fed(self, corpus: Corpus, steps: Iterable[Sequence[int]], tower: Tower) -> Iterator[StepData]:
-        job, packer = self.job, self.plan.workload.packer(corpus, self.plan.tactics.pass_tokens)
-        feed = Feed(packer, job.pretrained.codec.images, self.group.rank, tower if job.trains_vision else "outside")
+    def _fed(self, dataset: Dataset, steps: Iterable[Sequence[int]], tower: Tower) -> Iterator[GlobalBatch]:
+        job, packer = self.job, self.plan.workload.packer(dataset, self.plan.strategy.micro_batch_tokens)
+        feed = DataLoader(
+            packer, job.pretrained.processor.images, self.group.rank, tower if job.trains_vision else "outside"
+        )
         return self.inputs.of(feed, steps)

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 
 from finetune.config.schema import TrainSection
-from finetune.data.batches import Batch
-from finetune.data.feed import StepData
+from finetune.data.batch import MicroBatch
+from finetune.data.loader import GlobalBatch
+from finetune.distributed.group import Group
+from finetune.distributed.zero.engine import Engine
 from finetune.objectives.losses import OBJECTIVES, Scores
-from finetune.runtime.group import Group
-from finetune.runtime.zero.engine import Engine
 
 
 @dataclass(frozen=True)
 class Step:
     engine: Engine
     group: Group
-    data: StepData
+    data: GlobalBatch
     train: TrainSection
     reference: torch.Tensor | None = None
 
@@ -27,7 +27,7 @@ class Step:
         while True:
             scale, log_probs = self.engine.loss_scale, self._backward(seed)
             grad_norm = self.engine.step(learning_rate)
-            figures = self.figures(self.group.sum(log_probs))
+            figures = self.figures(self.group.all_reduce_sum(log_probs))
             # An fp16 overflow lowers the loss scale. Trying again, not skipping, keeps the step's data and the curve.
             if grad_norm is not None or not math.isfinite(figures["loss"]) or self.engine.loss_scale >= scale:
                 return figures, grad_norm
@@ -51,19 +51,19 @@ class Step:
     @torch.no_grad()
     def measure(self) -> torch.Tensor:
         """The log-probabilities, from all ranks."""
-        return self.group.sum(sum(map(self._log_probs, self.data.batches), self._zeros()))
+        return self.group.all_reduce_sum(sum(map(self._log_probs, self.data.batches), self._zeros()))
 
     def figures(self, log_probs: torch.Tensor) -> dict[str, float]:
         scores = Scores(log_probs.cpu(), self.data.supervised, self.reference)
         return {name: value.item() for name, value in OBJECTIVES[self.train.objective](scores, self.train).items()}
 
-    def _log_probs(self, batch: Batch) -> torch.Tensor:
+    def _log_probs(self, batch: MicroBatch) -> torch.Tensor:
         batch = batch.to(self.group.device)
         return self.by_side(self.engine(batch=batch), batch)
 
-    def by_side(self, log_probs: torch.Tensor, batch: Batch) -> torch.Tensor:
-        assert batch.owners is not None
-        return self._zeros().view(-1).index_add(0, batch.owners, log_probs.double()).view(-1, 2)
+    def by_side(self, log_probs: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        assert batch.sample_ids is not None
+        return self._zeros().view(-1).index_add(0, batch.sample_ids, log_probs.double()).view(-1, 2)
 
     def _zeros(self) -> torch.Tensor:
         return torch.zeros_like(self.data.supervised, device=self.group.device)

@@ -4,22 +4,22 @@ from typing import get_args
 
 from finetune.checkpoint.run_folder import RunFolder
 from finetune.config.schema import Part
-from finetune.data.corpus import Corpus
+from finetune.data.dataset import Dataset
 from finetune.data.report import notes as data_notes
+from finetune.distributed.hardware import is_slow_on_cpu
 from finetune.errors import counted
 from finetune.kernels import KernelName
 from finetune.kernels.selection import KernelChoice
 from finetune.objectives.losses import beta_of
 from finetune.planner.advice import advise, shortfall
-from finetune.planner.wording import as_rows, memory_text, precision_text, quantization_notes, ranks_text, steps_text
-from finetune.runtime.hardware import is_slow_on_cpu
-from finetune.training.assembly import Setup
-from finetune.training.job import Job
+from finetune.planner.summary import as_rows, memory_text, precision_text, quantization_notes, ranks_text, steps_text
+from finetune.training.run_spec import Job
+from finetune.training.setup import RunSetup
 
 
-def summary(job: Job, setup: Setup) -> str:
+def summary(job: Job, setup: RunSetup) -> str:
     recipe, family, plan = job.recipe, job.pretrained.family, setup.plan
-    trained = plan.anatomy.trained.sum()
+    trained = plan.stats.trained.sum()
     total = job.weights.parameters
     modes = ", ".join(f"{part} {recipe.tune.mode(part)}" for part in get_args(Part) if part in job.trained_parts)
     rows = [
@@ -27,10 +27,13 @@ def summary(job: Job, setup: Setup) -> str:
         ("trainable", f"{trained:,} parameters ({trained / total:.2%}): {modes}"),
         ("data", _data(job.data.train)),
         *([("eval", _data(job.data.eval, held_out=not recipe.data.eval))] if job.data.eval else []),
-        *([("objective", f"{recipe.train.objective}, with beta {beta_of(recipe.train):g}")] * recipe.train.takes_pairs),
+        *(
+            [("objective", f"{recipe.train.objective}, with beta {beta_of(recipe.train):g}")]
+            * recipe.train.objective_spec.pairs
+        ),
         ("steps", steps_text(plan)),
         ("ranks", ranks_text(plan)),
-        *([("kernels", _kernels(job, setup.kernels))] if plan.hardware.card_bytes or setup.kernels.seconds else []),
+        *([("kernels", _kernels(job, setup.kernels))] if plan.hardware.gpu_bytes or setup.kernels.seconds else []),
         ("memory", memory_text(plan)),
         ("output", str(recipe.output.dir)),
         *(("note", note) for note in _notes(job, setup)),
@@ -63,21 +66,21 @@ def _rejection_notes(job: Job, kernels: KernelChoice) -> list[str]:
     return notes
 
 
-def _data(corpus: Corpus, *, held_out: bool = False) -> str:
-    names = "held out" if held_out else ", ".join(part.files.name for part in corpus.pool.parts)
-    tokens, supervised = corpus.lengths.sum(), corpus.supervised.sum()
-    images = f", {counted(int(corpus.images.sum()), 'image')}" * bool(corpus.images.any())
-    return f"{names}: {counted(len(corpus), corpus.unit)}{images}, {tokens:,} tokens, {supervised:,} supervised"
+def _data(dataset: Dataset, *, held_out: bool = False) -> str:
+    names = "held out" if held_out else ", ".join(part.files.name for part in dataset.pool.parts)
+    tokens, supervised = dataset.lengths.sum(), dataset.supervised.sum()
+    images = f", {counted(int(dataset.images.sum()), 'image')}" * bool(dataset.images.any())
+    return f"{names}: {counted(len(dataset), dataset.unit)}{images}, {tokens:,} tokens, {supervised:,} supervised"
 
 
-def _notes(job: Job, setup: Setup) -> list[str]:
+def _notes(job: Job, setup: RunSetup) -> list[str]:
     notes = [*job.tuning.notes, *job.zero.notes(), *_rejection_notes(job, setup.kernels)]
     if job.zero.offload("optimizer") and not setup.cpu_adam:
         notes.append("DeepSpeed's cpu_adam did not compile (see the log), so we fall back to torch's AdamW on the CPU.")
-    if setup.plan.hardware.card_bytes is None and is_slow_on_cpu(precision := setup.plan.precision):
+    if setup.plan.hardware.gpu_bytes is None and is_slow_on_cpu(precision := setup.plan.precision):
         notes.append(f"This CPU emulates {precision}, up to 100 times more slowly. For speed, set model.dtype=fp32.")
     notes += quantization_notes(setup.plan)
-    if job.pretrained.family.own_logits:
+    if job.pretrained.family.remote_logits:
         notes.append("The model's own code runs conversations one at a time, and holds all their logits.")
     elif job.recipe.data.packing and not job.packs:
         notes.append("This architecture cannot be packed safely, so conversations run one at a time.")

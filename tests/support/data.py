@@ -13,8 +13,8 @@ import pytest
 from finetune.config.recipe import load_recipe
 from finetune.data.prepare import prepare
 from finetune.errors import UserError
-from finetune.models.locate import codec_fingerprint, model_folder
-from finetune.models.pretrained import Pretrained
+from finetune.models.locate import model_folder, processor_fingerprint
+from finetune.models.spec import Pretrained
 from tests.support.runs import REFERENCE
 
 TEXT_MODEL, VISION_MODEL = REFERENCE / "glm-4/model", REFERENCE / "glm-4v/model"
@@ -25,12 +25,12 @@ def prepared(train, model=TEXT_MODEL, *overrides, **data):
     """Keywords are keys under `data`."""
     settings = [f"data.{key}={value}" for key, value in (data | {"train": train}).items()]
     recipe = load_recipe("glm4_lora.yaml", [f"model.path={model}", *settings, *overrides])
-    fingerprint = codec_fingerprint(recipe.model, model_folder(recipe.model.path))
-    return prepare(recipe, fingerprint, lambda: _open(recipe.model).codec)
+    fingerprint = processor_fingerprint(recipe.model, model_folder(recipe.model.path))
+    return prepare(recipe, fingerprint, lambda: _open(recipe.model).processor)
 
 
-def sequences(corpus):
-    tokens = map(corpus.tokens, range(len(corpus.lengths)))
+def sequences(dataset):
+    tokens = map(dataset.tokens, range(len(dataset.lengths)))
     return [(each.input_ids, each.labels) for each in tokens]
 
 

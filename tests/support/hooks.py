@@ -6,9 +6,9 @@ import time
 
 def during_step(step, rank, action):
     """Call `action` on one rank, or with None on all, once the gradients of `step` are computed."""
-    from finetune.training.loop import Loop
+    from finetune.training.trainer import Trainer
 
-    advance = Loop._advance
+    advance = Trainer._advance
 
     def advance_and_act(self, *arguments):
         line = advance(self, *arguments)
@@ -16,7 +16,7 @@ def during_step(step, rank, action):
             action()
         return line
 
-    Loop._advance = advance_and_act
+    Trainer._advance = advance_and_act
 
 
 def signal_self(number):

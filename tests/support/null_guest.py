@@ -19,10 +19,10 @@ from benchmarks.nullgpu import counters
 from benchmarks.nullgpu.steps import recorder
 from finetune.api import Sampling, load
 from finetune.cli.rank import run_rank
-from finetune.runtime.transfers import Transfer
-from finetune.training import session
-from finetune.training.loop import Loop
+from finetune.distributed.transfers import Transfer
+from finetune.training import run as training_run
 from finetune.training.step import Step
+from finetune.training.trainer import Trainer
 
 
 class _Trained(Exception):
@@ -45,7 +45,7 @@ def _output_of(result):
 
 def _train(case, result):
     """Notes the counts of each step, from the end of the one before, and apart from them those of its micro-batches."""
-    backward, advance, pending = Step._backward, Loop._advance, Counter()
+    backward, advance, pending = Step._backward, Trainer._advance, Counter()
     graphs = dynamo_counters["stats"]
 
     def counted_backward(self, seed):
@@ -65,9 +65,9 @@ def _train(case, result):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(Step, "_backward", counted_backward))
-        stack.enter_context(patch.object(Loop, "_advance", counted_advance))
+        stack.enter_context(patch.object(Trainer, "_advance", counted_advance))
         if int(os.environ["WORLD_SIZE"]) > 1:
-            stack.enter_context(patch.object(Loop, "_save", side_effect=_Trained))
+            stack.enter_context(patch.object(Trainer, "_save", side_effect=_Trained))
             stack.enter_context(suppress(_Trained))
         if case.get("plants_a_race"):
             stack.enter_context(patch.object(Transfer, "wait", lambda self: self.target))
@@ -85,7 +85,7 @@ def _generate(case, result):
 
 def main(cases, results):
     recorder().follows_engine = False
-    session.join_group = cache(session.join_group)
+    training_run.join_group = cache(training_run.join_group)
     found = {}
     with ExitStack() as stack:
         if os.environ.get("SANITIZE"):

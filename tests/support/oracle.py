@@ -5,11 +5,11 @@ from torch.nn.functional import cross_entropy
 from transformers import get_scheduler
 
 from finetune.chat.messages import Tokens
-from finetune.config.schema import ModelSection, Reading
-from finetune.data.batches import collate
-from finetune.data.rows import read_row
-from finetune.models.pretrained import Pretrained, load_values
-from finetune.models.quantized import bitsandbytes
+from finetune.config.schema import ModelSection, ReadOptions
+from finetune.data.batch import collate
+from finetune.data.formats import read_row
+from finetune.models.quantization import bitsandbytes
+from finetune.models.spec import Pretrained, load_values
 
 
 def open_model(folder, **settings):
@@ -19,7 +19,7 @@ def open_model(folder, **settings):
 def load_legacy(folder):
     pretrained = open_model(folder)
     model = pretrained.construct(torch.float32)
-    load_values(model, [pretrained.weights(pretrained.skeleton())], torch.float32, torch.device("cpu"))
+    load_values(model, [pretrained.weights(pretrained.meta_model())], torch.float32, torch.device("cpu"))
     return model.eval()
 
 
@@ -39,17 +39,17 @@ def rounded_to(kind, model):
 
 
 def messages_in(path):
-    return [read_row(line, 1, Reading(), path.parent.joinpath).messages for line in path.read_text().splitlines()]
+    return [read_row(line, 1, ReadOptions(), path.parent.joinpath).messages for line in path.read_text().splitlines()]
 
 
 def encode_file(pretrained, path):
-    return [tokens for messages in messages_in(path) for tokens in pretrained.codec.encode(messages)]
+    return [tokens for messages in messages_in(path) for tokens in pretrained.processor.encode(messages)]
 
 
 def legacy_logits(pretrained, model, tokens):
     """For one sequence, with its batch. `model` may be wrapped by peft."""
     model = model.get_base_model() if hasattr(model, "peft_config") else model
-    batch = collate([tokens], pretrained.codec.images)
+    batch = collate([tokens], pretrained.processor.images)
     return model.get_output_embeddings()(pretrained.family.hidden_states(model, batch)), batch
 
 
@@ -57,7 +57,7 @@ def legacy_loss(pretrained, model, rows):
     total = 0
     for tokens in rows:
         logits, batch = legacy_logits(pretrained, model, tokens)
-        total += cross_entropy(logits[batch.predicting], batch.targets, reduction="sum")
+        total += cross_entropy(logits[batch.logits_to_keep], batch.targets, reduction="sum")
     return total / supervised_count(rows)
 
 

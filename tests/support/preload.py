@@ -15,8 +15,8 @@ from transformers import AutoTokenizer  # noqa: F401
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import finetune.cli.rank
-import finetune.inference.workers
-import finetune.training.session  # noqa: F401
+import finetune.inference.tensor_parallel
+import finetune.training.run  # noqa: F401
 
 get_checkpoint_conversion_mapping("legacy")
 # DeepSpeed asks twice in each process, and each answer takes over a second.

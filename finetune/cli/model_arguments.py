@@ -1,0 +1,109 @@
+"""What `generate`, `chat` and `eval` share: their flags, and the way from those to a model."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, redirect_stdout
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+from finetune.cli.arguments import positive
+from finetune.config.sampling import BATCH_SIZE, Sampling
+from finetune.config.schema import Source
+from finetune.console import message_if_slow, plain_console, printable
+from finetune.errors import UserError, counted
+
+if TYPE_CHECKING:
+    from finetune.data.sources import SourceFiles
+    from finetune.inference.model import Model
+    from finetune.inference.requests import RequestSpool
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, *, batched: bool = True) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--model", required=True, help="a hub id, a model folder, an adapter, a run folder or a checkpoint")
+    add("--adapter", help="an adapter, a run folder or a checkpoint, to put on --model")
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
+    add("--dtype", default="auto", choices=("auto", "bf16", "fp16", "fp32"))
+    add("--quantize", choices=("int8", "nf4"), help="quantize the frozen linear layers as they load")
+    add("--tensor-parallel", type=positive, default=1, metavar="N", help="split the decoder over N devices")
+    add(
+        "overrides", nargs="*", metavar="key.path=value", help="such as model.thinking=false or data.columns.prompt=ask"
+    )
+    add, usual = parser.add_argument_group("generation").add_argument, Sampling()
+    add("--max-new-tokens", type=positive, default=usual.max_new_tokens, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, default=usual.temperature, metavar="T", help="default: 0, which is greedy")
+    add("--top-p", type=float, default=usual.top_p, metavar="P")
+    add("--top-k", type=int, default=usual.top_k, metavar="K")
+    add("--repetition-penalty", type=float, default=usual.repetition_penalty, metavar="R")
+    add("--seed", type=int, default=usual.seed, metavar="N")
+    if batched:
+        add(
+            "--batch-size",
+            type=positive,
+            default=BATCH_SIZE,
+            metavar="N",
+            help="replies at a time (default: %(default)s)",
+        )
+        add("--limit", type=positive, metavar="N", help="read only the first N rows")
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+class ModelArguments:
+    """Making one checks the flags, without loading weights."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.sampling = Sampling(**{field.name: getattr(arguments, field.name) for field in fields(Sampling)})
+        self._arguments = arguments
+        if not arguments.temperature and (arguments.top_k or arguments.top_p < 1):
+            note("--top-p and --top-k have no effect without a --temperature over 0.")
+        with redirect_stdout(sys.stderr):
+            from finetune.inference.placement import place
+            from finetune.inference.shard import Blueprint
+            from finetune.inference.source import find_model_source, naming_flags
+
+            with naming_flags():
+                origin = find_model_source(arguments.model, arguments.adapter, arguments.overrides, note)
+                self.blueprint = Blueprint(origin, note)
+            self.placement = place(
+                self.blueprint, arguments.device, arguments.dtype, arguments.quantize, arguments.tensor_parallel
+            )
+        if origin.trained_in and not arguments.quantize:
+            note(f"This run was trained in {origin.trained_in}. To load it so, add --quantize {origin.trained_in}.")
+
+    def files(self, flag: str, path: str) -> "SourceFiles":
+        from finetune.data.sources import list_files
+
+        try:
+            return list_files(Source(path=path or " "), held_out=True)
+        except UserError as error:
+            raise UserError(f"{flag}: {error}") from error
+
+    @contextmanager
+    def requests(self, flag: str, files: "SourceFiles", *, to_score: bool) -> Iterator["RequestSpool"]:
+        from finetune.inference.requests import RequestSpool, read_requests
+
+        data, processor = self.blueprint.origin.data, self.blueprint.pretrained.processor
+        source = Source(path=files.name, limit=self._arguments.limit)
+        with message_if_slow(plain_console(sys.stderr), printable(f"Reading {files.name}")):
+            rows = read_requests(files, source, data, processor, to_score=to_score)
+            requests = RequestSpool(rows, skips_bad_rows=data.on_error == "skip")
+        with closing(requests):
+            if not len(requests):
+                raise UserError(f"{flag}: {files.name} holds no rows. Check the path, and how the file was made.")
+            if requests.bad_rows:
+                note(f"{counted(requests.bad_rows, 'bad row')} skipped.")
+            yield requests
+
+    def load(self) -> "Model":
+        from finetune.inference.model import Model
+        from finetune.models.quantization import not_quantized_note
+
+        with redirect_stdout(sys.stderr), message_if_slow(plain_console(sys.stderr), "Loading the weights."):
+            model = Model(self.blueprint, self.placement)
+        if model.not_quantized:
+            note(not_quantized_note(self.placement.quantize, model.not_quantized))
+        return model

@@ -1,0 +1,107 @@
+"""What a path in a recipe names: a file, a folder, a glob, a hub repository or a shipped file."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from finetune.config.schema import Source, expand_home
+from finetune.errors import UserError, did_you_mean
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+TEXT_SUFFIXES = (".txt", ".text", ".md")
+PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
+_WITH_SPLIT = re.compile(r"(.+):(\w[\w.]*)")
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    """Without any `:split`."""
+    split: str | None
+    paths: list[Path]
+    """The file, the folder or the glob's matches. Empty for a hub data set."""
+
+
+def find_source(source: Source) -> Found:
+    name, split = source.path, source.split
+    if not _exists(name) and (short := _WITH_SPLIT.fullmatch(name)):
+        name, split = short[1], short[2]
+    path = expand_home(name)
+    if _exists(name):
+        if not (path.is_file() or path.is_dir()):
+            raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
+        if path.is_file() and split:
+            raise UserError(f"{path} is one file, so it has no split {split}. Remove the split.")
+        return Found(name, split, [path])
+    if glob.has_magic(name) and "\0" not in name:
+        if matches := [Path(match) for match in glob.glob(str(path), recursive=True)]:  # noqa: PTH207
+            return Found(name, split, matches)
+        raise UserError(f"no file matches {name}. Check the pattern, and the working directory, {Path.cwd()}.")
+    if _is_on_hub(name):
+        return Found(name, split, [])
+    several = " Write several sources as a list: [a.jsonl,b.jsonl]." if "," in name else ""
+    raise UserError(absent("file", path) + several)
+
+
+def portable_source(source: Source) -> str | dict[str, Any]:
+    """As a recipe would write it, with a path that holds in any working directory."""
+    path = source.path
+    # Every checkpoint asks for this, so it must hold after the files have gone.
+    name = short[1] if not _exists(path) and (short := _WITH_SPLIT.fullmatch(path)) else path
+    if not _is_on_hub(name) and not expand_home(path).is_absolute():
+        here = str(Path.cwd())
+        path = str(Path(glob.escape(here) if glob.has_magic(name) and not _exists(name) else here, path))
+    settings = source.model_dump(exclude_unset=True, exclude={"path"})
+    return {"path": path, **settings} if settings else path
+
+
+def absent(kind: str, path: Path) -> str:
+    if _exists(path):
+        return f"{path} is not a {kind}."
+    try:
+        neighbours = [entry.name for entry in path.parent.iterdir()]
+    except (OSError, ValueError):
+        neighbours = []
+    where = "" if path.is_absolute() else f" in the working directory, {Path.cwd()}"
+    return f"there is no {kind} {path}{where}.{did_you_mean(path.name, neighbours)}"
+
+
+def _is_on_hub(name: str) -> bool:
+    is_file_name = name.lower().endswith((*DATA_SUFFIXES, *TEXT_SUFFIXES, *PACKED_SUFFIXES))
+    return bool(HUB_ID.fullmatch(name)) and not is_file_name and not _exists(name.partition("/")[0])
+
+
+def _exists(name: str | Path) -> bool:
+    """Unlike `Path.exists`, this answers for a name that is too long."""
+    return os.path.exists(expand_home(name))  # noqa: PTH110
+
+
+Kind = Literal["recipes", "ds_configs"]
+
+
+def shipped_folder(kind: Kind) -> Path:
+    """Inside the package when installed from a wheel, and beside it in a checkout."""
+    package = Path(__file__).resolve().parent.parent
+    return package / "shipped" / kind if (package / "shipped").is_dir() else package.parent / kind
+
+
+def find_file(name: str, kind: Kind, place: str, named_in: Path | None = None) -> Path:
+    """Look in the working directory, then beside the recipe that names it, then among the shipped files."""
+    path = expand_home(name)
+    candidates = [path]
+    if named_in:
+        candidates.append(named_in.parent / path)
+    if path.name == name:
+        candidates.append(shipped_folder(kind) / name)
+    for candidate in candidates:
+        # A user's glm4_lora.yaml may extend the shipped file of the same name.
+        if candidate.is_file() and not (named_in and candidate.samefile(named_in)):
+            return candidate
+    names = sorted(file.name for file in shipped_folder(kind).iterdir())
+    raise UserError(
+        f"{place}: there is no file {name}.{did_you_mean(path.name, names)} The shipped ones are {', '.join(names)}."
+    )

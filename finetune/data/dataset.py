@@ -1,0 +1,114 @@
+"""The tokenized conversations to train or evaluate on, and how they are picked from the sources."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from finetune.chat.messages import Tokens
+from finetune.data.cache import Entry
+from finetune.data.findings import Findings, RowLocation
+from finetune.data.sources import SourceFiles
+from finetune.data.table import GOES_ON, OPENS_ROW, column_of, tokens_at
+from finetune.errors import UserError
+
+
+@dataclass(frozen=True)
+class TokenizedSource:
+    """One source, tokenized."""
+
+    files: SourceFiles
+    entry: Entry
+    weight: float
+
+    @property
+    def findings(self) -> Findings:
+        return self.entry.summary.findings
+
+
+class RowPool:
+    """The rows of several sources, numbered through."""
+
+    def __init__(self, parts: Sequence[TokenizedSource]) -> None:
+        self.parts = parts
+        self.table = pa.concat_tables([part.entry.table for part in parts])
+        self.opens = column_of(self.table, "opens")
+        self.row_starts = np.append(np.flatnonzero(self.opens == OPENS_ROW), len(self.table))
+        self.digests = column_of(self.table, "digest")[self.row_starts[:-1]]
+        part_ends = np.cumsum([len(part.entry.table) for part in parts])
+        self.part_of_row = np.searchsorted(part_ends, self.row_starts[:-1], side="right")
+
+    def __len__(self) -> int:
+        return len(self.digests)
+
+    def place_of(self, row: int) -> str:
+        place = RowLocation(*(self.table[name][int(self.row_starts[row])].as_py() for name in RowLocation._fields))
+        return place.describe(self.parts[self.part_of_row[row]].files.labels)
+
+
+class Dataset:
+    """The given rows of a pool, in that order. A row may be there more than once."""
+
+    def __init__(self, pool: RowPool, rows: np.ndarray) -> None:
+        self.pool, self.rows = pool, rows
+        starts, counts = pool.row_starts[rows], np.diff(pool.row_starts)[rows]
+        self._entries = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+        self.lengths: np.ndarray = column_of(pool.table, "length")[self._entries]
+        self.supervised: np.ndarray = column_of(pool.table, "supervised")[self._entries]
+        self.images: np.ndarray = column_of(pool.table, "image_count")[self._entries]
+        self.sides: np.ndarray = column_of(pool.table, "is_rejected")[self._entries]
+        self.has_pairs = bool(self.sides.any())
+        self.unit = "pair" if self.has_pairs else "conversation"
+        self._first_sequence = np.append(np.flatnonzero(pool.opens[self._entries] != GOES_ON), len(self._entries))
+
+    def __len__(self) -> int:
+        """The number of conversations. Each piece of a document is one, and so is a pair."""
+        return len(self._first_sequence) - 1
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the ids, the labels and the images' bytes: the same wherever the files are, and in whatever format."""
+        return hashlib.sha256(self.pool.digests[self.rows].astype("<u8")).hexdigest()
+
+    def by_conversation(self, counts: np.ndarray) -> np.ndarray:
+        """Sums of something that is counted by sequence."""
+        return np.add.reduceat(counts, self._first_sequence[:-1], dtype=np.int64)
+
+    def sequences_of(self, conversation: int) -> range:
+        return range(self._first_sequence[conversation], self._first_sequence[conversation + 1])
+
+    def tokens(self, sequence: int) -> Tokens:
+        return tokens_at(self.pool.table, int(self._entries[sequence]))
+
+    def place_of(self, sequence: int) -> str:
+        return self.pool.place_of(int(np.searchsorted(self.pool.row_starts, self._entries[sequence], side="right")) - 1)
+
+
+# `Sampler` seeds its streams with the epoch. These are far beyond any.
+_HOLD_OUT_STREAM, _WEIGHT_STREAM = 2**32 - 1, 2**32 - 2
+
+
+def hold_out(pool: RowPool, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train on, and the others. Copies of a row stay on one side, as far as the count allows."""
+    if len(pool) < 2:
+        raise UserError("data.eval_fraction needs two rows or more, and there is one. Remove the setting.")
+    count = min(max(round(fraction * len(pool)), 1), len(pool) - 1)
+    distinct, kind_of_row = np.unique(pool.digests, return_inverse=True)
+    turn_of_kind = np.random.RandomState([seed, _HOLD_OUT_STREAM]).permutation(len(distinct))
+    shuffled = np.argsort(turn_of_kind[kind_of_row], kind="stable")
+    return np.sort(shuffled[count:]), np.sort(shuffled[:count])
+
+
+def weighted(pool: RowPool, rows: np.ndarray, seed: int) -> np.ndarray:
+    """All the rows, then their repeats. A weight of 2.5 takes each row twice, and a seeded half of them once more."""
+    times = np.zeros(len(rows), dtype=np.int64)
+    for index, part in enumerate(pool.parts):
+        own = np.flatnonzero(pool.part_of_row[rows] == index)
+        whole, more = divmod(max(round(part.weight * len(own)), 1), max(len(own), 1))
+        times[own] = whole
+        if more:
+            times[np.random.RandomState([seed, _WEIGHT_STREAM, index]).permutation(own)[:more]] += 1
+    return np.concatenate([rows[times > copy] for copy in range(times.max())])

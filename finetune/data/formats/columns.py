@@ -1,0 +1,181 @@
+"""Which of a row's columns means what."""
+
+import re
+import unicodedata
+from collections.abc import Container, Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from finetune.chat.messages import RowError
+from finetune.config.schema import Column, ReadOptions
+from finetune.data.formats.values import WHOLE_TABLE, is_absent
+from finetune.errors import brief
+
+_NAMES: dict[Column, tuple[str, ...]] = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "inputs", "human", "user", "问题", "指令"),
+    "input": ("input", "context", "输入"),
+    "response": (
+        *("output", "response", "answer", "completion", "solution", "outputs", "targets", "reply", "assistant"),
+        *("gpt", "回答", "答案", "输出"),
+    ),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "images": ("images", "image", "image_path", "image_url"),
+    "reasoning": ("reasoning_content", "reasoning"),
+    "text": ("text",),
+}
+SIDES: dict[Column, tuple[str, ...]] = {
+    "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output"),
+}
+# Alone, these often mean something else.
+_PAIRS = (("content", "summary"), ("source", "target"), ("src", "tgt"), ("q", "a"))
+_LAST_RESORTS: dict[Column, tuple[str, ...]] = {
+    "prompt": (*(prompt for prompt, _ in _PAIRS), "text"),
+    "response": tuple(response for _, response in _PAIRS),
+}
+_CONVERSATION_PARTS: tuple[Column, ...] = ("system", "tools", "images")
+_ROW_NUMBERS = ("id", "idx", "index", "column_1", "unnamed:_0", "__index_level_0__")
+
+Fields = dict[Column, Any]
+
+
+@lru_cache(maxsize=1024)
+def _plain_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def plain_name(name: str) -> str:
+    """Letter case, stray spaces and full-width letters make no difference to a key or a role."""
+    return _plain_name(name[:200])
+
+
+def plain_keys(entry: Mapping[str, Any], place: str) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for key, value in entry.items():
+        if is_absent(earlier := plain.get(name := plain_name(key))):
+            plain[name] = value
+        elif not is_absent(value) and value != earlier:
+            raise RowError(f"{place} has {brief(name)} twice, in different spellings. Keep one.")
+    return plain
+
+
+def find_fields(row: Mapping[str, Any], read_options: ReadOptions) -> tuple[Fields, list[str]]:
+    """The values by their meaning, and the columns that hold something but are not used. `row` has plain keys."""
+    present = tuple(name for name, value in row.items() if not is_absent(value))
+    if all(name in _ROW_NUMBERS for name in present):
+        return {}, []
+    mapped = _mapped(row, read_options)
+    columns = _choose(mapped, present, row)
+    _refuse_other_tasks(row, present, columns, mapped)
+    fields = {}
+    for field, (name, *others) in columns.items():
+        if differing := [other for other in others if row[other] != row[name]]:
+            raise RowError(
+                f"both {brief(name)} and {brief(differing[0])} could be the {field}. "
+                f"Set data.columns.{field} to one of them."
+            )
+        fields[field] = row.get(name)
+    if not fields.keys() & {"messages", "prompt", "input", "response", "text"}:
+        raise RowError(f"no format has the keys {brief(list(present), 200)}. {_advice(row, present)}")
+    used = {name for names in columns.values() for name in names}
+    return fields, [name for name in present if name not in used and name not in _ROW_NUMBERS]
+
+
+def names_a_format(names: Iterable[str], read_options: ReadOptions, *, or_text: bool = True) -> bool:
+    """Whether a table's line can be its header."""
+    present = tuple(map(plain_name, names))
+    fields = _choose(_mapped(present, read_options), present, present).keys()
+    rejected = {plain_name(read_options.columns.get("rejected", "rejected")), *SIDES["rejected"]}
+    return (
+        "messages" in fields
+        or (len(present) > 1 and not rejected.isdisjoint(present))
+        or (or_text and "text" in fields)
+        or (("response" in fields or not read_options.needs_reply) and bool(fields & {"prompt", "input"}))
+    )
+
+
+def is_known(name: str, read_options: ReadOptions) -> bool:
+    lists = (*_NAMES.values(), *SIDES.values(), *_LAST_RESORTS.values(), map(plain_name, read_options.columns.values()))
+    return any(plain_name(name) in names for names in lists)
+
+
+def how_to_map(names: Iterable[str]) -> str:
+    own = [name[:40] for name in names if name.isidentifier() and name not in _ROW_NUMBERS]
+    example = f": data.columns.prompt={own[0]} data.columns.response={own[1]}, say" if len(own) > 1 else ""
+    return f'A row has "messages", "prompt" and "response", or "text". For other names, set data.columns{example}.'
+
+
+def _advice(row: Mapping[str, Any], present: tuple[str, ...]) -> str:
+    if {"role", "content"} <= row.keys() or {"from", "value"} <= row.keys():
+        return 'It is one message. Put the messages of each conversation into one row: {"messages": [...]}.'
+    if {"columns", "data"} <= row.keys() or all(name.isdecimal() and isinstance(row[name], dict) for name in present):
+        return WHOLE_TABLE
+    if lists := [name for name in present if isinstance(row[name], list) and isinstance(row[name][0], dict)]:
+        return (
+            f"If {brief(lists[0])} holds one conversation, set data.columns.messages to it. "
+            "If it holds all the rows, save that list as the file."
+        )
+    return how_to_map(present)
+
+
+def _mapped(keys: Container[str], read_options: ReadOptions) -> dict[Column, str]:
+    """All of `data.columns` if the row has one of them. Otherwise it is of another shape, with the usual names."""
+    mapped = {field: plain_name(name) for field, name in read_options.columns.items() if field in _NAMES}
+    return mapped if any(name in keys for name in mapped.values()) else {}
+
+
+def _choose(mapped: Mapping[Column, str], present: tuple[str, ...], keys: Container[str]) -> dict[Column, list[str]]:
+    """`present` are the keys that hold something. An empty column is never made up for by another."""
+    free = [name for name in present if name not in mapped.values()]
+    found = {field: own for field, names in _NAMES.items() if (own := [name for name in free if name in names])}
+    found |= {field: [name] for field, name in mapped.items()}
+    is_pair = any(mapped.get(field) in present for field in _LAST_RESORTS) or (
+        mapped.keys() & _LAST_RESORTS.keys() and not mapped.keys() & {"messages", "text"}
+    )
+    if not is_pair and mapped.get("text") in present:
+        return {"text": found["text"]}
+    if not is_pair and "messages" in found:
+        return {field: found[field] for field in ("messages", *_CONVERSATION_PARTS) if field in found}
+    if not found.keys() & {"prompt", "input", "response"} and (pairs := [p for p in _PAIRS if {*p} <= {*free}]):
+        found |= {"prompt": [pairs[0][0]], "response": [pairs[0][1]]}
+    usual = {field: next((name for name in _NAMES[field] if name in keys), None) for field in _LAST_RESORTS}
+    if "prompt" not in found and usual["prompt"] and found.get("input") == ["context"]:
+        found["prompt"] = [usual["prompt"]]
+        del found["input"]
+    if "response" not in found and not usual["response"] and found.keys() & {"prompt", "input"}:
+        found |= _last_resort("response", free)
+    if not found.keys() & {"prompt", "input"} and not usual["prompt"] and ("response" in found or usual["response"]):
+        found |= _last_resort("prompt", free)
+    if found.keys() & {"prompt", "input", "response"}:
+        return {field: names for field, names in found.items() if field not in ("messages", "text")}
+    return {field: found[field] for field in ("text", "images") if field in found}
+
+
+def _last_resort(field: Column, free: list[str]) -> dict[Column, list[str]]:
+    return next(({field: [name]} for name in _LAST_RESORTS[field] if name in free), {})
+
+
+def _refuse_other_tasks(
+    row: Mapping[str, Any], present: tuple[str, ...], chosen: Container[Column], mapped: Mapping[Column, str]
+) -> None:
+    """Rows that would read as something, but teach what their maker did not mean."""
+    if media := next((name for name in ("video", "videos", "audio", "audios") if name in present), None):
+        raise RowError(f'it has "{media}", and only text and images can be trained on. Remove the row.')
+    verdict = row.get("kto_tag", row.get("label") if "completion" in present else None)
+    if str(verdict).lower() == "false" and "label" not in mapped.values():
+        raise RowError("it is marked as a bad answer, which supervised tuning would teach. Remove the row.")
+    if mapped.keys() & {"response", "messages", "text"}:
+        return
+    if {*SIDES["rejected"]} & {*present}:
+        raise RowError(
+            "it is a preference pair. Set train.objective to dpo, orpo or simpo. To learn only the chosen side, "
+            "where that is plain text, set data.columns.response=chosen."
+        )
+    if "text" in chosen and (answers := [name for name in ("label", *_LAST_RESORTS["response"]) if name in present]):
+        raise RowError(
+            f'"text" and "{answers[0]}" could be a pair, or a document. '
+            f"Set data.columns.prompt=text data.columns.response={answers[0]}, or data.columns.text=text."
+        )

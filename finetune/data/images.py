@@ -1,0 +1,113 @@
+"""From what a row says of an image to a checked file on this machine."""
+
+import base64
+import hashlib
+import os
+import re
+import urllib.request
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from finetune.chat.images import open_image
+from finetune.chat.messages import RowError
+from finetune.config.schema import ReadOptions, expand_home
+from finetune.data.cache import cache_folder
+from finetune.data.limits import IMAGE_BYTES
+from finetune.errors import brief
+from finetune.storage.digests import Stamp, file_digest, stamp_of
+from finetune.storage.durable import explain_write_errors
+
+_FETCH_SECONDS = 30
+
+
+@dataclass
+class ImageResolver:
+    """Images that come inside a row or from a URL are kept in `store`, each once."""
+
+    beside: Path
+    read_options: ReadOptions
+    store: Path = field(default_factory=lambda: cache_folder() / "images")
+    stamps: dict[str, Stamp] = field(default_factory=dict)
+    """Of every place that was looked at. If one changes, the rows may read differently."""
+    failed_fetch: bool = False
+    _digests: dict[Path, str] = field(default_factory=dict)
+
+    def find(self, image: Any) -> Path:
+        if isinstance(image, dict):
+            image = next((image[key] for key in ("bytes", "url", "path") if image.get(key)), image)
+        if isinstance(image, bytes):
+            return self._keep(image, hashlib.sha256(image).hexdigest())
+        if not isinstance(image, str):
+            raise RowError(f"the image is {brief(image)}. It should be a path, a URL or bytes.")
+        name = image.strip()
+        scheme = name[:8].partition(":")[0].lower()
+        if scheme == "data":
+            return self.find(_decode(name))
+        return self._fetch(name) if scheme in ("http", "https") else self._locate(name)
+
+    def digest(self, path: Path) -> str:
+        """Raises if the image cannot be decoded."""
+        if path not in self._digests:
+            open_image(path, "the row's image" if path.parent == self.store else None)
+            self._digests[path] = file_digest(path)
+        return self._digests[path]
+
+    def _locate(self, name: str) -> Path:
+        folders = [self.beside, *filter(None, [self.read_options.image_folder]), Path()]
+        name = unquote(name.removeprefix("file://")) if name.startswith("file://") else name
+        for folder in folders if len(name) < 4096 and "\0" not in name else ():
+            for spelling in dict.fromkeys((name, name.replace("\\", "/"))):
+                path = (folder / expand_home(spelling)).absolute()
+                self.stamps[str(path)] = stamp = stamp_of(path)
+                if stamp and path.is_file():
+                    return path
+        if len(name) > 200 and re.fullmatch(r"[\w+/=\s-]+", name):
+            raise RowError(f"the image {brief(name)} seems to be base64. Put data:image/png;base64, in front of it.")
+        searched = " or ".join(dict.fromkeys(str(folder.absolute()) for folder in folders))
+        raise RowError(f"there is no image {brief(name, 200)} in {searched}. Correct it, or set data.image_folder.")
+
+    def _fetch(self, url: str) -> Path:
+        if not self.read_options.fetch_images:
+            raise RowError(f"the image is a URL, {brief(url, 100)}. Download it, or set data.fetch_images=true.")
+        name = f"url-{hashlib.sha256(url.encode()).hexdigest()}"
+        if (self.store / name).exists():
+            return self._keep(b"", name)
+        try:
+            with urllib.request.urlopen(url, timeout=_FETCH_SECONDS) as response:
+                content = response.read(IMAGE_BYTES + 1)
+            if len(content) > IMAGE_BYTES:
+                raise ValueError(f"it is over {IMAGE_BYTES:,} bytes")
+            self.digest(path := self._keep(content, name))
+        except (OSError, ValueError, HTTPException, RowError) as error:
+            self.failed_fetch = True
+            # What came may be an error page, which the next try should not find.
+            (self.store / name).unlink(missing_ok=True)
+            self.stamps.pop(str(self.store / name), None)
+            raise RowError(f"cannot fetch {brief(url, 100)}: {brief(str(error), 100)}. Check the URL.") from error
+        return path
+
+    def _keep(self, content: bytes, name: str) -> Path:
+        path = self.store / name
+        if not path.exists():
+            staged = self.store / f".{name}.{os.getpid()}"
+            with explain_write_errors(path):
+                self.store.mkdir(parents=True, exist_ok=True)
+                staged.write_bytes(content)
+                # Two workers may store the same image. A fixed time gives both copies the same stamp.
+                os.utime(staged, (0, 0))
+                staged.replace(path)
+        self.stamps[str(path)] = stamp_of(path)
+        return path
+
+
+def _decode(url: str) -> bytes:
+    header, _, content = url.partition(",")
+    try:
+        if not header.lower().endswith(";base64"):
+            raise ValueError("it does not say ;base64")
+        return base64.b64decode("".join(content.split()).rstrip("=") + "==")
+    except ValueError as error:
+        raise RowError(f"the image {brief(url)} is not a valid data URL: {error}. Encode it again.") from error

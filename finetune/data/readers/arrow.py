@@ -1,0 +1,116 @@
+"""Parquet and Arrow files, without the nulls that a table fills in for the keys of other rows."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from finetune.data.formats.values import without_filling
+from finetune.data.limits import NESTING, ROW_CHARACTERS, ROW_TOO_LARGE
+from finetune.data.readers.records import Record, UnreadableFile
+from finetune.errors import brief
+
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_BATCH_ROWS, _BATCH_BYTES = 64, 1 << 24
+_NO_TIME = re.compile(r" 00:00:00(\.0+)?$|\.0+$")
+
+Converter = Callable[[Any], Any]
+
+
+def is_arrow(magic: bytes, suffix: str) -> bool:
+    return magic.startswith((_PARQUET + b"\x15", _ARROW_FILE)) or (
+        magic.startswith((_PARQUET, _ARROW_STREAM)) and suffix in (".parquet", ".arrow")
+    )
+
+
+def read_arrow(raw: IO[bytes], magic: bytes) -> Iterator[Record]:
+    container, number = "Parquet" if magic.startswith(_PARQUET) else "Arrow", 0
+    try:
+        for batch in _batches(raw, magic):
+            converters = {field.name: _converter(field.type) for field in batch.schema}
+            if len(converters) < len(names := batch.schema.names):
+                raise UnreadableFile(
+                    f"two columns are named {brief(max(names, key=names.count))}. Rename or remove one."
+                )
+            batch.validate(full=True)
+            labels = map(_class_labels(batch.schema).get, names)
+            batch = pa.RecordBatch.from_arrays(list(map(_as_written, batch.columns, labels)), names)
+            step = _BATCH_ROWS if batch.nbytes < _BATCH_BYTES else 1
+            for start in range(0, len(batch), step):
+                piece = batch.slice(start, step)
+                if (size := piece.nbytes // len(piece)) > ROW_CHARACTERS:
+                    yield Record(row=(number := number + 1), problem=ROW_TOO_LARGE)
+                    continue
+                for row in piece.to_pylist():
+                    columns = {name: None if value is None else converters[name](value) for name, value in row.items()}
+                    yield Record(container, 0, (number := number + 1), columns, size)
+    except (pa.ArrowException, ValueError, OverflowError, RecursionError) as error:
+        reason = brief(str(error), 200)
+        raise UnreadableFile(f"it cannot be read as {container} ({reason}). Copy or write it again.") from error
+
+
+def _batches(raw: IO[bytes], magic: bytes) -> Iterator[pa.RecordBatch]:
+    if magic.startswith(_ARROW_STREAM):
+        yield from pa.ipc.open_stream(raw)
+    elif magic.startswith(_ARROW_FILE):
+        file = pa.ipc.open_file(raw)
+        yield from map(file.get_batch, range(file.num_record_batches))
+    else:
+        from pyarrow.parquet import ParquetFile
+
+        parquet = ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+        for index in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(index)
+            # The metadata tells the size before anything is unpacked.
+            if (size := group.total_byte_size // max(group.num_rows, 1)) > ROW_CHARACTERS:
+                raise UnreadableFile(f"in row group {index + 1}, {ROW_TOO_LARGE}")
+            rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(size, 1)))
+            yield from parquet.iter_batches(rows, [index], use_threads=False)
+
+
+def _as_written(column: pa.Array, labels: list[str] | None) -> pa.Array:
+    """Numbers and dates as a person would write them: 42 for the float that a null made of it."""
+    if labels and pa.types.is_integer(column.type):
+        return pa.array([dict(enumerate(labels)).get(index) for index in column.to_pylist()], pa.string())
+    if pa.types.is_floating(column.type):
+        numbers = column.to_numpy(zero_copy_only=False)
+        return pa.array(
+            [None if np.isnan(n) else np.format_float_positional(n, trim="-") for n in numbers], pa.string()
+        )
+    if pa.types.is_temporal(column.type):
+        texts = column.cast(pa.string()).to_pylist()
+        return pa.array([text and _NO_TIME.sub("", text) for text in texts], pa.string())
+    return column.cast(pa.string()) if pa.types.is_decimal(column.type) else column
+
+
+def _class_labels(schema: pa.Schema) -> dict[str, list[str]]:
+    """`datasets` stores a class as its number, and the names beside the table."""
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        return {name: kind["names"] for name, kind in features.items() if isinstance(kind, dict) and "names" in kind}
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return {}
+
+
+def _converter(kind: pa.DataType, depth: int = 0) -> Converter:
+    """For a value that is not null."""
+    if depth > NESTING:
+        raise UnreadableFile(f"its columns are nested over {NESTING} levels deep. Flatten them.")
+    if pa.types.is_struct(kind):
+        fields = {field.name: _converter(field.type, depth + 1) for field in kind}
+        return lambda value: {name: fields[name](item) for name, item in value.items() if item is not None}
+    if pa.types.is_map(kind):
+        entry = _converter(kind.item_type, depth + 1)
+        return lambda value: {str(name): entry(item) for name, item in value if item is not None}
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        inner = _converter(kind.value_type, depth + 1)
+        return lambda value: [None if item is None else inner(item) for item in value]
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads
+    if depth and pa.types.is_floating(kind):
+        return without_filling
+    is_foreign = depth and (pa.types.is_temporal(kind) or pa.types.is_decimal(kind))
+    return str if is_foreign else lambda value: value

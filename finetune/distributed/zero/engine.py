@@ -1,0 +1,153 @@
+"""The DeepSpeed engine, behind the few calls that the loop needs.
+
+ZeRO-3's hooks cost the host more than launching the model's kernels does, so the engine is given only what it has to
+manage. That is the whole model if its weights are gathered block by block. If they stay on the device, it is only the
+trained parameters: the model then has no hook, and nothing is traced or released while it runs.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from torch import nn
+
+from finetune.distributed.zero.flat import FlatAdapters
+from finetune.distributed.zero.state import OptimizerShard
+from finetune.errors import UserError
+
+_MESSAGE_ELEMENTS = 50_000_000
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def check_config(config: dict[str, Any], path: Path) -> None:
+    try:
+        DeepSpeedConfig(config)
+    except Exception as error:
+        # DeepSpeed rejects a setting with an assertion, a pydantic error or a type of its own.
+        reason = " ".join(line.strip() for line in str(error).splitlines() if "pydantic.dev" not in line)
+        raise UserError(f"{path}: DeepSpeed rejects this file: {reason}") from error
+
+
+class _TrainedOnly(nn.Module):
+    """Runs the model, and shows DeepSpeed only its trained parameters, in a list that is never called."""
+
+    def __init__(self, forward: Callable[..., torch.Tensor], trained: Iterable[nn.Parameter]) -> None:
+        super().__init__()
+        self.forward, self.trained = forward, nn.ParameterList(trained)
+
+
+class Engine:
+    """A model with its ZeRO optimizer."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        trained: Mapping[str, nn.Parameter],
+        adapters: FlatAdapters | None,
+        optimizer: torch.optim.Optimizer,
+        config: dict[str, Any],
+        *,
+        gathers_by_block: bool,
+    ) -> None:
+        """`trained` are the trained parameters that are not among `adapters`."""
+        self.model, self._adapters, self._optimizer = model, adapters, optimizer
+        module = model if gathers_by_block else _TrainedOnly(model.__call__, trained.values())
+        module.add_module("flat_adapters", adapters)
+        with _fp16_allowed_on_cpu():
+            self._engine, self._zero, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
+        # With whole weights and flat adapters, DeepSpeed has no part in a micro-batch at all.
+        self._is_bypassed = not (gathers_by_block or trained)
+        self._scaler = self._zero.loss_scaler
+        # At the lowest scale the loop skips the step and gives advice, where DeepSpeed would raise.
+        self._scaler.raise_error_at_min_scale = False
+        self.state = OptimizerShard(self._zero, config["zero_optimization"]["stage"], trained, adapters)
+        self._resident: list[Any] = []
+        if config["zero_optimization"]["stage"] == 3 and not self._zero.params_in_nvme_and_cpu:
+            # After an update DeepSpeed would gather these again with a message for each.
+            persistent, self._zero.persistent_parameters = self._zero.persistent_parameters, []
+            resident = persistent if gathers_by_block else trained.values()
+            self._resident = [each for each in resident if not (adapters and each is adapters.flat)]
+        self._gather_resident()
+
+    def __call__(self, *inputs: Any, **options: Any) -> torch.Tensor:
+        return (self.model if self._is_bypassed else self._engine)(*inputs, **options)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Add the gradient of `loss` to the step's, summed over ranks."""
+        # The reduction averages over them.
+        ranks = self._engine.dp_world_size
+        if self._is_bypassed:
+            (loss * (ranks * self.loss_scale)).backward()
+        else:
+            self._engine.backward(loss * ranks)
+        if self._adapters:
+            self._adapters.accumulate()
+
+    def step(self, learning_rate: float) -> float | None:
+        """Update the weights. Returns the gradient norm before clipping, or None if it was not finite.
+
+        The norm is global, so all ranks update or none does.
+        """
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        if self._adapters:
+            self._adapters.reduce()
+            if (stream := self._zero.reduce_and_partition_stream) is not None:
+                # DeepSpeed looks for an overflow on this stream, where it would have written the gradients itself.
+                stream.wait_stream(get_accelerator().current_stream())
+            if not self._zero.offload_optimizer:
+                # It lists the gradients that the update will read, and would otherwise run only after a backward pass.
+                self._zero.overlapping_partition_gradients_reduce_epilogue()
+        self._engine.step()
+        self._gather_resident()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+
+    def _gather_resident(self) -> None:
+        if self._adapters:
+            self._adapters.gather()
+        released = [parameter for parameter in self._resident if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE]
+        ends = accumulate(parameter.ds_numel for parameter in released)
+        for _, pairs in groupby(zip(ends, released, strict=True), key=lambda pair: pair[0] // _MESSAGE_ELEMENTS):
+            together = [parameter for _, parameter in pairs]
+            together[0].all_gather_coalesced(together).wait()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        with torch.no_grad():
+            yield
+        self.model.train()
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self._scaler.cur_scale)
+
+    def scaler_state(self) -> dict[str, float] | None:
+        """What dynamic loss scaling needs to go on, or None when there is none."""
+        return {field: getattr(self._scaler, field) for field in _SCALER_FIELDS} if self._scaler.dynamic else None
+
+    def load_scaler_state(self, state: Mapping[str, float] | None) -> None:
+        if state and self._scaler.dynamic:
+            vars(self._scaler).update({field: state[field] for field in _SCALER_FIELDS})
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+
+@contextmanager
+def _fp16_allowed_on_cpu() -> Iterator[None]:
+    """DeepSpeed refuses fp16 on a processor without instructions for it, although torch computes it everywhere."""
+    accelerator = get_accelerator()
+    if accelerator.device_name() == "cpu":
+        accelerator.is_fp16_supported = lambda: True
+    try:
+        yield
+    finally:
+        vars(accelerator).pop("is_fp16_supported", None)

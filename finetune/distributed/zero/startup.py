@@ -1,0 +1,70 @@
+"""Joining the process group through DeepSpeed."""
+
+import importlib
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+from unittest.mock import patch
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime import compiler
+
+from finetune.distributed.group import Group
+from finetune.distributed.launcher import rank_environments
+from finetune.errors import FinetuneError, UserError
+
+# Long enough for one machine to wait while another writes a checkpoint to a slow disk.
+_TIMEOUT = timedelta(hours=2)
+_MEETING_TIMEOUT = timedelta(minutes=5)
+
+
+def join_group() -> Group:
+    """Join the launcher's job. A process that no launcher started is a job of one rank."""
+    if "LOCAL_RANK" not in os.environ:
+        os.environ.update(rank_environments(1)[0])
+    accelerator = get_accelerator()
+    device = torch.device(accelerator.device_name(int(os.environ["LOCAL_RANK"])))
+    accelerator.set_device(device)
+    # Only inference uses the shared-memory op. Building it takes a minute, and fails the start without a compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # DeepSpeed takes ninja from the PATH. Unless the environment was activated that has none, or another version,
+    # which builds everything again.
+    tools = str(Path(sys.executable).parent)
+    if tools not in (path := os.environ.get("PATH", "")).split(os.pathsep):
+        os.environ["PATH"] = f"{tools}{os.pathsep}{path}"
+    _import_muon_uncompiled()
+    store, rank, size = _meet()
+    on_gpu = device if device.type == "cuda" and size > 1 else None
+    backend = accelerator.communication_backend_name()
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT, device_id=on_gpu)
+    deepspeed.init_distributed(timeout=_TIMEOUT, auto_mpi_discovery=False)
+    return Group(rank, size, device)
+
+
+def _import_muon_uncompiled() -> None:
+    """The engine imports this optimizer only to see that ours is another. Its decorators would load inductor."""
+    with patch.object(compiler, "compile", lambda: lambda function: function):
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+
+
+def _meet() -> tuple[dist.Store, int, int]:
+    """Wait for all ranks, but not as long as a collective would: one that failed on its way here never comes."""
+    address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    try:
+        store, rank, size = next(dist.rendezvous("env://", timeout=_MEETING_TIMEOUT))
+    except dist.DistError as error:
+        if "EADDRINUSE" in str(error):
+            raise UserError(
+                f"{address} is in use, probably by another job. "
+                "Give the launcher another --master_port, or use `finetune train`, which picks a free one."
+            ) from error
+        raise FinetuneError(
+            f"Not all ranks met at {address} within {_MEETING_TIMEOUT.seconds} seconds. Look for an error in the "
+            "other machines' output, and check that they can reach that address."
+        ) from error
+    store.set_timeout(_TIMEOUT)
+    return store, rank, size

@@ -1,0 +1,1 @@
+"""The one evaluator, which both a training run and `finetune eval` use."""

@@ -1,0 +1,161 @@
+"""From `--model` and `--adapter` to a base model, what was trained on it, and the settings that it was trained with."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from finetune.checkpoint.run_folder import RunFolder
+from finetune.checkpoint.shards import Checkpoint
+from finetune.checkpoint.store import find_checkpoint, holds_checkpoints
+from finetune.config.recipe import missing_files, validate
+from finetune.config.schema import DataSection, ModelSection, ReadOptions, expand_home
+from finetune.config.settings import COMMAND_LINE, Setting, parse_overrides, refuse
+from finetune.data.cache import cache_folder
+from finetune.errors import UserError
+from finetune.models.adapter import SavedAdapter
+from finetune.models.locate import adapter_folder
+from finetune.storage.digests import json_digest
+from finetune.storage.durable import explain_write_errors, write_text
+from finetune.storage.text import read_json, read_text
+
+_INHERITED = (
+    *(f"model.{key}" for key in ("family", "thinking", "max_pixels", "trust_remote_code")),
+    *(f"data.{key}" for key in ("columns", "roles", "image_folder", "max_length", "overlong", "supervise")),
+)
+_SETTABLE = {*_INHERITED, "model.chat_template", "data.on_error", "data.packing", "data.feature_cache_gib"}
+_SETTABLE |= {f"data.{key}" for key in ReadOptions.model_fields}
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    model: ModelSection
+    data: DataSection
+    tuned: Path | None = None
+    """A PEFT folder or a checkpoint."""
+    base_fingerprint: str | None = None
+    """Of the base that it was trained on, if that is known."""
+    base_is_chosen: bool = False
+    """The user named it, and so may mean another."""
+    trained_in: str | None = None
+    """The quantization of its run."""
+
+    def open_tuned(self) -> SavedAdapter | None:
+        if not self.tuned:
+            return None
+        if _is_adapter(self.tuned):
+            return SavedAdapter.open(self.tuned)
+        checkpoint = Checkpoint.open(self.tuned)
+        adapter = checkpoint.manifest.identity.adapter
+        return SavedAdapter(self.tuned, adapter.config if adapter else {}, checkpoint)
+
+
+@dataclass
+class _Trained:
+    folder: Path
+    recipe: dict[str, Any]
+    base: str | None = None
+    fingerprint: str | None = None
+    template: Path | None = None
+
+
+def find_model_source(
+    model: str, adapter: str | None, overrides: Sequence[str], warn: Callable[[str], None]
+) -> ModelSource:
+    """With `adapter`, `model` is its base."""
+    found = _look_into(expand_home(model), warn)
+    base, tuned, fingerprint = found.base or model, None, None
+    if found.base != str(found.folder) and found.base:
+        tuned, fingerprint = found.folder, found.fingerprint
+        if adapter:
+            raise UserError(
+                f"--model: {model} is tuned already, and --adapter needs a base. Give that, or one of them."
+            )
+        if Path(base).is_absolute() and not Path(base).is_dir():
+            raise UserError(f"The base of {model} is not at {base}. Use --model BASE --adapter {model}.")
+    elif adapter:
+        found = _look_into(adapter_folder(adapter), warn, wants_changes=True)
+        tuned, fingerprint = found.folder, found.fingerprint
+        if not _is_adapter(tuned) and not fingerprint:
+            raise UserError(f"--adapter: {adapter} has no adapter_config.json, and is no run folder or checkpoint.")
+    settings = _settings(found, overrides) | {
+        key: Setting(key, value, COMMAND_LINE)
+        for key, value in (("model.path", base), ("data.train", "-"), ("output.dir", "."))
+    }
+    recipe = validate(settings, found.folder)
+    refuse(missing_files(recipe, settings))
+    trained_in = found.recipe.get("model", {}).get("quantize")
+    return ModelSource(recipe.model, recipe.data, tuned, fingerprint, bool(adapter), trained_in)
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Errors from the code that training shares name recipe keys. Here those two are flags."""
+    try:
+        yield
+    except UserError as error:
+        text = re.sub(r"(?<![\w/.])model\.path\b(?![/.]\w)", "--model", str(error))
+        raise UserError(text.replace("lora.init_from", "--adapter")) from error
+
+
+def _settings(found: _Trained, overrides: Sequence[str]) -> dict[str, Setting]:
+    given = parse_overrides(overrides)
+    for key in given:
+        if key in ("model.quantize", "model.dtype"):
+            raise UserError(f"{COMMAND_LINE}: {key} is a flag here. Use --{key.removeprefix('model.')}.")
+        if ".".join(key.split(".")[:2]) not in _SETTABLE:
+            raise UserError(f"{COMMAND_LINE}: {key} cannot be set here. These can: {', '.join(sorted(_SETTABLE))}.")
+    values = {key: found.recipe.get(key.partition(".")[0], {}).get(key.partition(".")[2]) for key in _INHERITED}
+    if not Path(values["data.image_folder"] or "").is_dir():
+        del values["data.image_folder"]
+    values["model.chat_template"] = found.template
+    return {key: Setting(key, value, str(found.folder)) for key, value in values.items() if value is not None} | given
+
+
+def _look_into(folder: Path, warn: Callable[[str], None], *, wants_changes: bool = False) -> _Trained:
+    """A model is its own `base`. With `wants_changes`, a full run gives its checkpoint and not its model."""
+    run = RunFolder(folder)
+    result = run.current_result() if folder.is_dir() else None
+    if result and (_is_adapter(result) or not wants_changes):
+        folder = result
+    elif folder.is_dir() and not (folder / "config.json").exists() and (holds_checkpoints(folder) or run.is_run):
+        return _from_checkpoint(find_checkpoint(folder, warn))
+    found = _Trained(folder, {})
+    if (run := RunFolder(folder.parent)).is_run and folder.name in ("adapter", "model"):
+        found.recipe = _read_recipe(run.recipe)
+    if _is_adapter(folder) and not (folder / "config.json").exists():
+        found.base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+        if not found.base and not wants_changes:
+            raise UserError(f"--model: {folder} is an adapter that names no base. Use --model BASE --adapter {folder}.")
+        found.template = next(folder.glob("chat_template.jinja"), None)
+        found.fingerprint = run.state().base_fingerprint if found.recipe else None
+    elif folder.is_dir():
+        found.base = str(folder)
+    return found
+
+
+def _from_checkpoint(checkpoint: Checkpoint) -> _Trained:
+    base, template = checkpoint.manifest.identity.base, None
+    if base.chat_template:
+        template = cache_folder() / "templates" / f"{json_digest(base.chat_template)}.jinja"
+        if not template.exists():
+            with explain_write_errors(template):
+                template.parent.mkdir(parents=True, exist_ok=True)
+            write_text(template, base.chat_template)
+    return _Trained(checkpoint.folder, checkpoint.manifest.recipe, base.path, base.fingerprint, template)
+
+
+def _read_recipe(path: Path) -> dict[str, Any]:
+    try:
+        recipe = yaml.safe_load(read_text(path)) if path.exists() else {}
+        return {section: dict(recipe.get(section) or {}) for section in ("model", "data")}
+    except (yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged. Give one of the run's checkpoints in place of its folder.") from error
+
+
+def _is_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").is_file()

@@ -1,0 +1,33 @@
+"""The image preprocessing of glm-4v-9b."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from finetune.chat.images import Pixels, open_image
+
+_MEAN = np.array([0.48145466, 0.4578275, 0.40821073], dtype=np.float32)
+_STD = np.array([0.26862954, 0.26130258, 0.27577711], dtype=np.float32)
+
+
+@dataclass(frozen=True)
+class SquareImages:
+    """glm-4v-9b: every image is resized to one square, and all its vectors share one position."""
+
+    token: int
+    size: int
+    side: int
+    """Vectors along each edge."""
+    most = axes = margin = 1
+
+    def vectors(self, path: Path) -> int:
+        return self.side**2
+
+    def pixels(self, path: Path | None) -> Pixels:
+        values: np.ndarray = np.zeros((self.size, self.size, 3), dtype=np.float32)
+        if path:
+            image = open_image(path).resize((self.size, self.size), Image.Resampling.BICUBIC)
+            values = (np.asarray(image, dtype=np.float32) / 255 - _MEAN) / _STD
+        return Pixels(values.transpose(2, 0, 1)[None], (1, self.side, self.side), np.zeros((1, self.side**2), int))

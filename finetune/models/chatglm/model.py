@@ -1,0 +1,93 @@
+"""The whole model, as a transformers model that peft can wrap."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
+
+from finetune.data.batch import MicroBatch, PackedSequences
+from finetune.models.chatglm.config import ChatGLMConfig
+from finetune.models.chatglm.decoder import Decoder, Rotary
+from finetune.models.chatglm.vision import Vision
+
+
+class Embedding(nn.Module):
+    def __init__(self, config: ChatGLMConfig) -> None:
+        super().__init__()
+        self.word_embeddings = nn.Embedding(config.padded_vocab_size, config.hidden_size)
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.word_embeddings(input_ids)
+
+
+class ChatGLMModel(nn.Module):
+    def __init__(self, config: ChatGLMConfig) -> None:
+        super().__init__()
+        self.embedding = Embedding(config)
+        self.rotary_pos_emb = Rotary(config)
+        self.encoder = Decoder(config)
+        self.output_layer = nn.Linear(config.hidden_size, config.padded_vocab_size, bias=False)
+        if config.vision_config:
+            self.vision = Vision(config)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        *,
+        position_ids: torch.Tensor,
+        sequences: PackedSequences,
+        inputs_embeds: torch.Tensor | None = None,
+        pixels: torch.Tensor | None = None,
+        image_positions: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The last hidden states. `image_positions` index the flattened ids, which are already expanded."""
+        hidden = self.embedding(input_ids) if inputs_embeds is None else inputs_embeds
+        if pixels is not None and image_positions is not None:
+            # A stand-in image takes no place, but stays in the graph, and so gives the tower a gradient of zero.
+            vectors = self.vision(pixels).flatten(0, 1)[: len(image_positions)]
+            hidden = hidden.flatten(0, 1).index_copy(0, image_positions, vectors).view_as(hidden)
+        return self.encoder(hidden, rotary=self.rotary_pos_emb(position_ids), sequences=sequences)
+
+
+class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
+    config_class = ChatGLMConfig
+    base_model_prefix = "transformer"
+    _supports_sdpa = True
+    _keys_to_ignore_on_load_missing = (r"rotary_pos_emb\.inv_freq",)
+
+    def __init__(self, config: ChatGLMConfig) -> None:
+        super().__init__(config)
+        self.transformer = ChatGLMModel(config)
+        self.post_init()
+        # Our KV cache is not transformers', whose `generate` has to pass the whole sequence each time.
+        self.generation_config.use_cache = False
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.transformer.embedding.word_embeddings
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.transformer.output_layer
+
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **_options: Any
+    ) -> CausalLMOutput:
+        """Logits for rows of text without padding. Images and packed sequences go through `hidden_states`."""
+        if attention_mask is not None and not attention_mask.all():
+            raise ValueError("padded rows are not supported: pass them one at a time")
+        length = input_ids.shape[1]
+        position_ids = torch.arange(length, device=input_ids.device)[None]
+        hidden = self.transformer(input_ids, position_ids=position_ids, sequences=PackedSequences([length]))
+        return CausalLMOutput(logits=self.transformer.output_layer(hidden))
+
+
+def hidden_states(model: ChatGLMForConditionalGeneration, batch: MicroBatch) -> torch.Tensor:
+    return model.transformer(
+        batch.input_ids[None],
+        position_ids=batch.position_ids,
+        sequences=batch.sequences,
+        inputs_embeds=None if batch.inputs_embeds is None else batch.inputs_embeds[None],
+        pixels=batch.pixel_values,
+        image_positions=batch.image_positions,
+    )[0]

@@ -1,0 +1,15 @@
+"""The families that transformers implements."""
+
+from dataclasses import replace
+
+from finetune.models.hf.sparse import SPARSE_ATTENTION
+from finetune.models.hf.text import TEXT
+from finetune.models.hf.vision import VISION
+
+HF_FAMILIES = (
+    *(replace(TEXT, name=name) for name in ("glm", "glm4")),
+    *(replace(TEXT, name=name, has_prediction_layers=True) for name in ("glm4_moe", "glm4_moe_lite")),
+    SPARSE_ATTENTION,
+    *(replace(VISION, name=name) for name in ("glm4v", "glm46v", "glm4v_moe", "glm_ocr")),
+    replace(TEXT, name="transformers", verified=False),
+)

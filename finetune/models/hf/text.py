@@ -1,0 +1,164 @@
+"""Decoder-only text models that transformers implements, dense or with experts."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_MAPPING,
+    AttentionInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from finetune.chat.jinja import find_template
+from finetune.chat.processor import Processor
+from finetune.chat.template import TemplateFormat
+from finetune.config.schema import ModelSection
+from finetune.data.batch import MicroBatch, PackedSequences
+from finetune.errors import UserError
+from finetune.models.attention import attend_within
+from finetune.models.family import Family, stop_ids
+from finetune.models.hf.tokenizer import HFTokenizer
+
+# transformers builds no mask for an attention implementation that registers none.
+_PACKED_ATTENTION = "finetune_packed"
+
+
+def read_config(folder: Path, fields: dict[str, Any] | None = None) -> PreTrainedConfig:
+    """`fields` stand in for what the file holds."""
+    try:
+        if fields:
+            config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        else:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # A file may name a kernel that is not installed, and none is needed.
+        config._attn_implementation = None
+        return config
+    except Exception as error:
+        # Config validation raises ValueError, TypeError, KeyError and types of huggingface_hub's own.
+        raise UserError(f"transformers cannot read {folder / 'config.json'}: {str(error).strip()}") from error
+
+
+def _load_config(folder: Path) -> PreTrainedConfig:
+    config = read_config(folder)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or hasattr(config, "vision_config"):
+        raise UserError(
+            f"{folder} holds a {config.model_type} model, which is not a decoder-only text model. "
+            "For images, use zai-org/GLM-4.1V-9B-Thinking."
+        )
+    return config
+
+
+def _load_processor(folder: Path, config: PreTrainedConfig, section: ModelSection) -> Processor:
+    template = find_template(folder, section.chat_template)
+    tokenizer = HFTokenizer(folder, template or "")
+    if not (stops := stop_ids(folder, config, tokenizer.eos)):
+        raise UserError(f"{folder} names no stop token. Set eos_token_id in its generation_config.json.")
+    return Processor(
+        tokenizer, TemplateFormat(tokenizer, template, stops, section.thinking) if template else None, stops
+    )
+
+
+def _enable_packing(config: PreTrainedConfig, max_length: int) -> bool:
+    """Only plain causal attention can be run per sequence: no window, no recurrence, no length-dependent rotary."""
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None) or MODEL_MAPPING[type(config)]
+    windows = [getattr(config, name, None) or max_length for name in ("sliding_window", "attention_chunk_size")]
+    rotary = str(getattr(config, "rope_parameters", ""))
+    packs = (
+        model_class._supports_attention_backend
+        and model_class._supports_sdpa
+        and not getattr(model_class, "_is_stateful", False)
+        and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+        and min(windows) >= max_length
+        and not any(kind in rotary for kind in ("dynamic", "longrope"))
+    )
+    if packs:
+        AttentionInterface.register(_PACKED_ATTENTION, _packed_attention)
+        config._attn_implementation = _PACKED_ATTENTION
+    return packs
+
+
+def _attention_shape(config: PreTrainedConfig) -> tuple[int, int, int, int]:
+    heads = config.num_attention_heads
+    if getattr(config, "kv_lora_rank", None):
+        # Latent attention is expanded to a key and a value for every head.
+        return heads, heads, config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads, getattr(config, "num_key_value_heads", None) or heads, head_dim, head_dim
+
+
+def _packed_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    _mask: None = None,
+    *,
+    sequences: PackedSequences,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    **_others: Any,
+) -> tuple[torch.Tensor, None]:
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    return attend_within(query, key, value, sequences, module, scaling, dropout).contiguous(), None
+
+
+def choose_experts_kernel(config: PreTrainedConfig) -> str | None:
+    """transformers' default, a grouped product, needs rows of a multiple of 16 bytes. Only toy sizes lack them."""
+    widths = (config.hidden_size, getattr(config, "moe_intermediate_size", getattr(config, "intermediate_size", 0)))
+    return "eager" if any(isinstance(width, int) and width % 8 for width in widths) else None
+
+
+def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    kernel = choose_experts_kernel(config)
+    return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, experts_implementation=kernel)
+
+
+def run_decoder(decoder: PreTrainedModel, batch: MicroBatch, **inputs: Any) -> torch.Tensor:
+    """With transformers' own attention, a batch is one sequence, and its past is transformers' own cache."""
+    if decoder.config._attn_implementation == _PACKED_ATTENTION:
+        packing = {"position_ids": batch.position_ids, "sequences": batch.sequences}
+        return decoder(use_cache=False, **packing | inputs)[0][0]
+    if not batch.kv_caches:
+        return decoder(use_cache=False, **inputs)[0][0]
+    (past,), name = batch.kv_caches, _cache_argument(decoder)
+    output = decoder(use_cache=True, **inputs, **{name: past.native})
+    past.native = output[name]
+    return output[0][0]
+
+
+def _cache_argument(decoder: PreTrainedModel) -> str:
+    parameters = inspect.signature(decoder.forward).parameters
+    return next((name for name in ("cache", "past_key_values", "cache_params") if name in parameters), "")
+
+
+def token_arguments(batch: MicroBatch) -> dict[str, Any]:
+    return (
+        {"input_ids": batch.input_ids[None]}
+        if batch.inputs_embeds is None
+        else {"inputs_embeds": batch.inputs_embeds[None]}
+    )
+
+
+def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
+    return run_decoder(model.get_decoder(), batch, **token_arguments(batch))
+
+
+TEXT = Family(
+    "glm",
+    _load_config,
+    _load_processor,
+    _construct,
+    _hidden_states,
+    _enable_packing,
+    _attention_shape,
+    parts={r"\.mlp\.gate\.": "router"},
+    supports_kv_cache=lambda model: bool(_cache_argument(model.get_decoder())),
+)

@@ -1,0 +1,113 @@
+"""GLM-4.1V and the vision models after it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import CONFIG_MAPPING, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers.vision_utils import get_vision_position_ids
+
+from finetune.chat.processor import Processor
+from finetune.config.schema import ModelSection
+from finetune.data.batch import MicroBatch
+from finetune.distributed.transfers import to_device
+from finetune.errors import UserError
+from finetune.models.family import Stage
+from finetune.models.hf.images import GridImages
+from finetune.models.hf.text import TEXT, choose_experts_kernel, read_config, run_decoder
+from finetune.storage.text import read_json
+
+_ROTARY_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
+
+
+def _load_config(folder: Path) -> PreTrainedConfig:
+    fields = read_json(folder / "config.json")
+    return read_config(folder, None if fields.get("text_config") else _nested(fields))
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    """GLM-4.1V first had its text fields at the top. transformers ignores them there, and builds a default decoder."""
+    defaults = CONFIG_MAPPING[flat["model_type"]]().text_config.to_dict()
+    names = (defaults.keys() | {"head_dim", "eos_token_id"}) - {"model_type", "architectures", *_ROTARY_KEYS}
+    rotary = dict(flat.get("rope_parameters") or flat.get("rope_scaling") or {})
+    rotary = {"rope_type": rotary.pop("type", "default"), **rotary}
+    rotary |= {key: flat[key] for key in ("rope_theta", "partial_rotary_factor") if key in flat}
+    text = {name: value for name, value in flat.items() if name in names} | {"rope_parameters": rotary}
+    return {name: value for name, value in flat.items() if name not in _ROTARY_KEYS} | {"text_config": text}
+
+
+def _load_processor(folder: Path, config: PreTrainedConfig, section: ModelSection) -> Processor:
+    processor = TEXT.load_processor(folder, config, section)
+    if config.image_token_id not in processor.tokenizer.special_tokens.values():
+        raise UserError(
+            f"{folder / 'config.json'} has the image_token_id {config.image_token_id}, which is no control token of "
+            "the tokenizer. Use the tokenizer files that belong to this model."
+        )
+    return replace(
+        processor, images=GridImages(config.image_token_id, _image_processor(folder, config, section.max_pixels))
+    )
+
+
+def _image_processor(folder: Path, config: PreTrainedConfig, max_pixels: int) -> Any:
+    """The processors of these families differ only in their settings. The Pillow one needs no torchvision."""
+    from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
+
+    tower = config.vision_config
+    settings = {"patch_size": tower.patch_size, "temporal_patch_size": tower.temporal_patch_size}
+    settings |= {"merge_size": tower.spatial_merge_size, "size": dict(Glm4vImageProcessorPil.size)}
+    settings |= read_json(folder / "preprocessor_config.json", optional=True)
+    settings |= read_json(folder / "processor_config.json", optional=True).get("image_processor", {})
+    # Despite their names these two are areas, in which a still image counts once for each frame of a patch.
+    largest = min(settings["size"]["longest_edge"], max_pixels * settings["temporal_patch_size"])
+    settings["size"] = {"shortest_edge": min(settings["size"]["shortest_edge"], largest), "longest_edge": largest}
+    return Glm4vImageProcessorPil.from_dict(settings)
+
+
+def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    # The tower keeps transformers' own attention, which already runs image by image.
+    attention = {"text_config": config.text_config._attn_implementation, "vision_config": None}
+    options = {"attn_implementation": attention, "experts_implementation": choose_experts_kernel(config.text_config)}
+    model = AutoModelForImageTextToText.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+    if embeddings := getattr(model.model.visual, "embeddings", None):
+        embeddings.register_forward_pre_hook(_sizes_to_device)
+    return model
+
+
+def _sizes_to_device(_embeddings: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """Of the encoder's modules, only the position embedding computes with the images' sizes on the device."""
+    return tuple(to_device(each, inputs[0].device) if each.device != inputs[0].device else each for each in inputs)
+
+
+def _see(visual: Any, pixels: torch.Tensor, grids: torch.Tensor | None) -> torch.Tensor:
+    """`grids` are on the host. On a GPU, each shape that transformers computes from them would cost a sync."""
+    if isinstance(visual, nn.Identity):
+        return pixels
+    position_ids = to_device(get_vision_position_ids(grids, visual.spatial_merge_size), pixels.device)
+    return visual(pixels.to(visual.dtype), grid_thw=grids, position_ids=position_ids).pooler_output
+
+
+def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
+    decoder = model.model.language_model
+    hidden = decoder.embed_tokens(batch.input_ids) if batch.inputs_embeds is None else batch.inputs_embeds
+    if batch.pixel_values is not None and batch.image_positions is not None:
+        vectors = _see(model.model.visual, batch.pixel_values, batch.image_grid_thw)
+        # A stand-in image takes no place, but stays in the graph, and so gives the tower a gradient of zero.
+        hidden = hidden.index_copy(0, batch.image_positions, vectors[: len(batch.image_positions)])
+    return run_decoder(decoder, batch, inputs_embeds=hidden[None], position_ids=batch.position_ids[:, None])
+
+
+VISION = replace(
+    TEXT,
+    load_config=_load_config,
+    load_processor=_load_processor,
+    construct=_construct,
+    hidden_states=_hidden_states,
+    enable_packing=lambda config, max_length: TEXT.enable_packing(config.text_config, max_length),
+    parts={r"^model\.visual\.(downsample|merger)\.": "projector", r"^model\.visual\.": "vision", **TEXT.parts},
+    # It reads its position table without calling that module.
+    gathered_whole=r"^model\.visual\.embeddings$",
+    encoder_stages=lambda _config: [Stage("model.visual", _see)],
+    has_prediction_layers=True,
+)

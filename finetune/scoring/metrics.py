@@ -1,0 +1,105 @@
+"""Metrics as sums, so that rows and ranks can be added in any order and none has to be kept."""
+
+import json
+import math
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from finetune.chat.replies import Answer, Reply
+
+_ROUGES = {"rouge1": "rouge1", "rouge2": "rouge2", "rougeL": "rouge_l"}
+_ORDERS = range(4)
+# These scripts put no spaces between words, so each of their characters counts as one: Thai, kana and Chinese.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+# Accents and the vowel signs of Indic scripts are no letters to `re`.
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[^\W_]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff])+")
+
+
+def words(text: str) -> list[str]:
+    """rouge-score's own tokenizer drops all but ASCII, and so gives Chinese a score of 0."""
+    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+
+
+@cache
+def _scorers() -> tuple[Any, Any]:
+    from rouge_score.rouge_scorer import RougeScorer
+    from sacrebleu.metrics import BLEU
+
+    rouge = RougeScorer(list(_ROUGES), tokenizer=SimpleNamespace(tokenize=words))
+    return rouge, BLEU(tokenize="zh", effective_order=True)
+
+
+class MetricAccumulator:
+    def __init__(self, parts: Iterable["MetricAccumulator"] = ()) -> None:
+        self._sums: dict[str, float] = defaultdict(float)
+        for part in parts:
+            self._add(**part._sums)
+
+    def _add(self, **amounts: float) -> None:
+        for key, amount in amounts.items():
+            self._sums[key] += amount
+
+    def add_tokens(self, with_hits: torch.Tensor) -> None:
+        log_prob, hits = with_hits.cpu().double().sum(1).tolist()
+        self._add(tokens=with_hits.shape[1], log_prob=log_prob, hits=hits)
+
+    def add_reply(self, reply: Reply, expected: Answer) -> None:
+        """Reasoning is not compared."""
+        rouge, bleu = _scorers()
+        text, wanted = plain_text(reply.answer), plain_text(expected)
+        self._add(replies=1, exact_match=text == wanted, stopped=reply.finish_reason == "stop")
+        self._add(**{_ROUGES[kind]: score.fmeasure for kind, score in rouge.score(wanted, text).items()})
+        if expected.tool_calls:
+            self._add(calling=1, right_calls=_calls(reply.answer) == _calls(expected))
+        found = bleu.sentence_score(text, [wanted])
+        self._add(length=found.sys_len, wanted_length=found.ref_len)
+        for order in _ORDERS:
+            self._add(**{f"matches{order}": found.counts[order], f"grams{order}": found.totals[order]})
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"supervised_tokens": int(self._sums["tokens"]), "replies": int(self._sums["replies"])}
+
+    def of_tokens(self) -> dict[str, float | None]:
+        """None for what is not finite, or has nothing to be measured on."""
+        sums, tokens = self._sums, self._sums["tokens"] or math.nan
+        loss = -sums["log_prob"] / tokens
+        found = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "token_accuracy": sums["hits"] / tokens}
+        return {key: value if math.isfinite(loss) else None for key, value in found.items()}
+
+    def of_replies(self) -> dict[str, float | None]:
+        sums = self._sums
+        found = {key: sums[key] / (sums["replies"] or math.nan) for key in ("exact_match", *_ROUGES.values())}
+        matches, grams = ([int(sums[f"{kind}{order}"]) for order in _ORDERS] for kind in ("matches", "grams"))
+        lengths = int(sums["length"]), int(sums["wanted_length"])
+        found["bleu"] = math.nan
+        if sums["replies"]:
+            found["bleu"] = _scorers()[1].compute_bleu(matches, grams, *lengths, "exp", effective_order=True).score
+        found["tool_call_accuracy"] = sums["right_calls"] / (sums["calling"] or math.nan)
+        found["stopped"] = sums["stopped"] / (sums["replies"] or math.nan)
+        return {key: None if math.isnan(value) else value for key, value in found.items()}
+
+
+def _calls(answer: Answer) -> list[str]:
+    """The order of the calls and of their arguments makes no difference, and 1.0 is 1."""
+
+    def spelt(arguments: dict[str, Any]) -> str:
+        by_value = json.loads(json.dumps(arguments), parse_float=_number)
+        return json.dumps(by_value, ensure_ascii=False, sort_keys=True)
+
+    return sorted(f"{call.name} {spelt(call.arguments)}" for call in answer.tool_calls)
+
+
+def _number(text: str) -> float:
+    return int(value) if (value := float(text)).is_integer() else value
+
+
+def plain_text(answer: Answer) -> str:
+    return "\n".join(filter(None, [answer.content, *_calls(answer)]))

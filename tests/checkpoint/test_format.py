@@ -1,0 +1,86 @@
+"""Resharding, and the stored fixture of each format version."""
+
+import json
+import shutil
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from finetune.checkpoint.manifest import FORMAT_VERSION, Manifest
+from finetune.checkpoint.shards import Checkpoint, check_coverage, shard_name, write_shard
+from finetune.cli import main
+from finetune.distributed.zero.slices import KINDS, TensorRange, local_range
+from finetune.errors import UserError
+from tests.support.results import assert_curve, tensors_in
+from tests.support.runs import ROOT, expected, reference_settings, train
+
+FIXTURES = ROOT / "tests/formats"
+
+
+def stage3_ranges(sizes, rank, ranks):
+    place = {"ds_id": 0, "ds_zero_partition_rank": rank, "ds_zero_partition_world_size": ranks}
+    return [TensorRange(name, *local_range(SimpleNamespace(ds_numel=size, **place))) for name, size in sizes.items()]
+
+
+def stage2_ranges(sizes, rank, ranks):
+    share, ends = -(-sum(sizes.values()) // ranks), torch.tensor([0, *sizes.values()]).cumsum(0).tolist()
+    return [
+        TensorRange(name, max(rank * share, first) - first, min((rank + 1) * share, last) - first)
+        for name, (first, last) in zip(sizes, pairwise(ends), strict=True)
+    ]
+
+
+def divide(sizes, layout):
+    stage, ranks = layout
+    return [[part for part in stage(sizes, rank, ranks) if part.stop > part.start] for rank in range(ranks)]
+
+
+_layouts = st.tuples(st.sampled_from([stage3_ranges, stage2_ranges]), st.integers(1, 9))
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=5), _layouts, _layouts)
+def test_any_division_reads_what_any_other_wrote(lengths, writers, readers):
+    sizes = {f"tensor.{index}": length for index, length in enumerate(lengths)}
+    torch.manual_seed(0)
+    state = {(name, kind): torch.randn(size) for name, size in sizes.items() for kind in KINDS}
+    manifest = Manifest.read(FIXTURES / "v1/checkpoints/step-4")
+    manifest.identity.tensors = {name: (size,) for name, size in sizes.items()}
+    with tempfile.TemporaryDirectory() as name:
+        folder, manifest.files = Path(name), {}
+        for rank, ranges in enumerate(divide(sizes, writers)):
+            tensors = (state[part.name, kind][part.start : part.stop] for part in ranges for kind in KINDS)
+            manifest.files[shard_name(rank)] = write_shard(folder / shard_name(rank), ranges, tensors)
+        check_coverage(manifest)
+        manifest.write(folder)
+        checkpoint = Checkpoint.open(folder)
+        checkpoint.verify()
+        parts = [part for ranges in divide(sizes, readers) for part in ranges]
+        for (name, kind), whole in state.items():
+            pieces = [checkpoint.read(name, part.start, part.stop, kind) for part in parts if part.name == name]
+            assert torch.equal(torch.cat(pieces), whole)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_run_of_each_version_exports_and_trains_on(tmp_path, version):
+    """Each fixture is the first four steps of the glm-4v reference LoRA curve, on two ranks."""
+    run, settings = shutil.copytree(FIXTURES / f"v{version}", tmp_path / "run"), reference_settings("glm-4v", "lora")
+    assert main(["export", str(run), "--out", str(tmp_path / "adapter")]) == 0
+    torch.testing.assert_close(tensors_in(tmp_path / "adapter"), tensors_in(run / "adapter"), rtol=0, atol=0)
+    assert "step-4" in train(run, settings, ranks=1)
+    assert_curve(run, expected("glm-4v")["lora"])
+
+
+def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
+    manifest = Manifest.read(FIXTURES / "v1/checkpoints/step-4")
+    manifest.format_version = FORMAT_VERSION + 1
+    manifest.write(tmp_path)
+    with pytest.raises(UserError, match="Upgrade glm-finetune") as caught:
+        Manifest.read(tmp_path)
+    assert type(caught.value) is UserError
+    assert json.loads((tmp_path / "manifest.json").read_text())["format_version"] == FORMAT_VERSION + 1

@@ -1,0 +1,51 @@
+"""The chunked head against plain logits and autograd."""
+
+import pytest
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from finetune.kernels.cross_entropy import LogitRule
+from finetune.models.lm_head import ChunkedHead
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 11])
+@pytest.mark.parametrize("chunk", [1, 100, 10**6])
+@pytest.mark.parametrize(
+    ("bias", "lora", "rule"),
+    [(False, False, LogitRule()), (True, False, LogitRule(0.5, 2.0)), (True, True, LogitRule(3.0))],
+)
+def test_values_and_gradients(tokens, chunk, bias, lora, rule):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 37, bias=bias))
+    if lora:
+        inject_adapter_in_model(LoraConfig(r=2, target_modules=["0"], init_lora_weights=False), model)
+    hidden, targets = torch.randn(tokens, 8, requires_grad=True), torch.randint(37, (tokens,))
+    # In sixteenths every product is exact, so the logits do not depend on the processor's kernel for a shape.
+    for tensor in (hidden, *model.parameters()):
+        tensor.data.mul_(16).round_().div_(16)
+    logits = model(hidden) * rule.scale
+    logits = rule.cap * torch.tanh(logits / rule.cap) if rule.cap else logits
+    plain = -nn.functional.cross_entropy(logits, targets, reduction="none")
+    chunked = ChunkedHead(model[0], rule, chunk)(hidden, targets)
+    inputs, upstream = [hidden, *(p for p in model.parameters() if p.requires_grad)], torch.randn(tokens)
+    torch.testing.assert_close(chunked, plain)
+    torch.testing.assert_close(
+        torch.autograd.grad(chunked, inputs, upstream), torch.autograd.grad(plain, inputs, upstream)
+    )
+
+
+def test_the_full_logits_never_exist():
+    sizes = []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    head = ChunkedHead(nn.Linear(4, 500, bias=False), LogitRule(), chunk=5000)
+    with Record():
+        head(torch.randn(200, 4, requires_grad=True), torch.randint(500, (200,))).sum().backward()
+    assert max(sizes) == 5000
