@@ -1,7 +1,11 @@
-"""Packed tensors for one forward pass on one rank."""
+"""Micro-batches and global batches, and the collation of tokenized sequences into packed tensors.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+A *sequence* is what attention stays within. A *sample* is what gets one total log-probability: a conversation, or one
+side of a preference pair. Most samples are one sequence, but a chat format that rewrites earlier turns needs several.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -10,85 +14,117 @@ import torch
 
 from finetune.chat.images import ImageInput, Pixels
 from finetune.chat.messages import IGNORE_INDEX, Tokens
+from finetune.data.dataset import Dataset
 from finetune.distributed.transfers import all_to_device, to_device
-from finetune.models.kv_cache import KVCache
 
-# What a rank with nothing to do runs, so that it still takes part in every collective.
+# A rank without data runs this one masked token, so that it still takes part in every collective.
 _IDLE = Tokens(input_ids=[0], labels=[IGNORE_INDEX])
 
 
 class PackedSequences(NamedTuple):
-    """What attention must know of the sequences that share a forward pass."""
+    """What attention must know about the sequences of a micro-batch."""
 
     lengths: Sequence[int]
     cu_seqlens: torch.Tensor | None = None
     """Their offsets, on the device. Without them, attention runs one sequence at a time."""
-    kv_caches: Sequence[KVCache] = ()
+    kv_caches: Sequence[Any] = ()
+    """In generation, the `KVCache` of each sequence."""
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Sequences laid end to end, with no padding."""
+    """The input of one forward pass on one rank: sequences packed end to end, with no padding."""
 
     input_ids: torch.Tensor
+    """[tokens]."""
     position_ids: torch.Tensor
-    """[axes, tokens]. Only the later vision models have more than one axis."""
+    """[axes, tokens]. They restart with each sequence. Only models with multimodal RoPE have more than one axis."""
     lengths: list[int]
-    """Of each sequence. They stay on the host, where attention is split by them."""
+    """The length of each sequence. They stay on the host, where attention is split by them."""
     logits_to_keep: torch.Tensor
-    """The places whose next token is supervised."""
+    """[targets]: the positions whose next token is supervised. The head runs on no others."""
     targets: torch.Tensor
+    """[targets]: the id of that next token."""
     cu_seqlens: torch.Tensor | None = None
-    """int32, [sequences + 1]: the offset of each sequence, and then the total. Only varlen attention has it."""
+    """int32, [sequences + 1]: the offset of each sequence, and then the total. Only varlen attention needs it."""
     sample_ids: torch.Tensor | None = None
-    """In a step, each target's index into the flattened [conversations, sides]."""
+    """[targets]: the sample of each target, as an index into `columns`."""
+    columns: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Values for each sample, [samples, ...]. `DataLoader` says which there are, and an objective may add more."""
     inputs_embeds: torch.Tensor | None = None
-    """The ids' vectors, when the embedding is outside the model."""
+    """[tokens, hidden_size], if a frozen embedding was looked up on the host."""
     pixel_values: torch.Tensor | None = None
-    """Or, when the tower is outside the model, what it makes of them."""
+    """The images, concatenated. If a frozen vision encoder has already run, these are its features instead."""
     pixel_rows: Sequence[int] = ()
-    """Of each image."""
+    """The number of rows that each image has in `pixel_values`."""
     image_grid_thw: torch.Tensor | None = None
     """[images, 3]. They stay on the host, where the vision encoder's shapes are computed from them."""
     image_positions: torch.Tensor | None = None
-    """The places that image vectors take. Empty when `pixels` is only a stand-in."""
-    slots: Sequence[int] = ()
-    """In generation, where each sequence's past is kept."""
-    kv_caches: Sequence[KVCache] = ()
-    """What `Slots` found there. A sequence that has seen anything is a single token."""
+    """The positions that image embeddings replace. It is empty if the only image is a dummy."""
+    cache_slots: Sequence[int] = ()
+    """In generation, the slot of each sequence's KV cache."""
+    new_slots: Sequence[int] = ()
+    """The slots that start empty. A sequence in any other slot continues by a single token."""
+    kv_caches: Sequence[Any] = ()
+    """The `KVCache` in each of `cache_slots`, which the model fills in."""
 
     @property
     def sequences(self) -> PackedSequences:
-        """The batch as attention sees it."""
+        """The micro-batch as attention sees it."""
         return PackedSequences(self.lengths, self.cu_seqlens, self.kv_caches)
 
     def with_cu_seqlens(self) -> "MicroBatch":
-        """Return the batch with the offsets of its sequences, on the device that holds its ids."""
+        """Return the micro-batch with the offsets of its sequences, on the device that holds its ids."""
         offsets = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
         return replace(self, cu_seqlens=to_device(offsets, self.input_ids.device))
 
+    def with_columns(self, **columns: torch.Tensor) -> "MicroBatch":
+        """Add columns. Each is given for all samples of the global batch, and this micro-batch keeps its own rows."""
+        own = {name: values[self.columns["sample_index"]] for name, values in columns.items()}
+        return replace(self, columns={**self.columns, **own})
+
     def to(self, device: torch.device) -> "MicroBatch":
-        """Return the batch with its tensors on `device`. The host does not wait for the copies."""
+        """Return the micro-batch with its tensors on `device`. The host does not wait for the copies."""
+        if self.input_ids.device.type == torch.device(device).type:
+            return self
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
         tensors.pop("image_grid_thw", None)
+        tensors |= {f"columns.{name}": values for name, values in self.columns.items()}
         moved: dict[str, Any] = all_to_device(tensors, torch.device(device))
-        return replace(self, **moved)
+        columns = {name: moved.pop(f"columns.{name}") for name in self.columns}
+        return replace(self, columns=columns, **moved)
 
 
-class Slots(dict[int, KVCache]):
-    def attach(self, batch: MicroBatch) -> MicroBatch:
-        """A sequence that begins at position 0 takes its slot over."""
-        for slot, start in zip(batch.slots, accumulate(batch.lengths, initial=0), strict=False):
-            if batch.position_ids[0, start] == 0:
-                self[slot] = KVCache()
-        return replace(batch, kv_caches=[self[slot] for slot in batch.slots])
+@dataclass(frozen=True)
+class GlobalBatch:
+    """The data of one optimizer step: this rank's micro-batches, and facts about the batch on all ranks together."""
+
+    micro_batches: list[MicroBatch]
+    """They are on the host. Every rank has the same number."""
+    dataset: Dataset
+    conversations: Sequence[int]
+    """Indices into `dataset`. A preference pair is one conversation of two samples: chosen, and then rejected."""
+    tokens: int
+    supervised_tokens: int
+    splits_conversations: bool
+    """Whether the sequences of some conversation are in different micro-batches."""
+
+    def with_columns(self, **columns: torch.Tensor) -> "GlobalBatch":
+        """Add columns, [samples, ...], of which each micro-batch gets its own rows."""
+        return replace(self, micro_batches=[each.with_columns(**columns) for each in self.micro_batches])
 
 
 def collate(sequences: Sequence[Tokens], images: ImageInput | None) -> MicroBatch:
+    """Pack sequences into a micro-batch, and load their images.
+
+    Labels are shifted here, within each sequence, so no token predicts the start of the next one. Positions whose
+    label is masked with `IGNORE_INDEX` are left out of `logits_to_keep` and `targets`.
+    """
     ids, labels, positions, pixels = [], [], [], []
     image_positions: list[int] = []
     offset, axes, margin = (0, images.axes, images.margin) if images else (0, 1, 0)
     for tokens in sequences or [_IDLE]:
+        # An image is stored as one placeholder token, and is expanded here to one for each of its embeddings.
         repeats = np.ones(len(tokens.input_ids), dtype=np.int64)
         for image in tokens.images:
             repeats[image.at] = image.vectors
@@ -97,7 +133,7 @@ def collate(sequences: Sequence[Tokens], images: ImageInput | None) -> MicroBatc
         own = [images.pixels(image.path) for image in tokens.images] if images else []
         ids.append(np.repeat(tokens.input_ids, repeats))
         labels.append(np.append(np.repeat(tokens.labels, repeats)[1:], IGNORE_INDEX))
-        positions.append(_positions(tokens, own, axes))
+        positions.append(_position_ids(tokens, own, axes))
         pixels += own
         offset += tokens.length
     next_labels = np.concatenate(labels)
@@ -113,7 +149,7 @@ def collate(sequences: Sequence[Tokens], images: ImageInput | None) -> MicroBatc
 
 
 def with_dummy_image(batch: MicroBatch, images: ImageInput | None) -> MicroBatch:
-    """A batch without images gets a blank one, which goes through the tower and no further."""
+    """Give a micro-batch without images a blank one, which goes through the vision encoder and no further."""
     return _with_images(batch, [images.pixels(None)], []) if images and batch.pixel_values is None else batch
 
 
@@ -127,8 +163,8 @@ def _with_images(batch: MicroBatch, pixels: Sequence[Pixels], image_positions: l
     )
 
 
-def _positions(tokens: Tokens, pixels: Sequence[Pixels], axes: int) -> np.ndarray:
-    """Text counts on along every axis. After an image it goes on from the image's largest position."""
+def _position_ids(tokens: Tokens, pixels: Sequence[Pixels], axes: int) -> np.ndarray:
+    """Return [axes, length]. Text counts up along every axis, and after an image goes on from its largest position."""
     pieces, done, position = [], 0, 0
     for image, found in zip(tokens.images, pixels, strict=True):
         pieces.append(np.tile(position + np.arange(image.at - done), (axes, 1)))

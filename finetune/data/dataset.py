@@ -1,4 +1,4 @@
-"""The tokenized conversations to train or evaluate on, and how they are picked from the sources."""
+"""The tokenized dataset, with the split into train and eval rows and the weighting of sources."""
 
 import hashlib
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from finetune.errors import UserError
 
 @dataclass(frozen=True)
 class TokenizedSource:
-    """One source, tokenized."""
+    """One entry of `data.train` or `data.eval`, with its tokens in the cache."""
 
     files: SourceFiles
     entry: Entry
@@ -26,11 +26,12 @@ class TokenizedSource:
 
     @property
     def findings(self) -> Findings:
+        """What tokenizing counted and noticed in this source."""
         return self.entry.summary.findings
 
 
 class RowPool:
-    """The rows of several sources, numbered through."""
+    """The rows of several sources in one Arrow table, which has an entry for each sequence."""
 
     def __init__(self, parts: Sequence[TokenizedSource]) -> None:
         self.parts = parts
@@ -45,12 +46,18 @@ class RowPool:
         return len(self.digests)
 
     def place_of(self, row: int) -> str:
+        """Name the file and the line of a row, for a message."""
         place = RowLocation(*(self.table[name][int(self.row_starts[row])].as_py() for name in RowLocation._fields))
         return place.describe(self.parts[self.part_of_row[row]].files.labels)
 
 
 class Dataset:
-    """The given rows of a pool, in that order. A row may be there more than once."""
+    """The given rows of a pool, in that order. A row may be listed more than once.
+
+    A row has one conversation, unless it is a document that was cut into pieces. A conversation has one or more
+    sequences. The arrays `lengths`, `supervised`, `images` and `sides` are [sequences], and hold each one's number of
+    tokens, of supervised tokens and of images, and whether it is the rejected side of a pair.
+    """
 
     def __init__(self, pool: RowPool, rows: np.ndarray) -> None:
         self.pool, self.rows = pool, rows
@@ -61,49 +68,56 @@ class Dataset:
         self.images: np.ndarray = column_of(pool.table, "image_count")[self._entries]
         self.sides: np.ndarray = column_of(pool.table, "is_rejected")[self._entries]
         self.has_pairs = bool(self.sides.any())
+        self.samples_per_conversation = 2 if self.has_pairs else 1
         self.unit = "pair" if self.has_pairs else "conversation"
         self._first_sequence = np.append(np.flatnonzero(pool.opens[self._entries] != GOES_ON), len(self._entries))
 
     def __len__(self) -> int:
-        """The number of conversations. Each piece of a document is one, and so is a pair."""
+        """Count the conversations. Each piece of a document is one, and so is a pair."""
         return len(self._first_sequence) - 1
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the ids, the labels and the images' bytes: the same wherever the files are, and in whatever format."""
+        """A hash of the ids, the labels and the images. It does not depend on the files' paths or format."""
         return hashlib.sha256(self.pool.digests[self.rows].astype("<u8")).hexdigest()
 
     def by_conversation(self, counts: np.ndarray) -> np.ndarray:
-        """Sums of something that is counted by sequence."""
+        """Sum `counts`, [sequences], over each conversation."""
         return np.add.reduceat(counts, self._first_sequence[:-1], dtype=np.int64)
 
     def sequences_of(self, conversation: int) -> range:
+        """Return the indices of a conversation's sequences."""
         return range(self._first_sequence[conversation], self._first_sequence[conversation + 1])
 
     def tokens(self, sequence: int) -> Tokens:
+        """Read a sequence's ids, labels and images from the cache."""
         return tokens_at(self.pool.table, int(self._entries[sequence]))
 
     def place_of(self, sequence: int) -> str:
+        """Name the file and the line that a sequence came from, for a message."""
         return self.pool.place_of(int(np.searchsorted(self.pool.row_starts, self._entries[sequence], side="right")) - 1)
 
 
-# `Sampler` seeds its streams with the epoch. These are far beyond any.
+# `Sampler` seeds its streams with the epoch. These numbers are far beyond any epoch.
 _HOLD_OUT_STREAM, _WEIGHT_STREAM = 2**32 - 1, 2**32 - 2
 
 
 def hold_out(pool: RowPool, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to train on, and the others. Copies of a row stay on one side, as far as the count allows."""
+    """Split the rows into those for training and those for evaluation.
+
+    Duplicate rows stay together, in train or in eval. At most one such group is split, to reach the requested size.
+    """
     if len(pool) < 2:
-        raise UserError("data.eval_fraction needs two rows or more, and there is one. Remove the setting.")
+        raise UserError("data.eval_fraction needs two rows or more, but the data has one. Remove the setting.")
     count = min(max(round(fraction * len(pool)), 1), len(pool) - 1)
-    distinct, kind_of_row = np.unique(pool.digests, return_inverse=True)
-    turn_of_kind = np.random.RandomState([seed, _HOLD_OUT_STREAM]).permutation(len(distinct))
-    shuffled = np.argsort(turn_of_kind[kind_of_row], kind="stable")
+    distinct, group_of_row = np.unique(pool.digests, return_inverse=True)
+    order_of_group = np.random.RandomState([seed, _HOLD_OUT_STREAM]).permutation(len(distinct))
+    shuffled = np.argsort(order_of_group[group_of_row], kind="stable")
     return np.sort(shuffled[count:]), np.sort(shuffled[:count])
 
 
 def weighted(pool: RowPool, rows: np.ndarray, seed: int) -> np.ndarray:
-    """All the rows, then their repeats. A weight of 2.5 takes each row twice, and a seeded half of them once more."""
+    """Repeat rows by their source's weight. A weight of 2.5 takes each row twice, and a seeded half once more."""
     times = np.zeros(len(rows), dtype=np.int64)
     for index, part in enumerate(pool.parts):
         own = np.flatnonzero(pool.part_of_row[rows] == index)

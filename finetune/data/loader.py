@@ -1,4 +1,4 @@
-"""This rank's batches for each step, prepared ahead on another thread."""
+"""The data loader, which turns the conversations of a step into this rank's micro-batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,58 +9,78 @@ import numpy as np
 import torch
 
 from finetune.chat.images import ImageInput
-from finetune.data.batch import MicroBatch, collate, with_dummy_image
+from finetune.data.batch import GlobalBatch, MicroBatch, collate, with_dummy_image
 from finetune.data.packing import Packer
 
 T = TypeVar("T")
 
+DummyImages = Literal["never", "with_other_ranks", "each_step", "each_micro_batch"]
+"""When a micro-batch without an image gets a blank one.
 
-Tower = Literal["outside", "shared", "in_every_step", "in_every_pass"]
-"""When a rank without an image runs a blank one. Vision weights in the engine are `shared`: they are gathered from
-all ranks, so if one runs them, all must. Trained ones need a gradient, if only of zero, `in_every_step`, and if
-nothing else is trained, `in_every_pass`."""
-
-
-@dataclass(frozen=True)
-class GlobalBatch:
-    batches: list[MicroBatch]
-    """As many on every rank. The other fields are the same on all."""
-    conversations: Sequence[int]
-    tokens: int
-    supervised: torch.Tensor
-    """[conversations, 2]: the tokens with loss on each side. Without pairs, the second side has none."""
-    splits_pairs: bool
+Vision weights inside the engine are gathered from all ranks, so a rank must run them `with_other_ranks` or the job
+hangs. Trained ones also need a gradient in `each_step`, if only of zero. If nothing else is trained, the loss of
+`each_micro_batch` must depend on them.
+"""
 
 
 @dataclass(frozen=True)
 class DataLoader:
-    """Every rank works out the whole plan of a step, so none needs to ask what the others will run."""
+    """Loads one data-parallel rank's share of each step.
+
+    Every rank computes the packing of the whole step, so no rank has to ask what the others will run. A micro-batch
+    lists all samples of each conversation that it has a sequence of, with these columns:
+
+    - `sample_index`: the sample's index in the global batch.
+    - `supervised_tokens`: its number of targets, in all micro-batches together.
+    - `is_counted`: 1 in the micro-batch that has the conversation's first sequence, and 0 in any other.
+    - `is_rejected`: 1 for the rejected side of a pair.
+    """
 
     packer: Packer
     images: ImageInput | None
-    rank: int
-    tower: Tower
+    data_rank: int
+    dummy_images: DummyImages
 
     def load(self, conversations: Sequence[int]) -> GlobalBatch:
-        dataset, passes = self.packer.dataset, self.packer.passes(conversations)
-        owner = {i: 2 * n + int(dataset.sides[i]) for n, c in enumerate(conversations) for i in dataset.sequences_of(c)}
-        runs_tower = [self.tower != "outside" and any(dataset.images[own].any() for own in ranks) for ranks in passes]
-        runs_tower[0] |= self.tower == "in_every_step" and not any(runs_tower)
-        batches = []
-        for ranks, needed in zip(passes, runs_tower, strict=True):
-            own = ranks[self.rank]
-            sample_ids = torch.from_numpy(
-                np.repeat(np.array([owner[index] for index in own], int), dataset.supervised[own])
-            )
-            batch = replace(collate([dataset.tokens(index) for index in own], self.images), sample_ids=sample_ids)
-            batches.append(with_dummy_image(batch, self.images) if needed or self.tower == "in_every_pass" else batch)
-        supervised = np.bincount(list(owner.values()), dataset.supervised[list(owner)], 2 * len(conversations))
-        tokens, splits = int(dataset.lengths[list(owner)].sum()), self.packer.splits_pairs(conversations)
-        return GlobalBatch(batches, conversations, tokens, torch.from_numpy(supervised).view(-1, 2), splits)
+        """Pack the conversations, and collate the micro-batches of this rank."""
+        dataset, assignments = self.packer.dataset, self.packer.assign(conversations)
+        sides = dataset.samples_per_conversation
+        has_image = [any(dataset.images[own].any() for own in by_rank) for by_rank in assignments]
+        has_image[0] |= self.dummy_images == "each_step" and not any(has_image)
+        groups = [dataset.sequences_of(conversation) for conversation in conversations]
+        sample_of = {index: sides * n + int(dataset.sides[index]) for n, group in enumerate(groups) for index in group}
+        supervised = np.bincount(list(sample_of.values()), dataset.supervised[list(sample_of)]).astype(np.int64)
+        micro_batches = []
+        for by_rank, runs_encoder in zip(assignments, has_image, strict=True):
+            own = by_rank[self.data_rank]
+            batch = self._collate(own, [sample_of[index] for index in own], groups, supervised)
+            if self.dummy_images == "each_micro_batch" or (runs_encoder and self.dummy_images != "never"):
+                batch = with_dummy_image(batch, self.images)
+            micro_batches.append(batch)
+        pieces = sum(len({sample_of[index] // sides for index in own}) for by_rank in assignments for own in by_rank)
+        tokens = int(dataset.lengths[list(sample_of)].sum())
+        return GlobalBatch(micro_batches, dataset, conversations, tokens, int(supervised.sum()), pieces > len(groups))
+
+    def _collate(self, own: list[int], samples: list[int], groups: list[range], supervised: np.ndarray) -> MicroBatch:
+        """Collate the sequences `own`, which belong to `samples`. `groups` has the sequences of each conversation."""
+        dataset, sides = self.packer.dataset, self.packer.dataset.samples_per_conversation
+        present = np.unique(np.array(samples, dtype=np.int64) // sides)
+        listed = (sides * present[:, None] + np.arange(sides)).ravel()
+        columns = {
+            "sample_index": listed,
+            "supervised_tokens": supervised[listed],
+            "is_counted": np.isin([groups[n][0] for n in listed // sides], own).astype(np.int64),
+            "is_rejected": listed % sides,
+        }
+        return replace(
+            collate([dataset.tokens(index) for index in own], self.images),
+            sample_ids=torch.from_numpy(np.repeat(np.searchsorted(listed, samples), dataset.supervised[own])),
+            columns={name: torch.from_numpy(values) for name, values in columns.items()},
+        )
 
 
 def prefetch(load: Callable[[Sequence[int]], T], steps: Iterable[Sequence[int]]) -> Iterator[T]:
-    """`load` for each step, each begun while the one before is in use."""
+    """Yield `load(step)` for each step. A thread loads the next one while the caller uses the current one."""
     with ThreadPoolExecutor(max_workers=1) as thread:
         current = None
         for conversations in steps:

@@ -1,4 +1,4 @@
-"""Spreading one step's sequences over ranks and forward passes."""
+"""Sequence packing: dividing the sequences of one step among data-parallel ranks and micro-batches."""
 
 import heapq
 from collections.abc import Mapping, Sequence
@@ -8,32 +8,37 @@ from itertools import product
 from finetune.data.dataset import Dataset
 
 RankAssignment = list[list[int]]
-"""The sequences that each rank runs at the same time. A rank's list may be empty."""
-_TRADED = 12
+"""For each data-parallel rank, the sequences of a micro-batch. They run at the same time, and some may be empty."""
+_SWAP_CANDIDATES = 12
 
 
 @dataclass(frozen=True)
 class Packer:
+    """Packs a dataset's sequences so that all ranks have about the same amount of computation."""
+
     dataset: Dataset
-    ranks: int
+    data_ranks: int
     max_tokens: int
-    """The most tokens in one pass on one rank."""
-    pair_cost: float
-    supervised_cost: float
-    """Of attention between two tokens and of the head for one, where a token's way through the blocks is 1."""
+    """The most tokens in one micro-batch."""
+    attention_cost: float
+    """The cost of attention between two tokens, where one token's way through the decoder costs 1."""
+    head_cost: float
+    """The cost of the output head for one supervised token, in the same unit."""
 
     def cost(self, sequence: int) -> float:
+        """Estimate the computation that a sequence takes, in tokens."""
         length, supervised = int(self.dataset.lengths[sequence]), int(self.dataset.supervised[sequence])
-        return length + self.pair_cost * length**2 + self.supervised_cost * supervised
+        return length + self.attention_cost * length**2 + self.head_cost * supervised
 
     def splits_pairs(self, conversations: Sequence[int]) -> bool:
-        """A pair's loss needs both its sides, so they share a pass, unless a pair is too long for that."""
+        """Tell whether some preference pair is too long for its two sides to share a micro-batch."""
         dataset = self.dataset
         return dataset.has_pairs and any(
             dataset.lengths[dataset.sequences_of(c)].sum() > self.max_tokens for c in conversations
         )
 
-    def passes(self, conversations: Sequence[int]) -> list[RankAssignment]:
+    def assign(self, conversations: Sequence[int]) -> list[RankAssignment]:
+        """Pack a step. A pair's loss needs both its sides, so they stay together if that is possible for all pairs."""
         groups = [self.dataset.sequences_of(conversation) for conversation in conversations]
         if self.dataset.has_pairs and not self.splits_pairs(conversations):
             units = {group[0]: list(group) for group in groups}
@@ -41,31 +46,31 @@ class Packer:
             units = {index: [index] for group in groups for index in group}
         lengths = {key: int(self.dataset.lengths[unit].sum()) for key, unit in units.items()}
         costs = {key: sum(map(self.cost, unit)) for key, unit in units.items()}
-        plan = pack_micro_batches(lengths, self.ranks, self.max_tokens, costs)
-        return [[[index for key in own for index in units[key]] for own in one_pass] for one_pass in plan]
+        packed = pack_micro_batches(lengths, self.data_ranks, self.max_tokens, costs)
+        return [[[index for key in own for index in units[key]] for own in by_rank] for by_rank in packed]
 
 
 def pack_micro_batches(
     lengths: Mapping[int, int], ranks: int, max_tokens: int, costs: Mapping[int, float]
 ) -> list[RankAssignment]:
-    """Few passes of even cost, with at most `max_tokens` tokens on a rank. A longer sequence runs alone.
+    """Pack sequences into few micro-batches of even cost, each of at most `max_tokens`. A longer sequence runs alone.
 
-    Every pass may gather all the weights again, and lasts as long as its slowest rank.
+    Few, because each may gather all the weights again. Even, because each lasts as long as its slowest rank.
     """
-    passes = -(-sum(min(length, max_tokens) for length in lengths.values()) // (max_tokens * ranks))
-    while (bins := _spread(lengths, costs, passes * ranks, max_tokens)) is None:
-        passes += 1 + passes // 16
-    plan = [bins[start : start + ranks] for start in range(0, len(bins), ranks) if bins[start]]
-    for one_pass in plan:
-        while _trade(one_pass, lengths, costs, max_tokens):
+    count = -(-sum(min(length, max_tokens) for length in lengths.values()) // (max_tokens * ranks))
+    while (bins := _fill_bins(lengths, costs, count * ranks, max_tokens)) is None:
+        count += 1 + count // 16
+    packed = [bins[start : start + ranks] for start in range(0, len(bins), ranks) if bins[start]]
+    for by_rank in packed:
+        while _swap(by_rank, lengths, costs, max_tokens):
             pass
-    return plan
+    return packed
 
 
-def _spread(
+def _fill_bins(
     lengths: Mapping[int, int], costs: Mapping[int, float], count: int, max_tokens: int
 ) -> list[list[int]] | None:
-    """Put each sequence into the cheapest of `count` bins. Returns them dearest first, or None if one overflows."""
+    """Put each sequence into the lightest of `count` bins. Return them heaviest first, or None if one overflows."""
     heap: list[tuple[float, int, int, list[int]]] = [(0, 0, index, []) for index in range(count)]
     for sequence in sorted(lengths, key=lambda sequence: (-costs[sequence], sequence)):
         cost, tokens, index, members = heap[0]
@@ -76,18 +81,18 @@ def _spread(
     return [members for *_, members in sorted(heap, reverse=True)]
 
 
-def _trade(bins: RankAssignment, lengths: Mapping[int, int], costs: Mapping[int, float], max_tokens: int) -> bool:
-    """Swap a sequence of the dearest bin for one of the cheapest, if that brings the two closer."""
-    cheap, dear = (pick(bins, key=lambda own: sum(costs[index] for index in own)) for pick in (min, max))
-    gap = sum(costs[index] for index in dear) - sum(costs[index] for index in cheap)
-    room_there, room_here = (max_tokens - sum(lengths[index] for index in own) for own in (cheap, dear))
+def _swap(bins: RankAssignment, lengths: Mapping[int, int], costs: Mapping[int, float], max_tokens: int) -> bool:
+    """Swap a sequence of the heaviest bin for one of the lightest, if that evens them out. Return whether it did."""
+    light, heavy = (pick(bins, key=lambda own: sum(costs[index] for index in own)) for pick in (min, max))
+    gap = sum(costs[index] for index in heavy) - sum(costs[index] for index in light)
+    light_room, heavy_room = (max_tokens - sum(lengths[index] for index in own) for own in (light, heavy))
     swaps = [
         (abs(gap - 2 * (costs[given] - costs[taken])), given, taken)
-        for given, taken in product(dear[-_TRADED:], cheap[-_TRADED:])
-        if -room_here <= lengths[given] - lengths[taken] <= room_there
+        for given, taken in product(heavy[-_SWAP_CANDIDATES:], light[-_SWAP_CANDIDATES:])
+        if -heavy_room <= lengths[given] - lengths[taken] <= light_room
     ]
     if not swaps or min(swaps)[0] > gap - 1:
         return False
     _, given, taken = min(swaps)
-    dear[dear.index(given)], cheap[cheap.index(taken)] = taken, given
+    heavy[heavy.index(given)], light[light.index(taken)] = taken, given
     return True

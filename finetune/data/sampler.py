@@ -1,35 +1,45 @@
-"""Which conversations a step takes. Nothing but their number, the batch size, the seed and the step decides."""
+"""The sampler, which says what conversations each step trains on."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
+from finetune.config.schema import TrainSection
+
 
 @dataclass(frozen=True)
 class Sampler:
+    """Shuffles each epoch anew. It has no state, so a run resumes at any step and on any number of ranks."""
+
     conversations: int
     batch_size: int
     seed: int
 
     @property
     def steps_per_epoch(self) -> int:
-        """An epoch's last step may be short: no row is dropped or repeated to fill it."""
+        """The steps in an epoch. The last may be short: no row is dropped or repeated to fill it."""
         return -(-self.conversations // self.batch_size)
 
-    def place_after(self, steps: int) -> tuple[int, int]:
-        """How many whole epochs, and how many conversations of the next, that many steps take."""
+    def total_steps(self, train: TrainSection) -> int:
+        """Return the length of the run, which the recipe gives in steps or in epochs."""
+        # Without the rounding, 1.1 epochs of 10 steps would be 12.
+        return train.steps or math.ceil(round(train.epochs * self.steps_per_epoch, 6))
+
+    def position_after(self, steps: int) -> tuple[int, int]:
+        """Return how many whole epochs, and how many conversations of the next, that many steps consume."""
         epoch, steps_into_epoch = divmod(steps, self.steps_per_epoch)
         return epoch, steps_into_epoch * self.batch_size
 
     def totals(self, counts: np.ndarray, epoch: int) -> np.ndarray:
-        """For each step of an epoch, the sum of its conversations' counts."""
+        """Sum `counts`, [conversations], over each step of an epoch."""
         shuffled = counts[_shuffled(self.conversations, self.seed, epoch)]
         return np.add.reduceat(shuffled, np.arange(0, self.conversations, self.batch_size))
 
     def conversations_of(self, step: int) -> list[int]:
-        """Steps count from 1."""
-        epoch, start = self.place_after(step - 1)
+        """Return the indices of the conversations in a step. Steps count from 1."""
+        epoch, start = self.position_after(step - 1)
         return _shuffled(self.conversations, self.seed, epoch)[start : start + self.batch_size].tolist()
 
 

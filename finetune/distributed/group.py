@@ -1,4 +1,4 @@
-"""The process group, and the few things that ranks tell each other outside the engine."""
+"""The process group, and the collectives that ranks use outside the DeepSpeed engine."""
 
 import os
 import resource
@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from finetune.distributed.hardware import Hardware, host_memory
+from finetune.distributed.parallel_dims import ParallelDims
 from finetune.errors import FinetuneError
 
 T = TypeVar("T")
@@ -22,31 +23,44 @@ _HEARTBEAT_SECONDS = 1
 
 @dataclass(frozen=True)
 class Group:
+    """This rank's view of the job. Every method that communicates must be called by all ranks, in the same order."""
+
     rank: int
-    size: int
+    dims: ParallelDims
     device: torch.device
 
+    @property
+    def data_rank(self) -> int:
+        """The index of this rank's data-parallel group, which decides what data it gets."""
+        return self.dims.data_rank(self.rank)
+
     def all_gather_object(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
-        values: list[Any] = [None] * self.size
+        """Return every rank's value, in rank order."""
+        values: list[Any] = [None] * self.dims.world_size
         dist.all_gather_object(values, value)
         return values
 
-    def all_reduce_sum(self, values: torch.Tensor) -> torch.Tensor:
-        total = values.clone()
+    def gather_over_data(self, value: T) -> list[T]:
+        """Return one value for each data-parallel group."""
+        return self.all_gather_object(value)[:: self.dims.sequence]
+
+    def sum_over_data(self, values: torch.Tensor) -> torch.Tensor:
+        """Sum a tensor over the data-parallel groups. The result is on this rank's device."""
+        # Ranks that share their micro-batches hold equal values, which must count once.
+        total = values.to(self.device) / self.dims.sequence
         dist.all_reduce(total)
         return total
 
     def all_reduce_max(self, numbers: Sequence[int]) -> list[int]:
-        """The largest of each number over the ranks, in one message."""
-        if self.size == 1:
+        """Return the maximum of each number over all ranks."""
+        if self.dims.world_size == 1:
             return list(map(int, numbers))
         row = torch.tensor(numbers, dtype=torch.int64, device=self.device)
         dist.all_reduce(row, dist.ReduceOp.MAX)
         return row.tolist()
 
     def on_all_ranks(self, work: Callable[[], T]) -> T:
-        """Do `work` on every rank. If it fails on one, it fails on all alike."""
+        """Call `work` on every rank. If it raises a `FinetuneError` on one, all raise it, so that none hangs."""
         failure = None
         try:
             result = work()
@@ -58,51 +72,50 @@ class Group:
         return result
 
     def with_heartbeat(self, work: Callable[[], T]) -> T:
-        """As `each`, for work that may outlast a collective's timeout on some ranks. It must use no collective."""
+        """Do as `on_all_ranks`, for work that may take longer than a collective's timeout.
+
+        A thread keeps the group alive with an all-reduce each second, so `work` must use no collective itself.
+        """
         finished = threading.Event()
 
-        def keep_in_touch() -> None:
+        def beat() -> None:
             while self.all_reduce_max([not finished.wait(_HEARTBEAT_SECONDS)])[0]:
                 pass
 
-        def work_in_touch() -> T:
+        def work_while_beating() -> T:
             with ThreadPoolExecutor(max_workers=1) as thread:
-                heartbeat = thread.submit(keep_in_touch)
+                heartbeat = thread.submit(beat)
                 try:
                     return work()
                 finally:
                     finished.set()
                     heartbeat.result()
 
-        return self.on_all_ranks(work_in_touch)
+        return self.on_all_ranks(work_while_beating)
 
     def gather_results(self, work: Callable[[], T]) -> list[T]:
-        """As `each`, and returns every rank's result."""
+        """Do as `on_all_ranks`, and return every rank's result."""
         return self.all_gather_object(self.on_all_ranks(work))
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0 while the others wait, and give all of them its result or its failure."""
+        """Call `work` on rank 0 while the others wait, and give all ranks its result or its error."""
         results: list[Any] = self.gather_results(lambda: work() if self.rank == 0 else None)
         return results[0]
 
     def local_peers(self) -> list[int]:
-        """Process ids of the other ranks that our launcher started."""
+        """Return the process ids of the other ranks that this rank's launcher started."""
         launcher = (socket.gethostname(), os.getppid(), psutil.Process(os.getppid()).create_time())
-        return [
-            pid
-            for theirs, pid in self.all_gather_object((launcher, os.getpid()))
-            if theirs == launcher and pid != os.getpid()
-        ]
+        ranks = self.all_gather_object((launcher, os.getpid()))
+        return [pid for theirs, pid in ranks if theirs == launcher and pid != os.getpid()]
 
     def peak_memory(self) -> int:
-        """The most bytes that this rank has held: tensors on a GPU, resident memory on the CPU."""
+        """Return the most bytes that this rank has held: in tensors on a GPU, and in resident memory on the CPU."""
         if self.device.type == "cpu":
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         return torch.accelerator.max_memory_allocated(self.device)
 
     def hardware(self) -> Hardware:
-        """The least of any rank's, so that all ranks make one plan."""
-        on_gpu = self.device.type == "cuda"
-        card = torch.cuda.get_device_properties(self.device).total_memory if on_gpu else 0
-        names, cards, hosts = zip(*self.all_gather_object((socket.gethostname(), card, host_memory())), strict=True)
-        return Hardware(self.size, max(map(names.count, names)), min(cards) or None, min(hosts))
+        """Describe the job's smallest GPU and smallest host, so that all ranks make the same memory plan."""
+        gpu = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else 0
+        names, gpus, hosts = zip(*self.all_gather_object((socket.gethostname(), gpu, host_memory())), strict=True)
+        return Hardware(self.dims, max(map(names.count, names)), min(gpus) or None, min(hosts))

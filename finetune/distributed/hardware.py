@@ -1,4 +1,4 @@
-"""What a run has to fit into."""
+"""The GPUs, memory and cores that a run has, and what happens when memory runs out."""
 
 import math
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from finetune.distributed.cuda_support import require_usable_gpus
+from finetune.distributed.parallel_dims import ParallelDims
 from finetune.errors import FinetuneError
 
 GIB = 1 << 30
@@ -23,25 +24,33 @@ _CPU_QUOTAS = (
 
 @dataclass(frozen=True)
 class Hardware:
-    """Totals, not what is free just now: the same command on the same machine then makes the same choices."""
+    """What the planner plans for. Sizes are totals and not what is free now, so one command always gets one plan."""
 
-    ranks: int
+    dims: ParallelDims
     local_ranks: int
+    """The most ranks on one machine."""
     gpu_bytes: int | None
-    """None for ranks on the CPU."""
+    """The memory of one GPU, or None for ranks on the CPU."""
     host_bytes: int | None
-    """None for a machine that is not this one."""
+    """The memory of one machine, or None when planning for a machine other than this one."""
+
+    @property
+    def ranks(self) -> int:
+        """The number of ranks, over all of which ZeRO partitions."""
+        return self.dims.world_size
 
     @classmethod
     def here(cls, ranks: int) -> "Hardware":
+        """Describe this machine, with that many data-parallel ranks."""
         import torch
 
         require_usable_gpus(range(ranks))
-        cards = [torch.cuda.get_device_properties(index).total_memory for index in range(visible_gpus())[:ranks]]
-        return cls(ranks, ranks, min(cards, default=None), host_memory())
+        gpus = [torch.cuda.get_device_properties(index).total_memory for index in range(visible_gpus())[:ranks]]
+        return cls(ParallelDims(ranks), ranks, min(gpus, default=None), host_memory())
 
 
 def visible_gpus() -> int:
+    """Count the GPUs that a run would use."""
     if os.environ.get("DS_ACCELERATOR") == "cpu":
         return 0
     import torch
@@ -50,7 +59,7 @@ def visible_gpus() -> int:
 
 
 def is_slow_on_cpu(precision: str) -> bool:
-    """Without instructions for a 16-bit type, torch multiplies its matrices up to a hundred times more slowly."""
+    """Tell whether this CPU emulates a 16-bit type, which makes matrix products up to a hundred times slower."""
     import torch
 
     if precision == "fp32":
@@ -74,6 +83,7 @@ def usable_cores() -> int:
 
 
 def host_memory() -> int:
+    """Return the machine's memory in bytes, or its container's limit if that is lower."""
     sizes = [psutil.virtual_memory().total]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
@@ -82,7 +92,7 @@ def host_memory() -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch, its libraries and the kernel each say it in another way."""
+    """Recognise an out-of-memory error, which torch, its libraries and the kernel each word differently."""
     phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "_status_alloc_failed")
     is_said = isinstance(error, RuntimeError | OSError) and any(phrase in str(error).lower() for phrase in phrases)
     return is_said or isinstance(error, MemoryError)
@@ -90,6 +100,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def out_of_memory_advice(advice: Callable[[], str]) -> Iterator[None]:
+    """Turn an out-of-memory error in the block into a message that says what to change."""
     try:
         yield
     except Exception as error:
@@ -99,4 +110,5 @@ def out_of_memory_advice(advice: Callable[[], str]) -> Iterator[None]:
 
 
 def gib(size: float) -> str:
+    """Format a number of bytes in GiB, or in MiB if it is less than one."""
     return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.0f} MiB"

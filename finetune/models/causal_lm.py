@@ -1,7 +1,8 @@
-"""The module that the engine runs: a packed batch in, the log-probability of each supervised token out."""
+"""`CausalLM`: the module that training and inference both run, whatever the family."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -13,38 +14,74 @@ from finetune.errors import UserError
 from finetune.kernels import FastKernels
 from finetune.kernels.cross_entropy import LogitRule
 from finetune.models.family import Family
-from finetune.models.lm_head import ChunkedHead
-from finetune.models.spec import Pretrained
+from finetune.models.frozen_inputs import FrozenInputs
+from finetune.models.kv_cache import KVCache
+from finetune.models.lm_head import ChunkedHead, TokenOutputs
+from finetune.models.spec import ModelSpec
+from finetune.storage.tensors import TensorSource
 
-Wanted = Literal["log_probs", "with_hits", "logits", "unassisted"]
-"""`with_hits` adds a row that is 1 where the target is the likeliest token. `logits` are of the places that predict.
-`unassisted` are the log-probabilities from the model's own forward pass and attention, a sequence at a time."""
-Score = Callable[[MicroBatch, Wanted], torch.Tensor]
-"""Takes a batch on the host through a `CausalLM`, wherever that is."""
+if TYPE_CHECKING:
+    from finetune.distributed.zero.flat import FlatAdapters
+
+Output = Literal["tokens", "logits", "stock_tokens"]
+"""What a forward pass returns.
+
+- `tokens`: the `TokenOutputs` of the targets.
+- `logits`: [len(logits_to_keep), vocab_size], for generation.
+- `stock_tokens`: as `tokens`, but from transformers' own forward pass and attention, to check ours against.
+"""
+Forward = Callable[[MicroBatch, Output], Any]
+"""Runs a `CausalLM` on a micro-batch, wherever that model is: in an engine, in this process or on several."""
 _PROBE_TOKENS = 8
 
 
+class TrainedWeights(NamedTuple):
+    """The parameters that an optimizer updates."""
+
+    parameters: dict[str, nn.Parameter]
+    flat_adapters: "FlatAdapters | None" = None
+    """The LoRA matrices, if they are kept as one flat parameter. They are then not among `parameters`."""
+
+
 class CausalLM(nn.Module):
+    """A family's decoder with the chunked head: a packed micro-batch in, log-probabilities by token out.
+
+    `build_model` makes one, and sets the attributes that are declared here.
+    """
+
+    frozen_inputs: FrozenInputs
+    """A micro-batch must have been through these modules before it is given to `forward`."""
+    trained: TrainedWeights
+    sources: Sequence[TensorSource]
+    """Where the weights were read from, in order of precedence. The last is the base model."""
+    not_quantized: int
+    """The number of frozen linear layers that were to be quantized, but whose shape does not allow it."""
+
     def __init__(self, model: PreTrainedModel, family: Family, fast: FastKernels = frozenset()) -> None:
         super().__init__()
         self.model, self._has_varlen_attention = model, "attention" in fast
         self._hidden_states, self._remote_logits = family.hidden_states, family.remote_logits
+        self.kv_caches: dict[int, KVCache] = {}
+        """During generation, the KV cache in each slot."""
         if not self._remote_logits:
             head, rule = model.get_output_embeddings(), LogitRule.of(model.config)
             self.head = ChunkedHead(head, rule, fast="cross_entropy" in fast)
 
-    def forward(self, *, batch: MicroBatch, wanted: Wanted = "log_probs") -> torch.Tensor:
+    def forward(self, *, batch: MicroBatch, output: Output = "tokens") -> TokenOutputs | torch.Tensor:
+        """Run a micro-batch that is on the model's device."""
         if self._remote_logits:
-            return _from_logits(self._remote_logits(self.model, batch), batch, wanted)
-        if wanted == "unassisted":
-            return _from_logits(self._unassisted(batch), batch, wanted)
-        # Generation extends each sequence's KV cache, one sequence at a time.
-        if self._has_varlen_attention and not batch.kv_caches:
+            return _from_logits(self._remote_logits(self.model, batch), batch, output)
+        if output == "stock_tokens":
+            return _from_logits(self._stock_logits(batch), batch, output)
+        if batch.cache_slots:
+            self.kv_caches |= {slot: KVCache() for slot in batch.new_slots}
+            batch = replace(batch, kv_caches=[self.kv_caches[slot] for slot in batch.cache_slots])
+        elif self._has_varlen_attention:
             batch = batch.with_cu_seqlens()
         hidden = self._hidden_states(self.model, batch).index_select(0, batch.logits_to_keep)
-        return self.head(hidden, None if wanted == "logits" else batch.targets, with_hits=wanted == "with_hits")
+        return self.head(hidden, None if output == "logits" else batch.targets)
 
-    def _unassisted(self, batch: MicroBatch) -> torch.Tensor:
+    def _stock_logits(self, batch: MicroBatch) -> torch.Tensor:
         config = self.model.config
         ours = config._attn_implementation
         config._attn_implementation = "eager" if ours == "eager" else "sdpa"
@@ -55,24 +92,25 @@ class CausalLM(nn.Module):
         return torch.cat(logits)
 
 
-def _from_logits(logits: torch.Tensor, batch: MicroBatch, wanted: Wanted) -> torch.Tensor:
+def _from_logits(logits: torch.Tensor, batch: MicroBatch, output: Output) -> TokenOutputs | torch.Tensor:
     logits = logits[batch.logits_to_keep].float()
-    if wanted == "logits":
+    if output == "logits":
         return logits
     log_probs = logits.log_softmax(1).gather(1, batch.targets[:, None])[:, 0]
-    return torch.stack((log_probs, (logits.argmax(1) == batch.targets).float())) if wanted == "with_hits" else log_probs
+    return TokenOutputs(log_probs, logits.argmax(1) == batch.targets)
 
 
-def check_against_own_forward(
-    score: Score, pretrained: Pretrained, ids: Sequence[int], *, packs: bool, is_fp32: bool
-) -> None:
-    """Our packing and our head stand in for parts of the model's forward pass. Make sure that they left nothing out."""
+def check_against_stock_forward(forward: Forward, spec: ModelSpec, ids: Sequence[int], dtype: torch.dtype) -> None:
+    """For an architecture that we have not tested, check that our packing and our head leave out nothing of it."""
+    if spec.family.verified:
+        return
     ids = list(ids[-_PROBE_TOKENS:])
-    batch = collate([Tokens(ids, ids), Tokens(ids[::-1], ids[::-1])][: 1 + packs], None)
-    ours, theirs = score(batch, "log_probs"), score(batch, "unassisted")
-    if (gap := ((ours - theirs).abs().mean() / theirs.abs().mean().clamp(min=1)).item()) > (1e-3 if is_fp32 else 0.02):
-        advice = "Try data.packing=false; if this stays, the" if packs else "The"
+    batch = collate([Tokens(ids, ids), Tokens(ids[::-1], ids[::-1])][: 1 + spec.packs], None)
+    ours, stock = forward(batch, "tokens").log_probs, forward(batch, "stock_tokens").log_probs
+    gap = ((ours - stock).abs().mean() / stock.abs().mean().clamp(min=1)).item()
+    if gap > (1e-3 if dtype == torch.float32 else 0.02):
+        advice = "Try data.packing=false. If the difference stays, the" if spec.packs else "The"
         raise UserError(
-            f"{pretrained.path}: our forward pass differs from this {pretrained.config.model_type} model's own by "
-            f"{gap:.1%}, so the results would be wrong. {advice} architecture is not supported."
+            f"{spec.path}: our forward pass differs from this {spec.config.model_type} model's own by {gap:.1%}, "
+            f"so the results would be wrong. {advice} architecture is not supported."
         )

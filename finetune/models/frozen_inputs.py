@@ -1,9 +1,12 @@
-"""The frozen modules below the decoder, which run outside the engine."""
+"""The frozen modules below the decoder: the embedding, and the first stages of the vision encoder.
+
+No gradient reaches them, so they are taken out of the model and run before it. That keeps their weights off the GPU
+while it holds activations, and lets image features be cached on disk from one epoch to the next.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import takewhile
 
 import torch
@@ -11,9 +14,9 @@ import xxhash
 from torch import nn
 from transformers import PreTrainedModel
 
-from finetune.data.batch import MicroBatch
+from finetune.data.batch import GlobalBatch, MicroBatch
 from finetune.data.cache import cache_folder
-from finetune.data.loader import DataLoader, GlobalBatch, prefetch
+from finetune.data.loader import DataLoader, prefetch
 from finetune.models.family import Family, Stage
 from finetune.models.frozen_encoder import FrozenEncoder
 from finetune.models.weights import ModelWeights
@@ -22,53 +25,51 @@ from finetune.storage.tensor_cache import TensorCache
 from finetune.storage.tensors import raw_bytes
 
 
-class _Gap(nn.Identity):
+class _Placeholder(nn.Identity):
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        """Without hooks: ZeRO-3's would notice that only some ranks have an image."""
+        """Return the input without running hooks: ZeRO-3's would notice that only some ranks have an image."""
         return values
 
 
 @dataclass(frozen=True)
 class FrozenModules:
+    """The names of the modules that run outside the model."""
+
     embedding: str | None
     stages: Sequence[Stage]
 
     @classmethod
     def of(cls, family: Family, meta_model: PreTrainedModel) -> "FrozenModules":
+        """Find them in a model whose trained parameters are marked by `requires_grad`."""
+
         def is_frozen(name: str) -> bool:
             return not any(parameter.requires_grad for parameter in meta_model.get_submodule(name).parameters())
 
         stages = list(takewhile(lambda stage: is_frozen(stage.module), family.encoder_stages(meta_model.config)))
         if any(p.requires_grad and family.part_of(name) == "vision" for name, p in meta_model.named_parameters()):
-            # What little lies below a tower's adapters is cheaper to compute than to store.
+            # What little lies below the vision encoder's adapters is cheaper to compute than to store.
             stages = []
         table = meta_model.get_input_embeddings()
         name = next(name for name, module in meta_model.named_modules() if module is table)
-        # Other code may scale what it looks up. A tied table is needed whole, as the head.
+        # An unknown architecture may scale what it looks up. A tied embedding is needed on the device, as the head.
         is_free = family.is_known and is_frozen(name) and table.weight is not meta_model.get_output_embeddings().weight
         return cls(name if is_free else None, stages)
 
     @property
     def modules(self) -> tuple[str, ...]:
+        """The names of all these modules."""
         return (*filter(None, [self.embedding]), *(stage.module for stage in self.stages))
 
     def holds(self, name: str) -> bool:
+        """Tell whether a module or a parameter is, or is inside, one of these modules."""
         return f"{name}.".startswith(tuple(f"{module}." for module in self.modules))
 
     def take_from(self, model: nn.Module) -> dict[str, nn.Module]:
-        taken = {}
-        for name in self.modules:
-            taken[name] = model.get_submodule(name)
-            model.set_submodule(name, _Gap())
+        """Replace these modules by identities in `model`, and return them by name."""
+        taken = {name: model.get_submodule(name) for name in self.modules}
+        for name in taken:
+            model.set_submodule(name, _Placeholder())
         return taken
-
-
-class HostEmbedding:
-    def __init__(self, name: str, weights: ModelWeights, dtype: torch.dtype) -> None:
-        self._table, self._dtype = weights.view_whole(f"{name}.weight"), dtype
-
-    def __call__(self, input_ids: torch.Tensor) -> torch.Tensor:
-        return self._table.index_select(0, input_ids).to(self._dtype)
 
 
 @dataclass(frozen=True)
@@ -80,35 +81,46 @@ class _Image:
 
 
 class FrozenInputs:
+    """Runs the frozen modules, and puts their outputs into micro-batches as `inputs_embeds` and `pixel_values`."""
+
     def __init__(
         self,
-        frozen_modules: FrozenModules,
+        frozen: FrozenModules,
         model: nn.Module,
         weights: ModelWeights,
         dtype: torch.dtype,
         device: torch.device,
         cache_gib: float,
     ) -> None:
-        """Takes those parts out of `model`."""
-        self._embedding = HostEmbedding(frozen_modules.embedding, weights, dtype) if frozen_modules.embedding else None
-        self.encoder = FrozenEncoder(frozen_modules.stages, frozen_modules.take_from(model), weights, dtype, device)
-        self._cache = TensorCache(cache_folder() / "features", int(cache_gib * 2**30) if frozen_modules.stages else 0)
+        """Take the modules out of `model`. The embedding is looked up on the host, in the memory-mapped weight file."""
+        self._embedding = weights.view_whole(f"{frozen.embedding}.weight") if frozen.embedding else None
+        self._dtype = dtype
+        self.encoder = FrozenEncoder(frozen.stages, frozen.take_from(model), weights, dtype, device)
+        self._cache = TensorCache(cache_folder() / "features", int(cache_gib * 2**30) if frozen.stages else 0)
         # A step's features take a few tenths of a second to write, for which the GPU should not wait.
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writes: list[Future[None]] = []
-        # Another kernel rounds in another way, and a resumed run must not depend on who filled the cache.
-        card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        self._origin = json_digest(
-            [weights.stored.fingerprint, len(frozen_modules.stages), str(dtype), torch.__version__, card]
-        )
+        # Another kernel rounds in another way, and a resumed run must not depend on which machine filled the cache.
+        gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        self._origin = json_digest([weights.stored.fingerprint, len(frozen.stages), str(dtype), torch.__version__, gpu])
 
-    def of(self, feed: DataLoader, steps: Iterable[Sequence[int]]) -> Iterator[GlobalBatch]:
-        """Lookups are a step ahead. The tower runs between two steps, when the device holds no activations."""
-        for data, looked_up in prefetch(partial(self._load, feed), steps):
-            yield replace(data, batches=self._seen(looked_up))
+    def global_batches(self, loader: DataLoader, steps: Iterable[Sequence[int]]) -> Iterator[GlobalBatch]:
+        """Yield the global batch of each step, ready for the model.
 
-    def ready(self, batch: MicroBatch) -> MicroBatch:
-        (batch,) = self._seen([self._look_up(batch)])
+        Loading and lookups run one step ahead, on a thread. The vision encoder runs here, between two steps, when the
+        device holds no activations.
+        """
+
+        def load(conversations: Sequence[int]) -> tuple[GlobalBatch, list[tuple[MicroBatch, list[_Image]]]]:
+            batch = loader.load(conversations)
+            return replace(batch, micro_batches=[]), list(map(self._look_up, batch.micro_batches))
+
+        for batch, looked_up in prefetch(load, steps):
+            yield replace(batch, micro_batches=self._encode_images(looked_up))
+
+    def apply(self, batch: MicroBatch) -> MicroBatch:
+        """Return one micro-batch ready for the model."""
+        (batch,) = self._encode_images([self._look_up(batch)])
         self.finish_writing()
         return batch
 
@@ -117,18 +129,20 @@ class FrozenInputs:
         while self._writes:
             self._writes.pop().result()
 
-    def _load(
-        self, feed: DataLoader, conversations: Sequence[int]
-    ) -> tuple[GlobalBatch, list[tuple[MicroBatch, list[_Image]]]]:
-        data = feed.load(conversations)
-        return replace(data, batches=[]), list(map(self._look_up, data.batches))
-
     def _look_up(self, batch: MicroBatch) -> tuple[MicroBatch, list[_Image]]:
-        inputs_embeds = self._embedding(batch.input_ids) if self._embedding else None
-        return replace(batch, inputs_embeds=inputs_embeds), list(self._images(batch))
+        """Look up the tokens in the embedding, and the images in the feature cache."""
+        if self._embedding is not None:
+            batch = replace(batch, inputs_embeds=self._embedding.index_select(0, batch.input_ids).to(self._dtype))
+        images = []
+        if self.encoder.stages and batch.pixel_values is not None and batch.image_grid_thw is not None:
+            by_image = batch.pixel_values.split(list(batch.pixel_rows))
+            for pixels, grid in zip(by_image, batch.image_grid_thw, strict=True):
+                key = json_digest([self._origin, grid.tolist(), xxhash.xxh3_128_hexdigest(raw_bytes(pixels))])[:32]
+                images.append(_Image(key, pixels, grid, self._cache.get(key)))
+        return batch, images
 
-    def _seen(self, looked_up: list[tuple[MicroBatch, list[_Image]]]) -> list[MicroBatch]:
-        """Empties `looked_up`, whose pixels would otherwise live as long as the step."""
+    def _encode_images(self, looked_up: list[tuple[MicroBatch, list[_Image]]]) -> list[MicroBatch]:
+        """Replace pixels by features. This empties `looked_up`, whose pixels would otherwise live through the step."""
         features = self._features({image.key: image for _, own in looked_up for image in own})
         batches = [
             replace(batch, pixel_values=torch.cat([features[image.key] for image in own])) if own else batch
@@ -136,14 +150,6 @@ class FrozenInputs:
         ]
         looked_up.clear()
         return batches
-
-    def _images(self, batch: MicroBatch) -> Iterator[_Image]:
-        if self.encoder.stages and batch.pixel_values is not None and batch.image_grid_thw is not None:
-            for pixels, grid in zip(
-                batch.pixel_values.split(list(batch.pixel_rows)), batch.image_grid_thw, strict=True
-            ):
-                key = json_digest([self._origin, grid.tolist(), xxhash.xxh3_128_hexdigest(raw_bytes(pixels))])[:32]
-                yield _Image(key, pixels, grid, self._cache.get(key))
 
     def _features(self, images: dict[str, _Image]) -> dict[str, torch.Tensor]:
         self.finish_writing()

@@ -1,30 +1,38 @@
-"""The KV cache: what the decoder has seen of a sequence that it is continuing."""
+"""The KV cache, which keeps the keys and values of a sequence while it is being generated."""
 
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 
-# Growing in steps saves copying all the keys for each new token.
+# A full cache grows by this many spare tokens, so that it is copied once in so many steps and not in each.
 _GROWTH = 256
 
 
 class KVCache:
-    """Each sequence has its own, so there is no padding, and none depends on its neighbours' lengths."""
+    """The keys and values of one sequence, by layer.
+
+    Each sequence has its own cache, so there is no padding, and no reply depends on the others in its batch.
+    `CausalLM` keeps the caches by slot, and `attend_within` calls `extend` once in each layer of a forward pass.
+    """
 
     def __init__(self) -> None:
         self._layers: dict[Hashable, tuple[list[torch.Tensor], int]] = {}
+        """For each layer: the buffers, [1, capacity, kv_heads, head_dim], and how many tokens they hold."""
         self.native: Any = None
-        """transformers' cache, for a model whose attention is not ours."""
+        """A model that runs transformers' own attention keeps its cache object here instead."""
 
     def extend(self, layer: Hashable, *new: torch.Tensor) -> list[torch.Tensor]:
-        """Takes a layer's new keys and values, [1, tokens, heads, width], and gives all that it has seen."""
-        stored, seen = self._layers.get(layer) or ([each[:, :0] for each in new], 0)
-        total = seen + new[0].shape[1]
-        if total > stored[0].shape[1]:
-            room = total + _GROWTH - seen
-            stored = [torch.cat((old[:, :seen], old.new_empty(1, room, *old.shape[2:])), dim=1) for old in stored]
-        for buffer, values in zip(stored, new, strict=True):
-            buffer[:, seen:total] = values
-        self._layers[layer] = stored, total
-        return [buffer[:, :total] for buffer in stored]
+        """Append a layer's new keys and values, each [1, tokens, kv_heads, head_dim], and return all that it has.
+
+        The first call brings the whole prompt, and each later one a single token. The results are views of the cache.
+        """
+        buffers, cached = self._layers.get(layer) or ([each[:, :0] for each in new], 0)
+        total = cached + new[0].shape[1]
+        if total > buffers[0].shape[1]:
+            added = total + _GROWTH - cached
+            buffers = [torch.cat((old[:, :cached], old.new_empty(1, added, *old.shape[2:])), dim=1) for old in buffers]
+        for buffer, values in zip(buffers, new, strict=True):
+            buffer[:, cached:total] = values
+        self._layers[layer] = buffers, total
+        return [buffer[:, :total] for buffer in buffers]

@@ -1,7 +1,7 @@
-"""The output head, in chunks: log-probabilities of the targets without ever holding all the logits."""
+"""The chunked output head, which computes the log-probabilities of the targets without holding all the logits."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -11,13 +11,28 @@ from finetune.distributed.zero.slices import full_shape
 from finetune.kernels.cross_entropy import LogitRule, cross_entropy, grad_of_log_probs
 
 
-def chunk_elements(words: int, width: int) -> int:
-    """Each chunk reads the whole head, which takes a few hundred tokens to pay for. None is larger than the head."""
-    return max(min(words * width, max(words * max(256, width // 8), 1 << 24)), 1 << 20)
+class TokenOutputs(NamedTuple):
+    """What the model computes for each supervised token of a micro-batch. Both tensors are [targets]."""
+
+    log_probs: torch.Tensor
+    """The log-probability of the target, in fp32. Gradients flow through it."""
+    is_top1: torch.Tensor
+    """Whether the target is the likeliest token."""
+
+
+def chunk_elements(vocab_size: int, hidden_size: int) -> int:
+    """Return the number of logits in a chunk.
+
+    Each chunk reads the whole weight, which takes a few hundred tokens to pay for. It is no larger than that weight.
+    """
+    return max(min(vocab_size * hidden_size, max(vocab_size * max(256, hidden_size // 8), 1 << 24)), 1 << 20)
 
 
 class _TargetLogProbs(torch.autograd.Function):
-    """Takes inputs [tokens, width] and as many weights [vocabulary, width]: the head, its bias, its adapter.
+    """A fused linear layer and cross-entropy. The logits are the sum of `input @ weight.T` over several terms.
+
+    `terms` are the inputs, [tokens, width], and then as many weights, [vocab_size, width]: the head's own, and
+    perhaps its bias and its LoRA matrix B.
 
     A token's log-probability depends on that token's inputs alone. So the forward pass finds their gradient while
     it has the logits, and the backward pass only scales it. Logits are computed again only for a trained weight.
@@ -26,39 +41,37 @@ class _TargetLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, targets: torch.Tensor, rule: LogitRule, chunk: int, fast: bool, *terms: torch.Tensor) -> Any:
         inputs, weights, targets = terms[: len(terms) // 2], terms[len(terms) // 2 :], targets[:, None]
-        slopes = {index: torch.empty_like(values) for index, values in enumerate(inputs) if values.requires_grad}
-        chunks = []
+        input_grads = {index: torch.empty_like(each) for index, each in enumerate(inputs) if each.requires_grad}
+        chunks, needs_grad = [], bool(input_grads)
         # Without tokens there is one empty chunk.
-        for rows in _pieces(max(len(targets), 1), chunk // len(weights[0])):
+        for rows in _slices(max(len(targets), 1), chunk // len(weights[0])):
             product = _product([values[rows] for values in inputs], weights)
-            scores, grad_product = cross_entropy(product, targets[rows], rule, with_grad=bool(slopes), fast=fast)
+            scores, grad_product = cross_entropy(product, targets[rows], rule, with_grad=needs_grad, fast=fast)
             chunks.append(scores)
-            for index, slope in slopes.items():
-                torch.mm(grad_product, weights[index], out=slope[rows])  # type: ignore[arg-type]
+            for index, grad in input_grads.items():
+                torch.mm(grad_product, weights[index], out=grad[rows])  # type: ignore[arg-type]
             del product, grad_product
-        log_probs, peaks, totals, hits = map(torch.cat, zip(*chunks, strict=True))
-        ctx.rule, ctx.chunk, ctx.slopes = rule, chunk, slopes
-        ctx.save_for_backward(targets, peaks, totals, *terms)
-        ctx.mark_non_differentiable(hits)
-        return log_probs[:, 0], hits
+        log_probs, max_logits, sum_exp, is_top1 = map(torch.cat, zip(*chunks, strict=True))
+        ctx.rule, ctx.chunk, ctx.input_grads = rule, chunk, input_grads
+        ctx.save_for_backward(targets, max_logits, sum_exp, *terms)
+        ctx.mark_non_differentiable(is_top1 := is_top1[:, 0])
+        return log_probs[:, 0], is_top1
 
     @staticmethod
-    def backward(ctx: Any, grad_output: torch.Tensor, _hits: None) -> tuple[torch.Tensor | None, ...]:
-        targets, peaks, totals, *terms = ctx.saved_tensors
+    def backward(ctx: Any, grad_output: torch.Tensor, _grad_is_top1: None) -> tuple[torch.Tensor | None, ...]:
+        targets, max_logits, sum_exp, *terms = ctx.saved_tensors
         count, grad_output = len(terms) // 2, grad_output[:, None]
         inputs, weights = terms[:count], terms[count:]
-        grads = {
-            index: torch.mul(slope, grad_output, out=torch.empty_like(slope)) for index, slope in ctx.slopes.items()
-        }
+        grads = {i: torch.mul(grad, grad_output, out=torch.empty_like(grad)) for i, grad in ctx.input_grads.items()}
         trained = [index for index in range(count) if weights[index].requires_grad]
         grads.update({count + index: torch.empty_like(weights[index]) for index in trained})
         # Cut along the vocabulary, each piece of a weight's gradient is one product, and nothing is summed in 16 bits.
-        for words in _pieces(len(weights[0]) if trained else 0, ctx.chunk // 4 // max(len(targets), 1)):
-            logits, slope = ctx.rule.logits(_product(inputs, [weight[words] for weight in weights]))
-            grad_product = grad_of_log_probs(logits.sub_(peaks).exp_().div_(totals), targets - words.start, slope)
+        for vocab in _slices(len(weights[0]) if trained else 0, ctx.chunk // 4 // max(len(targets), 1)):
+            logits, slope = ctx.rule.logits(_product(inputs, [weight[vocab] for weight in weights]))
+            grad_product = grad_of_log_probs(logits.sub_(max_logits).exp_().div_(sum_exp), targets - vocab.start, slope)
             grad_product = grad_product.mul_(grad_output).to(weights[0].dtype)
             for index in trained:
-                grads[count + index][words] = grad_product.T @ inputs[index]
+                grads[count + index][vocab] = grad_product.T @ inputs[index]
         return None, None, None, None, *(grads.get(index) for index in range(len(terms)))
 
 
@@ -69,13 +82,16 @@ def _product(inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) ->
     return product
 
 
-def _pieces(total: int, size: int) -> list[slice]:
+def _slices(total: int, size: int) -> list[slice]:
     size = max(size, 1)
     return [slice(start, start + size) for start in range(0, total, size)]
 
 
 class ChunkedHead(nn.Module):
-    """Shares the head's parameters as its own, so that ZeRO-3 gathers them once, however many chunks a rank has."""
+    """The model's output head, computed a chunk of tokens at a time.
+
+    It registers the head's parameters as its own, so that ZeRO-3 gathers them once, however many chunks a rank has.
+    """
 
     def __init__(self, head: Any, rule: LogitRule, chunk: int | None = None, *, fast: bool = False) -> None:
         super().__init__()
@@ -88,8 +104,8 @@ class ChunkedHead(nn.Module):
             self.lora_scale = head.scaling["default"]
             self.lora_dropout = getattr(head.lora_dropout["default"], "p", 0.0)
 
-    def forward(self, hidden: torch.Tensor, targets: torch.Tensor | None, *, with_hits: bool = False) -> torch.Tensor:
-        """Without targets, the logits. `with_hits` adds a row that is 1 where the target is the likeliest token."""
+    def forward(self, hidden: torch.Tensor, targets: torch.Tensor | None) -> TokenOutputs | torch.Tensor:
+        """Score `targets`, [tokens], after `hidden`, [tokens, hidden_size]. Without targets, return all the logits."""
         inputs, weights = [hidden], [self.weight]
         if self.bias is not None:
             inputs.append(hidden.new_ones(len(hidden), 1))
@@ -100,5 +116,4 @@ class ChunkedHead(nn.Module):
             weights.append(self.lora_b)
         if targets is None:
             return self.rule.logits(_product(inputs, weights))[0]
-        log_probs, hits = _TargetLogProbs.apply(targets, self.rule, self.chunk, self.fast, *inputs, *weights)
-        return torch.stack((log_probs, hits[:, 0].float())) if with_hits else log_probs
+        return TokenOutputs(*_TargetLogProbs.apply(targets, self.rule, self.chunk, self.fast, *inputs, *weights))

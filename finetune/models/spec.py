@@ -1,9 +1,8 @@
-"""A published model: its family, config and chat format, and the way to build it."""
+"""`ModelSpec`: the one way to open a model. It knows everything about one but the values of its weights."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -12,94 +11,138 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from finetune.chat.processor import Processor
-from finetune.config.schema import ModelSection
-from finetune.distributed.zero.slices import fill, fill_together, lend
+from finetune.config.schema import ModelSection, Part, Recipe
+from finetune.distributed.zero.slices import full_shape
+from finetune.models.adapter import SavedAdapter
 from finetune.models.family import Family
+from finetune.models.frozen_inputs import FrozenModules
 from finetune.models.locate import model_folder, weight_files
+from finetune.models.lora import Tuning, plan_tuning, tuning_of
 from finetune.models.registry import find_family
 from finetune.models.weights import ModelWeights, StoredWeights, plain_name
-from finetune.storage.tensors import TensorSource, read_whole
+from finetune.storage.tensors import TensorSource
+
+_VISION_PARTS = {"projector", "vision"}
 
 
-@dataclass(frozen=True)
-class Pretrained:
+@dataclass
+class ModelSpec:
+    """A base model with what is, or will be, tuned on it. `build_model` turns it into a model with weights.
+
+    Opening one reads only the config and the tokenizer. The rest is computed on first use, on the meta device.
+    """
+
     path: str
+    """The hub id or the folder, as the user gave it."""
     folder: Path
     family: Family
     config: PreTrainedConfig
     processor: Processor
+    adapter: SavedAdapter | None = None
+    """Tuned weights to put on the base: a PEFT folder or a checkpoint."""
+    recipe: Recipe | None = None
+    """For training, the recipe, which says what is tuned. Without one, the model is arranged as `adapter` was."""
+    packs: bool = False
+    """Whether a micro-batch may hold several sequences. `enable_packing` sets it."""
 
     @classmethod
-    def open(cls, section: ModelSection) -> "Pretrained":
-        """Needs the config and the tokenizer, not the weights."""
-        folder = model_folder(section.path)
-        family = find_family(folder, section)
+    def open(
+        cls, model: ModelSection, adapter: SavedAdapter | None = None, recipe: Recipe | None = None
+    ) -> "ModelSpec":
+        """Find the model's family, and read its config and its tokenizer."""
+        folder = model_folder(model.path)
+        family = find_family(folder, model)
         config = family.load_config(folder)
-        processor = family.load_processor(folder, config, section)
         context = getattr(config.get_text_config(), "max_position_embeddings", None)
-        return cls(section.path, folder, family, config, replace(processor, context=context))
+        processor = replace(family.load_processor(folder, config, model), context=context)
+        return cls(model.path, folder, family, config, processor, adapter, recipe)
+
+    def check_tuning(self) -> None:
+        """Raise a `UserError` now if the adapter or the recipe's `tune` and `lora` keys do not fit the model."""
+        _ = self.initial_adapter
+
+    def enable_packing(self, max_length: int) -> None:
+        """Turn packing on, if the architecture can pack sequences of up to that length."""
+        self.packs = self.family.enable_packing(self.config, max_length)
 
     @property
     def stated_dtype(self) -> torch.dtype:
-        """What the config says that the weights are stored in."""
+        """The dtype in which the config says that the weights are stored."""
         stated = self.config.dtype or self.config.get_text_config().dtype
         return stated if isinstance(stated, torch.dtype) else torch.bfloat16
 
     def construct(self, dtype: torch.dtype) -> PreTrainedModel:
-        """The modules, with weights that nothing has written to yet."""
+        """Construct the base model's modules, with uninitialized weights."""
         with no_init_weights():
             model = self.family.construct(copy.deepcopy(self.config), dtype)
         model.tie_weights()
         return model
 
+    @cached_property
+    def base(self) -> PreTrainedModel:
+        """The base model on the meta device, for the names and the shapes of its tensors."""
+        return self._construct_on_meta()
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        """Which layers get LoRA, and which parameters are tuned in full."""
+        if self.recipe:
+            return plan_tuning(self.recipe, self.family, self.base, self.adapter)
+        return tuning_of(self.adapter, self.family, self.base)
+
+    @cached_property
     def meta_model(self) -> PreTrainedModel:
-        """Names and shapes only, on the meta device."""
+        """The tuned model on the meta device: it has the LoRA layers, and only trained parameters require gradients."""
+        model, tuning = self._construct_on_meta(), self.tuning
+        with torch.device("meta"):
+            tuning.apply(model)
+        return model
+
+    @cached_property
+    def trained(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each trained tensor, by the name that a checkpoint gives it."""
+        return {name: full_shape(parameter) for name, parameter in self._trained_parameters().items()}
+
+    @cached_property
+    def trained_parts(self) -> frozenset[Part]:
+        """The parts of the model that have a trained tensor."""
+        return frozenset(map(self.family.part_of, self.trained))
+
+    @property
+    def trains_vision(self) -> bool:
+        """Whether anything in the vision encoder or the projector is trained."""
+        return bool(self.trained_parts & _VISION_PARTS)
+
+    @property
+    def trains_only_vision(self) -> bool:
+        """Whether the whole language model is frozen."""
+        return self.trained_parts <= _VISION_PARTS
+
+    @cached_property
+    def initial_adapter(self) -> TensorSource:
+        """The values that tuned tensors start from: those of `adapter`, or else a new LoRA initialization."""
+        return self.tuning.initial_adapter(self._trained_parameters(), self.recipe.train.seed if self.recipe else 0)
+
+    @cached_property
+    def frozen_modules(self) -> FrozenModules:
+        """The frozen modules that run before the model, and not inside it."""
+        return FrozenModules.of(self.family, self.meta_model)
+
+    @cached_property
+    def weights(self) -> ModelWeights:
+        """The base's weight files, checked against its config. A hub model's are downloaded on first use."""
+        stored = StoredWeights(self.folder, weight_files(self.path, self.folder))
+        layers = self.config.get_text_config().num_hidden_layers if self.family.has_prediction_layers else None
+        return ModelWeights(stored, self.base, layers)
+
+    def _trained_parameters(self) -> dict[str, nn.Parameter]:
+        return {plain_name(name): each for name, each in self.meta_model.named_parameters() if each.requires_grad}
+
+    def _construct_on_meta(self) -> PreTrainedModel:
         with torch.device("meta"):
             model = self.construct(torch.float32)
-        # A folder's own code is built on the host. `Module.to` would undo its ties.
+        # Remote code is built on the host. `Module.to` would undo its tied weights.
         moved = {p: nn.Parameter(p.to("meta"), p.requires_grad) for p in model.parameters() if not p.is_meta}
         for module in model.modules():
             module._parameters.update({name: moved.get(p, p) for name, p in module._parameters.items()})
         return model
-
-    def weights(self, meta_model: PreTrainedModel) -> ModelWeights:
-        stored = StoredWeights(self.folder, weight_files(self.path, self.folder))
-        layers = self.config.get_text_config().num_hidden_layers if self.family.has_prediction_layers else None
-        return ModelWeights(stored, meta_model, layers)
-
-
-def load_values(
-    model: nn.Module,
-    sources: Sequence[TensorSource],
-    dtype: torch.dtype,
-    device: torch.device,
-    mapped: ModelWeights | None = None,
-    *,
-    together: bool = False,
-) -> None:
-    """Fill each tensor from the first source that has it. A rank reads only the range that it holds.
-
-    Frozen slices stay in the files of `mapped`, if those have them in `dtype`. `together` says that all ranks are
-    loading the same model, and so can share the reading of parameters that each holds whole.
-    """
-    pending = {plain_name(name): parameter for name, parameter in model.named_parameters()}
-    for name, parameter in list(pending.items()):
-        is_mappable = mapped and not parameter.requires_grad and mapped.can_view(name, dtype)
-        if mapped and is_mappable and lend(parameter, partial(mapped.view, name)):
-            del pending[name]
-    for source in sources:
-        # In the files' own order, which keeps the reads sequential.
-        for name in source.specs:
-            if name in pending:
-                (fill_together if together else fill)(pending.pop(name), partial(source.read, name), dtype, device)
-    if pending:
-        raise RuntimeError(f"no values for {', '.join(pending)}")
-    for name, buffer in list(model.named_buffers()):
-        owner, _, attribute = name.rpartition(".")
-        stored = next(
-            (read_whole(source, plain) for source in sources if (plain := plain_name(name)) in source.specs), buffer
-        )
-        setattr(model.get_submodule(owner), attribute, stored.to(buffer.dtype).to(device))
-    # Older code keeps tensors, such as a mask, in plain attributes.
-    for attributes in map(vars, model.modules()):
-        attributes.update({name: value.to(device) for name, value in attributes.items() if type(value) is torch.Tensor})

@@ -1,4 +1,4 @@
-"""The DeepSpeed engine, behind the few calls that the loop needs.
+"""The DeepSpeed engine, behind the few calls that the training step needs.
 
 ZeRO-3's hooks cost the host more than launching the model's kernels does, so the engine is given only what it has to
 manage. That is the whole model if its weights are gathered block by block. If they stay on the device, it is only the
@@ -18,6 +18,7 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
+from finetune.distributed.parallel_dims import ParallelDims
 from finetune.distributed.zero.flat import FlatAdapters
 from finetune.distributed.zero.state import OptimizerShard
 from finetune.errors import UserError
@@ -27,6 +28,7 @@ _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis
 
 
 def check_config(config: dict[str, Any], path: Path) -> None:
+    """Have DeepSpeed validate the completed config before any weight loads. An error names the user's file."""
     try:
         DeepSpeedConfig(config)
     except Exception as error:
@@ -38,13 +40,13 @@ def check_config(config: dict[str, Any], path: Path) -> None:
 class _TrainedOnly(nn.Module):
     """Runs the model, and shows DeepSpeed only its trained parameters, in a list that is never called."""
 
-    def __init__(self, forward: Callable[..., torch.Tensor], trained: Iterable[nn.Parameter]) -> None:
+    def __init__(self, forward: Callable[..., Any], trained: Iterable[nn.Parameter]) -> None:
         super().__init__()
         self.forward, self.trained = forward, nn.ParameterList(trained)
 
 
 class Engine:
-    """A model with its ZeRO optimizer."""
+    """A model with its ZeRO optimizer: the forward pass, the backward pass and the update."""
 
     def __init__(
         self,
@@ -53,11 +55,12 @@ class Engine:
         adapters: FlatAdapters | None,
         optimizer: torch.optim.Optimizer,
         config: dict[str, Any],
+        dims: ParallelDims,
         *,
         gathers_by_block: bool,
     ) -> None:
         """`trained` are the trained parameters that are not among `adapters`."""
-        self.model, self._adapters, self._optimizer = model, adapters, optimizer
+        self.model, self._adapters, self._optimizer, self._dims = model, adapters, optimizer, dims
         module = model if gathers_by_block else _TrainedOnly(model.__call__, trained.values())
         module.add_module("flat_adapters", adapters)
         with _fp16_allowed_on_cpu():
@@ -76,13 +79,14 @@ class Engine:
             self._resident = [each for each in resident if not (adapters and each is adapters.flat)]
         self._gather_resident()
 
-    def __call__(self, *inputs: Any, **options: Any) -> torch.Tensor:
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """Run the forward pass."""
         return (self.model if self._is_bypassed else self._engine)(*inputs, **options)
 
     def backward(self, loss: torch.Tensor) -> None:
-        """Add the gradient of `loss` to the step's, summed over ranks."""
-        # The reduction averages over them.
-        ranks = self._engine.dp_world_size
+        """Accumulate the gradient of `loss`. The step's gradient is the sum over micro-batches and data ranks."""
+        # DeepSpeed averages gradients over the ranks, and this factor turns that average into the sum.
+        ranks = self._dims.data
         if self._is_bypassed:
             (loss * (ranks * self.loss_scale)).backward()
         else:
@@ -91,7 +95,7 @@ class Engine:
             self._adapters.accumulate()
 
     def step(self, learning_rate: float) -> float | None:
-        """Update the weights. Returns the gradient norm before clipping, or None if it was not finite.
+        """Clip the gradients and update the weights. Return the norm before clipping, or None if it was not finite.
 
         The norm is global, so all ranks update or none does.
         """
@@ -110,6 +114,7 @@ class Engine:
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
     def _gather_resident(self) -> None:
+        """All-gather the updated weights that stay whole on every rank, in a few large messages."""
         if self._adapters:
             self._adapters.gather()
         released = [parameter for parameter in self._resident if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE]
@@ -120,6 +125,7 @@ class Engine:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Switch off dropout and gradients inside the block."""
         self.model.eval()
         with torch.no_grad():
             yield
@@ -127,23 +133,26 @@ class Engine:
 
     @property
     def loss_scale(self) -> float:
+        """The current fp16 loss scale. It is 1 in other precisions."""
         return float(self._scaler.cur_scale)
 
     def scaler_state(self) -> dict[str, float] | None:
-        """What dynamic loss scaling needs to go on, or None when there is none."""
+        """Return the state of dynamic loss scaling for a checkpoint, or None if the run has no such scaling."""
         return {field: getattr(self._scaler, field) for field in _SCALER_FIELDS} if self._scaler.dynamic else None
 
     def load_scaler_state(self, state: Mapping[str, float] | None) -> None:
+        """Restore what `scaler_state` returned."""
         if state and self._scaler.dynamic:
             vars(self._scaler).update({field: state[field] for field in _SCALER_FIELDS})
 
     def close(self) -> None:
+        """Remove DeepSpeed's hooks, and free its buffers."""
         self._engine.destroy()
 
 
 @contextmanager
 def _fp16_allowed_on_cpu() -> Iterator[None]:
-    """DeepSpeed refuses fp16 on a processor without instructions for it, although torch computes it everywhere."""
+    """Let DeepSpeed accept fp16 on a CPU without instructions for it: torch computes it everywhere."""
     accelerator = get_accelerator()
     if accelerator.device_name() == "cpu":
         accelerator.is_fp16_supported = lambda: True

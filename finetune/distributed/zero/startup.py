@@ -15,6 +15,7 @@ from deepspeed.runtime import compiler
 
 from finetune.distributed.group import Group
 from finetune.distributed.launcher import rank_environments
+from finetune.distributed.parallel_dims import ParallelDims
 from finetune.errors import FinetuneError, UserError
 
 # Long enough for one machine to wait while another writes a checkpoint to a slow disk.
@@ -42,7 +43,7 @@ def join_group() -> Group:
     backend = accelerator.communication_backend_name()
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT, device_id=on_gpu)
     deepspeed.init_distributed(timeout=_TIMEOUT, auto_mpi_discovery=False)
-    return Group(rank, size, device)
+    return Group(rank, ParallelDims(data=size), device)
 
 
 def _import_muon_uncompiled() -> None:

@@ -1,0 +1,199 @@
+"""`build_model`: the one way to build a model and load its weights, for training, inference and DPO's reference.
+
+Modules are constructed without initialization, and each rank then reads only the ranges of the files that it holds.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from finetune.config.schema import Quantization
+from finetune.distributed.zero.slices import fill, fill_together, lend
+from finetune.kernels import FastKernels
+from finetune.models.activation_checkpointing import recompute_in_backward
+from finetune.models.adapter import LORA_TENSOR
+from finetune.models.causal_lm import CausalLM, TrainedWeights
+from finetune.models.family import Family
+from finetune.models.frozen_encoder import EncoderWeights
+from finetune.models.frozen_inputs import FrozenInputs
+from finetune.models.fusion import Fusion
+from finetune.models.lora import adapted_parameters
+from finetune.models.quantization import NF4_BLOCK, QuantizedWeights, plan_quantization, quantize
+from finetune.models.spec import ModelSpec
+from finetune.models.tensor_parallel import Splitter, SplitWeights
+from finetune.models.weights import ModelWeights, plain_name
+from finetune.storage.tensors import TensorSource, first_holding, read_whole
+
+
+@dataclass(frozen=True)
+class TrainingLayout:
+    """How ZeRO holds a model that is trained, and how its blocks run. The planner chooses it."""
+
+    engine_config: dict[str, Any]
+    gathers_by_block: bool
+    """Whether frozen weights are partitioned too. Otherwise each rank holds them whole."""
+    flat_adapters: bool
+    """Whether the LoRA matrices are one flat parameter."""
+    maps_weights: bool
+    """Whether a rank's slices of frozen weights stay in the memory-mapped files."""
+    on_nvme: bool
+    """Whether weights are offloaded to NVMe."""
+    encoder_weights: EncoderWeights
+    blocks: Sequence[str]
+    """The names of the transformer blocks that run inside the model."""
+    recomputed: Sequence[str]
+    """The names of those that have activation checkpointing."""
+    offloads_activations: bool
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where this process holds a model, and in what form."""
+
+    device: torch.device
+    dtype: torch.dtype
+    quantize: Quantization | None = None
+    feature_cache_gib: float = 0
+    fast: FastKernels = frozenset()
+    training: TrainingLayout | None = None
+    """It is None for a model that only runs forward passes."""
+    tensor_parallel_size: int = 1
+    tensor_parallel_rank: int = 0
+
+    def splitter(self, family: Family) -> Splitter:
+        """Return the rules by which tensor parallelism cuts this rank's part out of each block."""
+        unit = NF4_BLOCK if self.quantize == "nf4" else 1
+        return Splitter(family, self.tensor_parallel_rank, self.tensor_parallel_size, unit)
+
+
+def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource | None = None) -> CausalLM:
+    """Build this rank's part of a model. Tensors come from `checkpoint`, or else the adapter, or else the base.
+
+    With `placement.training`, all ranks must call this together.
+    """
+    dtype, device, layout = placement.dtype, placement.device, placement.training
+    sources = [*([checkpoint] if checkpoint else []), spec.initial_adapter, spec.weights]
+    trained: dict[str, nn.Parameter] = {}
+    quantized, not_quantized = {}, 0
+
+    def construct() -> PreTrainedModel:
+        nonlocal sources, quantized, not_quantized
+        model = spec.construct(dtype)
+        trained.update(spec.tuning.apply(model))
+        if not layout and not (spec.adapter and spec.adapter.is_adapter):
+            # A fully tuned checkpoint is a model like any other, and can be quantized.
+            model.requires_grad_(False)
+        if placement.tensor_parallel_size > 1:
+            cuts = placement.splitter(spec.family).split(model)
+            sources = [SplitWeights(source, cuts) for source in sources]
+        quantized, not_quantized = plan_quantization(model, placement.quantize, spec.frozen_modules.holds)
+        quantize(model, quantized, dtype)
+        return model
+
+    if layout:
+        model, weights = _construct_partitioned(construct, trained, spec, placement, layout)
+    else:
+        model, weights = construct(), TrainedWeights({})
+    inputs = FrozenInputs(spec.frozen_modules, model, spec.weights, dtype, device, placement.feature_cache_gib)
+    mapped = spec.weights if layout and layout.maps_weights else None
+    all_sources = [QuantizedWeights(sources, quantized, dtype, device), *sources]
+    load_weights(model, all_sources, dtype, device, mapped, together=layout is not None)
+    if weights.flat_adapters:
+        weights.flat_adapters.load(lambda part: first_holding(sources, part.name).read(*part))
+    if layout:
+        inputs.encoder.weights_on = layout.encoder_weights
+        _prepare_for_training(model, spec, placement, layout)
+    built = CausalLM(model, spec.family, placement.fast).train(layout is not None)
+    built.frozen_inputs, built.trained, built.sources, built.not_quantized = inputs, weights, sources, not_quantized
+    return built
+
+
+def load_weights(
+    model: nn.Module,
+    sources: Sequence[TensorSource],
+    dtype: torch.dtype,
+    device: torch.device,
+    mapped: ModelWeights | None = None,
+    *,
+    together: bool = False,
+) -> None:
+    """Fill each tensor from the first source that has it. A rank reads only the range that it holds.
+
+    Frozen slices stay in the files of `mapped`, if those have them in `dtype`. `together` says that all ranks are
+    loading the same model, and so can share the reading of parameters that each holds whole.
+    """
+    pending = {plain_name(name): parameter for name, parameter in model.named_parameters()}
+    for name, parameter in list(pending.items()):
+        is_mappable = mapped and not parameter.requires_grad and mapped.can_view(name, dtype)
+        if mapped and is_mappable and lend(parameter, partial(mapped.view, name)):
+            del pending[name]
+    for source in sources:
+        # Following the files' own order keeps the reads sequential.
+        for name in source.specs:
+            if name in pending:
+                (fill_together if together else fill)(pending.pop(name), partial(source.read, name), dtype, device)
+    if pending:
+        raise RuntimeError(f"no values for {', '.join(pending)}")
+    for name, buffer in list(model.named_buffers()):
+        (owner, _, attribute), plain = name.rpartition("."), plain_name(name)
+        stored = next((read_whole(source, plain) for source in sources if plain in source.specs), buffer)
+        setattr(model.get_submodule(owner), attribute, stored.to(buffer.dtype).to(device))
+    # Older code keeps tensors, such as a mask, in plain attributes.
+    for attributes in map(vars, model.modules()):
+        attributes.update({name: value.to(device) for name, value in attributes.items() if type(value) is torch.Tensor})
+
+
+def _construct_partitioned(
+    construct: Callable[[], PreTrainedModel],
+    trained: dict[str, nn.Parameter],
+    spec: ModelSpec,
+    placement: Placement,
+    layout: TrainingLayout,
+) -> tuple[PreTrainedModel, TrainedWeights]:
+    """Call `construct`, which fills in `trained`, and partition the parameters that ZeRO is to manage."""
+    # Inference works where DeepSpeed is not installed, so it is imported only here.
+    from finetune.distributed.zero.construction import build_partitioned, partition
+    from finetune.distributed.zero.flat import FlatAdapters
+
+    config, flat = layout.engine_config, None
+    if layout.gathers_by_block:
+        model = build_partitioned(config, construct, reads_weights=bool(spec.family.remote_logits))
+    else:
+        model = construct()
+    if layout.flat_adapters:
+        adapters = {name: trained.pop(name) for name in list(trained) if LORA_TENSOR.fullmatch(name)}
+        flat = FlatAdapters(model, adapters, placement.dtype, placement.device)
+        partition(config, flat.parameters())
+    if not layout.gathers_by_block:
+        partition(config, trained.values())
+    return model, TrainedWeights(trained, flat)
+
+
+def _prepare_for_training(
+    model: PreTrainedModel, spec: ModelSpec, placement: Placement, layout: TrainingLayout
+) -> None:
+    """Fuse the blocks, tell ZeRO-3 which modules to gather as one, and turn on activation checkpointing."""
+    from finetune.distributed.zero import construction
+
+    construction.check_materialized(model, partitioned=layout.gathers_by_block)
+    blocks = {name: model.get_submodule(name) for name in layout.blocks}
+    # From NVMe, each tensor in flight takes one of a few large pinned buffers, and a block has too many. So it is not
+    # gathered as one, which fused modules depend on.
+    if not layout.on_nvme:
+        fusion = Fusion(spec.family, placement.fast, spec.packs, tiles_mlp=layout.offloads_activations)
+        fusion.apply(model, spec.frozen_modules.holds)
+    if layout.gathers_by_block:
+        units, adapted = {} if layout.on_nvme else dict(blocks), adapted_parameters(model)
+        for name, module in model.named_modules():
+            is_unit = name in adapted or re.search(spec.family.gathered_whole, name)
+            if is_unit and not name.startswith(tuple(f"{unit}." for unit in units)):
+                units[name] = module
+        construction.gather_by_block(units.values())
+    offloads_from = placement.device if layout.offloads_activations else None
+    recompute_in_backward((blocks[name] for name in layout.recomputed), offloads_from)
