@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from finetune.config.schema import TrainSection
+from finetune.data.dataset import Dataset
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Sampler:
     conversations: int
     batch_size: int
     seed: int
+
+    @classmethod
+    def of(cls, dataset: Dataset, train: TrainSection) -> "Sampler":
+        """Return the sampler that a recipe asks for."""
+        return cls(len(dataset), train.batch_size, train.seed)
 
     @property
     def steps_per_epoch(self) -> int:

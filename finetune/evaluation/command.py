@@ -1,4 +1,4 @@
-"""Measuring a loaded model, and its base, on a file's rows."""
+"""What `finetune eval` computes: the metrics of a loaded model, and of its base, on the rows of a file."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -8,49 +8,56 @@ from finetune.chat.messages import Tokens
 from finetune.config.sampling import Sampling
 from finetune.data.batch import collate
 from finetune.data.prepare import Progress
+from finetune.evaluation.evaluator import Evaluator
 from finetune.inference.model import Model
 from finetune.inference.requests import Request, RequestSpool
-from finetune.scoring.metrics import MetricAccumulator, plain_text
+from finetune.scoring.metrics import plain_text
 
-_PASS_TOKENS = 2048
+_MICRO_BATCH_TOKENS = 2048
 
 
-def evaluate(
+def evaluate_file(
     model: Model, requests: RequestSpool, sampling: Sampling | None, batch_size: int, shown: int, progress: Progress
 ) -> dict[str, Any]:
-    """Without `sampling`, nothing is generated. The examples are the first `shown` rows that get a reply."""
+    """Return the object that `finetune eval --json` prints.
+
+    Without `sampling`, nothing is generated. The examples are the first `shown` rows that get a reply.
+    """
     examples: dict[int, dict[str, Any]] = {}
-    figures = {}
+    metrics = {}
     for side in ("response", "base") if model.has_adapter else ("response",):
-        tally, name = MetricAccumulator(), "the base" if side == "base" else "the model"
+        evaluator = Evaluator(model.forward, generates=bool(sampling))
+        name = "the base" if side == "base" else "the model"
         with model.base() if side == "base" else nullcontext():
-            for sequences in _passes(_counted(requests, f"{name}'s loss", progress), model.blueprint.packs):
-                tally.add_tokens(model.score(collate(sequences, model.processor.images), "with_hits"))
+            for sequences in _packed(_with_progress(requests, f"{name}'s loss", progress), model.spec.packs):
+                evaluator.add_micro_batch(collate(sequences, model.processor.images))
             with model.generator(batch_size) as generator:
-                asked = _counted(requests, f"{name}'s replies", progress)
+                asked = _with_progress(requests, f"{name}'s replies", progress)
                 for request, reply in generator.replies(asked, sampling) if sampling else ():
-                    tally.add_reply(reply, request.expected)
+                    evaluator.add_reply(request, reply)
                     if request.number in examples or len(examples) < shown:
                         facts = {"place": request.place, "question": request.asked}
                         facts["reference"] = plain_text(request.expected)
                         examples.setdefault(request.number, facts)[side] = plain_text(reply.answer)
-        figures[side] = tally.of_tokens() | (tally.of_replies() if sampling else {})
+        metrics[side] = evaluator.metrics()
     counts = {"rows": len(requests), "skipped": requests.bad_rows}
     counts["dropped"] = sum(not (request.sequences or request.problem) for request in requests)
-    return counts | tally.counts | figures["response"] | {"base": figures.get("base"), "examples": [*examples.values()]}
+    counts |= evaluator.sums.counts
+    return counts | metrics["response"] | {"base": metrics.get("base"), "examples": [*examples.values()]}
 
 
-def _counted(requests: RequestSpool, name: str, progress: Progress) -> Iterator[Request]:
+def _with_progress(requests: RequestSpool, name: str, progress: Progress) -> Iterator[Request]:
     for request in requests:
         progress(name, request.number / len(requests))
         yield request
     progress(name, 1)
 
 
-def _passes(requests: Iterable[Request], packs: bool) -> Iterator[list[Tokens]]:
+def _packed(requests: Iterable[Request], packs: bool) -> Iterator[list[Tokens]]:
+    """Group the rows' sequences into micro-batches, in their order."""
     waiting: list[Tokens] = []
     for tokens in (tokens for request in requests for tokens in request.sequences):
-        if waiting and (not packs or sum(each.length for each in waiting) + tokens.length > _PASS_TOKENS):
+        if waiting and (not packs or sum(each.length for each in waiting) + tokens.length > _MICRO_BATCH_TOKENS):
             yield waiting
             waiting = []
         waiting.append(tokens)

@@ -19,6 +19,10 @@ class TokenOutputs(NamedTuple):
     is_top1: torch.Tensor
     """Whether the target is the likeliest token."""
 
+    def cpu(self) -> "TokenOutputs":
+        """Return a copy on the host."""
+        return TokenOutputs(*(values.cpu() for values in self))
+
 
 def chunk_elements(vocab_size: int, hidden_size: int) -> int:
     """Return the number of logits in a chunk.

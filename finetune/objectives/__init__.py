@@ -1,1 +1,1 @@
-"""From hidden states to a loss."""
+"""Training objectives, which turn the log-probabilities of tokens into a loss. `config/objectives.py` lists them."""

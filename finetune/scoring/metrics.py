@@ -1,4 +1,4 @@
-"""Metrics as sums, so that rows and ranks can be added in any order and none has to be kept."""
+"""Loss, accuracy, exact match, ROUGE and BLEU. They are kept as sums, so rows and ranks can be added in any order."""
 
 import json
 import math
@@ -23,7 +23,7 @@ _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[^\W_]|[\u0300-\u036f\u0
 
 
 def words(text: str) -> list[str]:
-    """rouge-score's own tokenizer drops all but ASCII, and so gives Chinese a score of 0."""
+    """Split text into words for ROUGE. rouge-score's own tokenizer keeps only ASCII, and so scores Chinese as 0."""
     return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
@@ -37,7 +37,10 @@ def _scorers() -> tuple[Any, Any]:
 
 
 class MetricAccumulator:
+    """The running sums from which the metrics of tokens and of replies are computed."""
+
     def __init__(self, parts: Iterable["MetricAccumulator"] = ()) -> None:
+        """Start from the total of `parts`, such as the accumulators of all ranks."""
         self._sums: dict[str, float] = defaultdict(float)
         for part in parts:
             self._add(**part._sums)
@@ -46,12 +49,12 @@ class MetricAccumulator:
         for key, amount in amounts.items():
             self._sums[key] += amount
 
-    def add_tokens(self, with_hits: torch.Tensor) -> None:
-        log_prob, hits = with_hits.cpu().double().sum(1).tolist()
-        self._add(tokens=with_hits.shape[1], log_prob=log_prob, hits=hits)
+    def add_tokens(self, log_probs: torch.Tensor, is_top1: torch.Tensor) -> None:
+        """Add the log-probability of each target, and whether it was the likeliest token. Both are [targets]."""
+        self._add(tokens=len(log_probs), log_prob=log_probs.double().sum().item(), hits=is_top1.sum().item())
 
     def add_reply(self, reply: Reply, expected: Answer) -> None:
-        """Reasoning is not compared."""
+        """Compare a reply's text and tool calls with the expected ones. Reasoning is not compared."""
         rouge, bleu = _scorers()
         text, wanted = plain_text(reply.answer), plain_text(expected)
         self._add(replies=1, exact_match=text == wanted, stopped=reply.finish_reason == "stop")
@@ -65,16 +68,18 @@ class MetricAccumulator:
 
     @property
     def counts(self) -> dict[str, int]:
+        """The numbers of tokens and of replies that have been added."""
         return {"supervised_tokens": int(self._sums["tokens"]), "replies": int(self._sums["replies"])}
 
-    def of_tokens(self) -> dict[str, float | None]:
-        """None for what is not finite, or has nothing to be measured on."""
+    def token_metrics(self) -> dict[str, float | None]:
+        """Return the loss, the perplexity and the token accuracy. They are None if the loss is not finite."""
         sums, tokens = self._sums, self._sums["tokens"] or math.nan
         loss = -sums["log_prob"] / tokens
         found = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "token_accuracy": sums["hits"] / tokens}
         return {key: value if math.isfinite(loss) else None for key, value in found.items()}
 
-    def of_replies(self) -> dict[str, float | None]:
+    def reply_metrics(self) -> dict[str, float | None]:
+        """Return the metrics of the replies. One that had nothing to be measured on is None."""
         sums = self._sums
         found = {key: sums[key] / (sums["replies"] or math.nan) for key in ("exact_match", *_ROUGES.values())}
         matches, grams = ([int(sums[f"{kind}{order}"]) for order in _ORDERS] for kind in ("matches", "grams"))
@@ -88,7 +93,7 @@ class MetricAccumulator:
 
 
 def _calls(answer: Answer) -> list[str]:
-    """The order of the calls and of their arguments makes no difference, and 1.0 is 1."""
+    """Spell the tool calls so that their order and that of their arguments make no difference, and 1.0 equals 1."""
 
     def spelt(arguments: dict[str, Any]) -> str:
         by_value = json.loads(json.dumps(arguments), parse_float=_number)
@@ -102,4 +107,5 @@ def _number(text: str) -> float:
 
 
 def plain_text(answer: Answer) -> str:
+    """Return an answer's text and tool calls, as they are compared and shown."""
     return "\n".join(filter(None, [answer.content, *_calls(answer)]))

@@ -16,7 +16,7 @@ _SCRIPT = Path(__file__).parent.parent / "train.py"
 
 
 def launch_run(name: str, overrides: Sequence[str], ranks: int | None) -> tuple[int, RunFolder]:
-    """Returns the exit status too."""
+    """Check a recipe, run it on this machine, and return the exit status and the run folder."""
     run = _checked_run(name, overrides)
     return launch(_SCRIPT, ["--recipe", name, *overrides], choose_ranks(ranks), run.logs), run
 
@@ -32,7 +32,5 @@ def _checked_run(name: str, overrides: Sequence[str]) -> RunFolder:
     load_deepspeed_file(recipe)
     model_folder(recipe.model.path)
     if not find_spec("deepspeed"):
-        raise UserError(
-            "Training needs DeepSpeed, which is installed only on Linux. Here, chat, generate and eval work."
-        )
+        raise UserError("Training needs DeepSpeed, which is installed only on Linux. Chat, generate and eval do not.")
     return RunFolder(recipe.output.dir)

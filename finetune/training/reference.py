@@ -1,8 +1,5 @@
-"""DPO's reference: what the model, as the run found it, makes of each pair. Storing it saves a second model."""
+"""DPO's reference log-probabilities, which are computed once and stored, so that no second model is kept in memory."""
 
-import gc
-from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +10,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from finetune.console import printable, progress_bar
+from finetune.data.batch import GlobalBatch
 from finetune.data.dataset import Dataset
 from finetune.distributed.group import Group
 from finetune.errors import UserError
+from finetune.objectives.base import total_log_probs
 from finetune.storage.digests import json_digest
 from finetune.storage.durable import write_bytes
-from finetune.training.run_spec import Job
-from finetune.training.runner import Runner
-from finetune.training.setup import RunSetup, assembled
-from finetune.training.step import Step
+from finetune.training.model import TrainingModel, training_model
+from finetune.training.run_spec import RunSpec
+from finetune.training.setup import RunSetup
 
 FORMAT_VERSION = 1
 # An interrupted launch loses the work on no more pairs than this.
@@ -29,73 +27,71 @@ _STORED_AT_ONCE = 4096
 
 
 class Reference:
-    """By the rows' digests, so it holds for any order, weights or split of the same pairs."""
+    """The log-probabilities of both sides of each pair, under the weights that the run began with.
 
-    def __init__(self, job: Job, path: Path, group: Group, precision: str, *, resumes: bool) -> None:
-        self._job, self._path, self._group = job, path, group
-        identity = job.identity
+    They are keyed by the digest of a pair's tokens, so they hold for any order, weighting or split of the same pairs.
+    """
+
+    def __init__(self, spec: RunSpec, path: Path, group: Group, precision: str) -> None:
+        """Read what the file at `path` has."""
+        self._spec, self._path, self._group = spec, path, group
+        self._datasets = [dataset for dataset in (spec.data.train, spec.data.eval) if dataset]
+        identity = spec.identity
         self._origin = json_digest([identity.base.fingerprint, identity.quantize, precision, identity.first_adapter])
         self._digests, self._log_probs = np.empty(0, np.uint64), np.empty((0, 2))
-        # Until a run has saved, its recipe may still change to another model.
-        if (stored := group.on_first_rank(self._read)) and (resumes or stored[0] == self._origin):
+        # Until a run has saved a checkpoint, its recipe may still change to another model.
+        if (stored := group.on_first_rank(self._read)) and (spec.checkpoint or stored[0] == self._origin):
             self._origin, self._digests, self._log_probs = stored
 
-    def of(self, dataset: Dataset, conversations: Sequence[int]) -> torch.Tensor:
-        digests = dataset.pool.digests[dataset.rows[list(conversations)]]
-        return torch.from_numpy(self._log_probs[np.searchsorted(self._digests, digests)])
+    def __call__(self, batch: GlobalBatch) -> torch.Tensor:
+        """Look up the log-probability of each sample of a batch, [samples]."""
+        digests = batch.dataset.pool.digests[batch.dataset.rows[list(batch.conversations)]]
+        return torch.from_numpy(self._log_probs[np.searchsorted(self._digests, digests)]).flatten()
 
     @property
-    def is_whole(self) -> bool:
-        return not any(len(self._missing(dataset)) for dataset in self._corpora)
+    def is_complete(self) -> bool:
+        """Whether every training and evaluation pair has been scored."""
+        return not any(len(self._missing(dataset)) for dataset in self._datasets)
 
-    def complete(self, runner: Runner, console: Console) -> None:
-        """`runner` must have the weights that the run began with. What is stored already stays as it is."""
+    def complete(self, model: TrainingModel, console: Console) -> None:
+        """Score the pairs that are missing. `model` must have the weights that the run began with."""
         with progress_bar(console, "The reference model is scoring") as progress:
-            for dataset in self._corpora:
-                self._score(runner, dataset, partial(progress, "the pairs"))
-
-    def _score(self, runner: Runner, dataset: Dataset, show: Callable[[float], None]) -> None:
-        missing = self._missing(dataset)
-        for start in range(0, len(missing), _STORED_AT_ONCE):
-            some, found = missing[start : start + _STORED_AT_ONCE], [self._log_probs]
-            for data in runner.pieces(dataset, some.tolist()):
-                found.append(Step(runner.engine, self._group, data, self._job.recipe.train).measure().cpu().numpy())
-                show((start + sum(map(len, found[1:]))) / len(missing))
-            digests = np.concatenate([self._digests, dataset.pool.digests[dataset.rows[some]]])
-            order = np.argsort(digests)
-            self._digests, self._log_probs = digests[order], np.concatenate(found)[order]
-            self._group.on_first_rank(self._write)
+            for dataset in self._datasets:
+                missing = self._missing(dataset)
+                for start in range(0, len(missing), _STORED_AT_ONCE):
+                    pairs, found = missing[start : start + _STORED_AT_ONCE], []
+                    for batch in model.eval_batches(dataset, pairs.tolist()):
+                        outputs = list(map(model.infer, batch.micro_batches))
+                        found.append(total_log_probs(batch, outputs, self._group).view(-1, 2).numpy())
+                        progress("the pairs", (start + sum(map(len, found))) / len(missing))
+                    self._add(dataset.pool.digests[dataset.rows[pairs]], np.concatenate(found))
 
     def restore(self, setup: RunSetup, console: Console) -> None:
-        """For a resumed run that lacks some pairs. It loads its first weights once more, before its trained ones."""
-        job, saved = self._job, self._job.tuning.saved
+        """Complete the file of a resumed run, by building the model once more with the weights that it began with."""
+        adapter = self._spec.model.adapter
         problem = f"{self._path} is missing, is damaged or lacks the new evaluation pairs"
-        if (saved and saved.fingerprint()) != job.identity.first_adapter:
+        if (adapter and adapter.fingerprint()) != self._spec.identity.first_adapter:
             raise UserError(
-                f"{problem}, and computing it needs the adapter that the run began from. Restore that file, or give "
-                "lora.init_from what it had then."
+                f"{problem}, and computing it needs the adapter that the run began from. Restore that file, or put "
+                "that adapter back at lora.init_from."
             )
         console.print(printable(f"{problem}, so the run's first weights score them."))
-        with assembled(job, setup, self._group, None) as runner:
-            self.complete(runner, console)
-        del runner
-        gc.collect()
-
-    @property
-    def _corpora(self) -> list[Dataset]:
-        return [dataset for dataset in (self._job.data.train, self._job.data.eval) if dataset]
+        with training_model(setup, self._group, None) as model:
+            self.complete(model, console)
 
     def _missing(self, dataset: Dataset) -> np.ndarray:
         distinct, first = np.unique(dataset.pool.digests[dataset.rows], return_index=True)
         return np.sort(first[~np.isin(distinct, self._digests)])
 
-    def _write(self) -> None:
+    def _add(self, digests: np.ndarray, log_probs: np.ndarray) -> None:
+        order = np.argsort(digests := np.concatenate([self._digests, digests]))
+        self._digests, self._log_probs = digests[order], np.concatenate([self._log_probs, log_probs])[order]
         tensors = {"digests": self._digests, "log_probs": self._log_probs}
-        facts = {"format_version": str(FORMAT_VERSION), "origin": self._origin}
-        write_bytes(self._path, save(tensors, facts | {"checksum": _checksum(*tensors.values())}))
+        facts = {"format_version": str(FORMAT_VERSION), "origin": self._origin, "checksum": _checksum(*tensors.values())}
+        self._group.on_first_rank(lambda: write_bytes(self._path, save(tensors, facts)))
 
     def _read(self) -> tuple[str, np.ndarray, np.ndarray] | None:
-        """None if the file is missing or damaged."""
+        """Return the file's origin, digests and log-probabilities, or None if it is missing or damaged."""
         try:
             with safe_open(self._path, "numpy") as file:
                 facts = file.metadata()

@@ -1,10 +1,14 @@
-"""One launch of a run on one rank: find out where the run stands, train on, and write the result."""
+"""One launch of a run on one rank: find out where the run stands, train on from there, and write the result."""
 
+import gc
+import secrets
 import shutil
+import time
 
 from rich.console import Console
 
-from finetune.checkpoint.manifest import Best
+from finetune.checkpoint.export import write_result
+from finetune.checkpoint.manifest import MANIFEST, Best
 from finetune.checkpoint.resume import check_resumable
 from finetune.checkpoint.run_folder import RunFolder
 from finetune.checkpoint.shards import Checkpoint
@@ -12,32 +16,35 @@ from finetune.checkpoint.store import CheckpointStore
 from finetune.config.deepspeed_file import DeepSpeedFile
 from finetune.config.recipe import portable, to_yaml
 from finetune.config.schema import Recipe
-from finetune.console import message_if_slow, printable, progress_bar
+from finetune.console import finetune_command, message_if_slow, printable, progress_bar
 from finetune.distributed.environment import return_freed_memory, reuse_freed_memory
 from finetune.distributed.group import Group
 from finetune.distributed.signals import StopRequest, ending_with
 from finetune.distributed.zero.startup import join_group
-from finetune.errors import EXIT_UNFINISHED, UserError
-from finetune.training import metrics
-from finetune.training.agreement import check_same_inputs, check_shared
-from finetune.training.evaluation import own_requests
-from finetune.training.plot import draw_curves
-from finetune.training.progress import ProgressDisplay
+from finetune.errors import EXIT_UNFINISHED, UserError, counted
+from finetune.objectives.base import load_objective
+from finetune.storage.digests import file_digest, json_digest
+from finetune.storage.durable import write_text
+from finetune.training.evaluation import eval_requests
+from finetune.training.logging import ProgressDisplay, draw_curves, rewind_metrics
+from finetune.training.model import training_model
 from finetune.training.reference import Reference
-from finetune.training.result import finish
-from finetune.training.run_spec import Job, plan_job
-from finetune.training.setup import assembled, choose_setup
+from finetune.training.run_spec import RunSpec
+from finetune.training.setup import choose_setup
 from finetune.training.summary import summary
 from finetune.training.trackers import tracking
 from finetune.training.trainer import Trainer
 
+# NFS may show a new file to other machines only after a while.
+_VISIBILITY_SECONDS = 10
+
 
 def train(recipe: Recipe, zero: DeepSpeedFile, run: RunFolder, console: Console, stop: StopRequest) -> int:
-    """Returns the exit status. Rank 0 holds the claim on `run`."""
+    """Start or resume the run in a folder that rank 0 has locked, and return the exit status."""
     with message_if_slow(console, "Waiting for the other ranks to start."):
         group = join_group()
     with ending_with(group.local_peers()):
-        check_shared(run, group)
+        _check_shared_folder(run, group)
         store = CheckpointStore(run.checkpoints)
         checkpoint = store.newest_whole(console.print, group)
         if not checkpoint and group.on_first_rank(run.state).has_saved:
@@ -49,37 +56,61 @@ def train(recipe: Recipe, zero: DeepSpeedFile, run: RunFolder, console: Console,
             message_if_slow(console, f"Preparing the data, and fetching any hub model's weights (see {run.logs})."),
             progress_bar(console, "Tokenizing") as progress,
         ):
-            job = group.with_heartbeat(lambda: plan_job(recipe, zero, checkpoint, progress))
-        check_same_inputs(job, group)
+            spec = group.with_heartbeat(lambda: RunSpec.open(recipe, zero, checkpoint, progress))
+            identity = group.with_heartbeat(lambda: spec.identity)
+        _check_same_inputs(spec, group)
         if checkpoint:
-            check_resumable(checkpoint, job.identity, run.path)
+            check_resumable(checkpoint, identity, run.path)
         step = checkpoint.manifest.progress.step if checkpoint else 0
-        best = group.on_first_rank(lambda: _best_so_far(job, checkpoint, store, console))
-        group.on_first_rank(lambda: metrics.rewind(run.metrics, step))
-        if job.is_finished(step, best):
-            raised = "train.steps or train.epochs" if step >= job.total_steps else "train.patience"
+        best = group.on_first_rank(lambda: _best_so_far(spec, store, console))
+        group.on_first_rank(lambda: rewind_metrics(run.metrics, step))
+        if checkpoint and spec.is_finished(step, best):
+            raised = "train.steps or train.epochs" if step >= spec.total_steps else "train.patience"
             console.print(f"This run is already finished, at step {step}. To train on, raise {raised}.")
-            group.on_first_rank(
-                lambda: store.prune(recipe.output.keep, checkpoint.manifest.progress.best if checkpoint else None)
-            )
+            group.on_first_rank(lambda: store.prune(recipe.output.keep, checkpoint.manifest.progress.best))
         else:
-            step, best = _train_on(job, run, store, checkpoint, best, group, console, stop)
+            step, best = _train_on(spec, run, store, best, group, console, stop)
     # From here on a rank may end at any time, so none may still be watching the others.
     group.all_gather_object(None)
     if group.rank == 0:
         draw_curves(run)
-    if not job.is_finished(step, best):
-        console.print(f"Stopped after step {step} of {job.total_steps}, and saved. Repeat the command to continue.")
+    if not spec.is_finished(step, best):
+        console.print(f"Stopped after step {step} of {spec.total_steps}, and saved. Repeat the command to continue.")
         return EXIT_UNFINISHED
     if group.rank == 0:
-        finish(job, run, store, step, console)
+        _finish(spec, run, store, step, console)
     return 0
 
 
-def _best_so_far(job: Job, checkpoint: Checkpoint | None, store: CheckpointStore, console: Console) -> Best | None:
-    if not (checkpoint and (best := checkpoint.manifest.progress.best)):
+def _check_shared_folder(run: RunFolder, group: Group) -> None:
+    """Check that every rank sees a file that rank 0 writes to the run folder."""
+    probe = run.path / group.all_gather_object(f".probe-{secrets.token_hex(8)}")[0]
+    group.on_first_rank(lambda: write_text(probe, ""))
+    deadline = time.monotonic() + _VISIBILITY_SECONDS
+    while not (visible := probe in run.path.iterdir()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    seen = group.all_gather_object(visible)
+    if group.rank == 0:
+        probe.unlink()
+    if not all(seen):
+        raise UserError(
+            f"Rank {seen.index(False)} does not see the files that rank 0 writes to {run.path}. "
+            "Put output.dir on storage that all machines share."
+        )
+
+
+def _check_same_inputs(spec: RunSpec, group: Group) -> None:
+    own = {"model.path": spec.identity.base.fingerprint, "data.train": spec.identity.data.fingerprint}
+    first, *others = group.all_gather_object(own | {"data.eval": spec.data.eval and spec.data.eval.fingerprint})
+    for rank, theirs in enumerate(others, 1):
+        if differing := [key for key in first if theirs[key] != first[key]]:
+            raise UserError(f"{differing[0]} is not the same on ranks 0 and {rank}. Give every machine the same files.")
+
+
+def _best_so_far(spec: RunSpec, store: CheckpointStore, console: Console) -> Best | None:
+    if not (spec.checkpoint and (best := spec.checkpoint.manifest.progress.best)):
         return None
-    is_same = (best.metric, best.data) == (job.recipe.train.best_metric, job.data.eval and job.data.eval.fingerprint)
+    is_same = best.metric == spec.recipe.train.best_metric and spec.data.eval and best.data == spec.data.eval.fingerprint
     if is_same and store.folder_of(best.step).is_dir():
         return best
     console.print(f"Step {best.step} no longer counts as the best: it is gone, or the metric or its data has changed.")
@@ -87,43 +118,63 @@ def _best_so_far(job: Job, checkpoint: Checkpoint | None, store: CheckpointStore
 
 
 def _train_on(
-    job: Job,
+    spec: RunSpec,
     run: RunFolder,
     store: CheckpointStore,
-    checkpoint: Checkpoint | None,
     best: Best | None,
     group: Group,
     console: Console,
     stop: StopRequest,
 ) -> tuple[int, Best | None]:
-    """Returns the step that it got to, and the best so far."""
+    """Build the model and train it. Return the step that was reached, and the best so far."""
+    recipe, checkpoint, reference = spec.recipe, spec.checkpoint, None
     with message_if_slow(console, "Compiling kernels. The first run may wait a minute for this."):
-        setup = choose_setup(job, group)
-    requests = own_requests(job, group)
-    group.on_first_rank(lambda: run.write_recipe(to_yaml(portable(job.recipe))))
-    group.on_first_rank(lambda: run.write_skipped(job.data.skipped_lines() if job.data.skipped else None))
-    console.print(printable(summary(job, setup)))
-    if group.device.type == "cpu" and job.quantized:
+        setup = choose_setup(spec, group)
+    requests = eval_requests(spec, group)
+    group.on_first_rank(lambda: run.write_recipe(to_yaml(portable(recipe))))
+    group.on_first_rank(lambda: run.write_skipped(spec.data.skipped_lines() if spec.data.skipped else None))
+    console.print(printable(summary(spec, setup)))
+    if group.device.type == "cpu" and setup.plan.stats.quantized:
         return_freed_memory()
-    reference = None
-    if job.recipe.train.objective_spec.reference:
-        reference = Reference(job, run.reference, group, setup.plan.precision, resumes=checkpoint is not None)
-        if checkpoint and not reference.is_whole:
+    if recipe.train.objective_spec.reference:
+        reference = Reference(spec, run.reference, group, setup.plan.precision)
+        if checkpoint and not reference.is_complete:
             reference.restore(setup, console)
-    with assembled(job, setup, group, checkpoint) as runner:
+            gc.collect()
+    with training_model(setup, group, checkpoint) as model:
         if reference:
-            reference.complete(runner, console)
-        loop = Trainer(runner, run, store, requests, reference, best)
+            reference.complete(model, console)
+        trainer = Trainer(spec, model, load_objective(recipe.train, reference), run, store, requests, best)
         if checkpoint:
             console.print(f"Resuming from {checkpoint.folder}")
-            loop.resume(checkpoint.manifest.progress)
-        if group.device.type == "cpu" and not job.quantized:
+        if group.device.type == "cpu" and not setup.plan.stats.quantized:
             reuse_freed_memory(however_large=setup.plan.has_room)
         stop.defer()
         with (
-            tracking(job.recipe.output.trackers if group.rank == 0 else (), run, loop.step, console.print),
-            ProgressDisplay(console, loop.step, job.total_steps) as display,
+            tracking(recipe.output.trackers if group.rank == 0 else (), run, trainer.step, console.print),
+            ProgressDisplay(console, trainer.step, spec.total_steps).shown() as display,
         ):
-            loop.train(stop, display)
+            trainer.train(stop, display)
     group.on_first_rank(lambda: shutil.rmtree(run.path / "offload" / "zero_stage_3", ignore_errors=True))
-    return loop.step, loop.best
+    return trainer.step, trainer.best
+
+
+def _finish(spec: RunSpec, run: RunFolder, store: CheckpointStore, step: int, console: Console) -> None:
+    """Write the result from a checkpoint. Nothing is gathered, and if this is killed, the next launch does it again."""
+    last, identity = Checkpoint.open(store.folder_of(step)), spec.identity
+    source, result = store.best_or(last, console.print), run.result(is_adapter=identity.adapter is not None)
+    # An adapter names its base, which may have moved.
+    checksum = json_digest([file_digest(source.folder / MANIFEST), identity.adapter and identity.base.path])
+    if run.state().result_of != checksum or not result.is_dir():
+        write_result(source, result, base_path=identity.base.path)
+    run.record(result_of=checksum, finished_at=step, base_fingerprint=identity.base.fingerprint)
+    if step < spec.total_steps:
+        evaluations = counted(spec.recipe.train.patience or 0, "evaluation")
+        console.print(f"Stopped early, at step {step}: {evaluations} brought no gain.")
+    if (best := last.manifest.progress.best) and best.step == source.manifest.progress.step:
+        console.print(
+            f"Step {best.step} was the best, with {best.metric} {best.value:.4g}, and the result is made from it."
+        )
+    console.print(f"Finished. The result is in {result}")
+    flags = ["--quantize", quantize] if (quantize := spec.recipe.model.quantize) else []
+    console.print(printable(f"Chat with it: {finetune_command('chat', '--model', str(run.path), *flags)}"))

@@ -1,79 +1,128 @@
-"""Everything about a run that can be known, and checked, before any weight is loaded."""
+"""`RunSpec`: what a run trains, and on what. All of it is known, and checked, before any weight is loaded."""
 
 from dataclasses import dataclass
-
-from transformers import PreTrainedModel
+from functools import cached_property
 
 from finetune.checkpoint.manifest import Adapter, Base, Best, Data, Identity
 from finetune.checkpoint.shards import Checkpoint
 from finetune.config.deepspeed_file import DeepSpeedFile
 from finetune.config.recipe import portable
 from finetune.config.schema import Recipe
-from finetune.data.prepare import Progress
+from finetune.data.prepare import PreparedData, Progress, prepare
+from finetune.data.sampler import Sampler
+from finetune.errors import UserError
 from finetune.models.adapter import SavedAdapter
-from finetune.models.lora import Tuning, adapted_parameters, lora_scales, transposed_layers
-from finetune.models.weights import ModelWeights
-from finetune.planner.outline import Outline, outline_run
+from finetune.models.locate import processor_fingerprint
+from finetune.models.lora import adapted_parameters, lora_scales, transposed_layers
+from finetune.models.spec import ModelSpec
 from finetune.storage.text import read_text
 
+_THINKING_OFF = "No reply in the data has reasoning, so the model learns to answer directly: model.thinking is false."
 
-@dataclass(frozen=True)
-class Job(Outline):
-    weights: ModelWeights
-    identity: Identity
+
+@dataclass
+class RunSpec:
+    """A recipe with its model and its tokenized data."""
+
+    recipe: Recipe
+    zero: DeepSpeedFile
+    model: ModelSpec
+    data: PreparedData
+    checkpoint: Checkpoint | None
+    """The checkpoint that the run resumes from."""
+    notes: list[str]
+    """What the user should know about how the recipe was understood."""
+
+    @classmethod
+    def open(
+        cls, recipe: Recipe, zero: DeepSpeedFile, checkpoint: Checkpoint | None = None, progress: Progress | None = None
+    ) -> "RunSpec":
+        """Open the model and tokenize the data. The settings are checked first, because the data takes longer."""
+        model = ModelSpec.open(recipe.model, _adapter_to_continue(recipe, checkpoint), recipe)
+        model.check_tuning()
+        data = prepare(recipe, processor_fingerprint(recipe.model, model.folder), lambda: model.processor, progress)
+        _check_data(recipe, model, data)
+        chat, notes = model.processor.format, [*model.tuning.notes]
+        if chat and not any(part.findings.has_reasoning for part in data.parts) and chat.teaches_thinking_off:
+            # The tokens stay the same. Inference reads the run's recipe, and so prompts the model as it was taught.
+            recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"thinking": False})})
+            model.processor = ModelSpec.open(recipe.model).processor
+            notes.append(_THINKING_OFF)
+        if recipe.data.packing:
+            model.enable_packing(data.max_length + recipe.train.eval_max_new_tokens * recipe.train.eval_generate)
+        return cls(recipe, zero, model, data, checkpoint, notes)
+
+    @property
+    def sampler(self) -> Sampler:
+        """The order of the training data."""
+        return Sampler.of(self.data.train, self.recipe.train)
+
+    @property
+    def total_steps(self) -> int:
+        """The number of steps, if the run does not stop early."""
+        return self.sampler.total_steps(self.recipe.train)
 
     def is_finished(self, step: int, best: Best | None) -> bool:
+        """Tell whether the run has reached its last step, or has run out of `train.patience`."""
         patience = self.recipe.train.patience
         return step >= self.total_steps or bool(best and patience and best.evaluations_since >= patience)
 
-
-def plan_job(
-    recipe: Recipe, zero: DeepSpeedFile, checkpoint: Checkpoint | None = None, progress: Progress | None = None
-) -> Job:
-    """A hub model's weights are fetched only once all else is checked."""
-    outline = outline_run(recipe, zero, _adapter_to_continue(recipe, checkpoint), progress)
-    weights = outline.pretrained.weights(outline.base)
-    outline.tuning.check_frozen(weights, outline.pretrained.family)
-    template = recipe.model.chat_template
-    if checkpoint:
-        first_adapter = checkpoint.manifest.identity.first_adapter
-    else:
-        saved = outline.tuning.saved
-        first_adapter = saved.fingerprint() if saved and recipe.train.objective_spec.reference else None
-    identity = Identity(
-        base=Base(
-            path=portable(recipe)["model"]["path"],
-            fingerprint=weights.stored.fingerprint,
-            stored_as={name: stored for name, stored in weights.stored_as.items() if stored != [name]},
-            chat_template=read_text(template) if template else None,
-        ),
-        data=Data(fingerprint=outline.data.train.fingerprint, **vars(outline.order)),
-        adapter=_describe_adapter(outline.tuning, outline.meta_model, weights),
-        tensors=outline.trained,
-        objective=recipe.train.objective,
-        quantize=recipe.model.quantize,
-        first_adapter=first_adapter,
-    )
-    return Job(**vars(outline), weights=weights, identity=identity)
-
-
-def _describe_adapter(tuning: Tuning, meta_model: PreTrainedModel, weights: ModelWeights) -> Adapter | None:
-    if not tuning.adapter_config:
-        return None
-    modules = tuple(f"{module}." for module in tuning.adapter_config["modules_to_save"] or ())
-    return Adapter(
-        config=tuning.adapter_config,
-        scales=lora_scales(meta_model),
-        transposed=transposed_layers(meta_model),
-        parameters=adapted_parameters(meta_model),
-        saved={name: own for name, own in weights.own_names.items() if name.startswith(modules)},
-    )
+    @cached_property
+    def identity(self) -> Identity:
+        """What a checkpoint records, so that it resumes no other run. A hub model's weights are downloaded for it."""
+        recipe, model, weights = self.recipe, self.model, self.model.weights
+        model.tuning.check_frozen(weights, model.family)
+        if self.checkpoint:
+            first_adapter = self.checkpoint.manifest.identity.first_adapter
+        else:
+            first_adapter = model.adapter.fingerprint() if model.adapter and recipe.train.objective_spec.reference else None
+        return Identity(
+            base=Base(
+                path=portable(recipe)["model"]["path"],
+                fingerprint=weights.stored.fingerprint,
+                stored_as={name: stored for name, stored in weights.stored_as.items() if stored != [name]},
+                chat_template=read_text(recipe.model.chat_template) if recipe.model.chat_template else None,
+            ),
+            data=Data(fingerprint=self.data.train.fingerprint, **vars(self.sampler)),
+            adapter=_describe_adapter(model),
+            tensors=model.trained,
+            objective=recipe.train.objective,
+            quantize=recipe.model.quantize,
+            first_adapter=first_adapter,
+        )
 
 
 def _adapter_to_continue(recipe: Recipe, checkpoint: Checkpoint | None) -> SavedAdapter | None:
-    """Once a run has saved, it no longer needs the folder that it began from."""
+    """Open `lora.init_from`. Once a run has saved a checkpoint, it no longer needs that folder."""
     if not (folder := recipe.lora.init_from):
         return None
     if not folder.exists() and checkpoint and (adapter := checkpoint.manifest.identity.adapter):
         return SavedAdapter(checkpoint.folder, adapter.config, checkpoint)
     return SavedAdapter.open(folder)
+
+
+def _check_data(recipe: Recipe, model: ModelSpec, data: PreparedData) -> None:
+    vocab_size = len(model.base.get_input_embeddings().weight)
+    if (largest := max(part.findings.largest_id for part in data.parts)) >= vocab_size:
+        raise UserError(
+            f"The tokenizer in {recipe.model.path} gives the id {largest:,}, but the embedding has {vocab_size:,} rows. "
+            "Use the tokenizer files that belong to these weights."
+        )
+    if recipe.tune.language == recipe.tune.router == "frozen" and not data.train.images.any():
+        raise UserError(
+            "tune.language is frozen and data.train has no image, so nothing would be learnt. Set tune.language=lora, "
+            "or train on rows with images."
+        )
+
+
+def _describe_adapter(model: ModelSpec) -> Adapter | None:
+    if not (config := model.tuning.adapter_config):
+        return None
+    modules = tuple(f"{module}." for module in config["modules_to_save"] or ())
+    return Adapter(
+        config=config,
+        scales=lora_scales(model.meta_model),
+        transposed=transposed_layers(model.meta_model),
+        parameters=adapted_parameters(model.meta_model),
+        saved={name: own for name, own in model.weights.own_names.items() if name.startswith(modules)},
+    )

@@ -1,72 +1,49 @@
-"""The mathematics of one optimizer step."""
+"""The mathematics of one optimizer step: gradient accumulation, loss normalization and the update."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from finetune.config.schema import TrainSection
-from finetune.data.batch import MicroBatch
-from finetune.data.loader import GlobalBatch
-from finetune.distributed.group import Group
-from finetune.distributed.zero.engine import Engine
-from finetune.objectives.losses import OBJECTIVES, Scores
+from finetune.data.batch import GlobalBatch
+from finetune.objectives.base import Metrics, Objective, total_log_probs
+from finetune.training.model import TrainingModel
 
 
-@dataclass(frozen=True)
-class Step:
-    engine: Engine
-    group: Group
-    data: GlobalBatch
-    train: TrainSection
-    reference: torch.Tensor | None = None
+def train_step(
+    model: TrainingModel, objective: Objective, batch: GlobalBatch, learning_rate: float, dropout_seed: int
+) -> tuple[dict[str, float], float | None]:
+    """Update the weights once. Return the objective's metrics, and the gradient norm or None if the step was skipped."""
+    batch, engine = objective.prepare(batch, model.infer, model.generate), model.engine
+    if objective.is_sequence_level and batch.splits_conversations:
+        # The gradient of one sequence depends on the log-probabilities of the conversation's others, which are in
+        # other micro-batches. A first forward pass finds them, with the same dropout as the second.
+        torch.manual_seed(dropout_seed)
+        with torch.no_grad():
+            outputs = list(map(model.forward, batch.micro_batches))
+        batch = batch.with_columns(total_log_probs=total_log_probs(batch, outputs, model.group))
+    while True:
+        torch.manual_seed(dropout_seed)
+        loss_scale, own = engine.loss_scale, accumulate_gradients(model, objective, batch)
+        grad_norm = engine.step(learning_rate)
+        metrics = dict(zip(own, model.group.sum_over_data(torch.stack([*own.values()])).tolist(), strict=True))
+        # An fp16 overflow lowers the loss scale. The step is then repeated and not skipped, so no data is lost.
+        if grad_norm is not None or not math.isfinite(metrics["loss"]) or engine.loss_scale >= loss_scale:
+            return metrics, grad_norm
 
-    def update(self, learning_rate: float, seed: int) -> tuple[dict[str, float], float | None]:
-        """Returns the objective's figures, and the gradient norm. That is None for a step that was skipped."""
-        while True:
-            scale, log_probs = self.engine.loss_scale, self._backward(seed)
-            grad_norm = self.engine.step(learning_rate)
-            figures = self.figures(self.group.all_reduce_sum(log_probs))
-            # An fp16 overflow lowers the loss scale. Trying again, not skipping, keeps the step's data and the curve.
-            if grad_norm is not None or not math.isfinite(figures["loss"]) or self.engine.loss_scale >= scale:
-                return figures, grad_norm
 
-    def _backward(self, seed: int) -> torch.Tensor:
-        """Returns this rank's part of the log-probabilities."""
-        whole = None
-        if self.data.splits_pairs:
-            # A side's gradient depends on how the other scores, so a first round finds that, with the same dropout.
-            torch.manual_seed(seed)
-            whole = self.measure()
-        torch.manual_seed(seed)
-        total, tokens, reference = self._zeros(), *map(self._on_device, (self.data.supervised, self.reference))
-        for batch in self.data.batches:
-            own = self._log_probs(batch)
-            scores = Scores(own if whole is None else whole + (own - own.detach()), tokens, reference)
-            self.engine.backward(OBJECTIVES[self.train.objective](scores, self.train)["loss"].float())
-            total += own.detach()
-        return total
+def accumulate_gradients(model: TrainingModel, objective: Objective, batch: GlobalBatch) -> Metrics:
+    """Run the forward and the backward pass of each micro-batch, and return this rank's share of the metrics.
 
-    @torch.no_grad()
-    def measure(self) -> torch.Tensor:
-        """The log-probabilities, from all ranks."""
-        return self.group.all_reduce_sum(sum(map(self._log_probs, self.data.batches), self._zeros()))
-
-    def figures(self, log_probs: torch.Tensor) -> dict[str, float]:
-        scores = Scores(log_probs.cpu(), self.data.supervised, self.reference)
-        return {name: value.item() for name, value in OBJECTIVES[self.train.objective](scores, self.train).items()}
-
-    def _log_probs(self, batch: MicroBatch) -> torch.Tensor:
-        batch = batch.to(self.group.device)
-        return self.by_side(self.engine(batch=batch), batch)
-
-    def by_side(self, log_probs: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
-        assert batch.sample_ids is not None
-        return self._zeros().view(-1).index_add(0, batch.sample_ids, log_probs.double()).view(-1, 2)
-
-    def _zeros(self) -> torch.Tensor:
-        return torch.zeros_like(self.data.supervised, device=self.group.device)
-
-    def _on_device(self, values: torch.Tensor | None) -> Any:
-        return None if values is None else values.to(self.group.device, non_blocking=True)
+    This is where the loss is normalized. The objective returns a sum over the micro-batch. It is divided by a count
+    over the whole global batch, on all ranks: the supervised tokens for SFT, and the pairs for DPO. The engine then
+    sums the gradients of all micro-batches and data-parallel ranks. So each token or pair has the same weight
+    however the batch was packed, which a mean of the micro-batches' means would not give.
+    """
+    normalizer, totals = objective.normalizer(batch), Metrics()
+    for on_host in batch.micro_batches:
+        micro_batch = on_host.to(model.group.device)
+        sums = objective.loss(model.forward(micro_batch), micro_batch)
+        model.engine.backward((sums["loss"] / normalizer).float())
+        # The totals stay on the device: reading one here would make the host wait for the GPU.
+        totals = {name: value.detach().double() + totals.get(name, 0) for name, value in sums.items()}
+    return {name: total / normalizer for name, total in totals.items()}

@@ -1,67 +1,80 @@
-"""The one loop. It owns time: which step comes next, and when to evaluate, save and stop."""
+"""The training loop. It owns time: which step comes next, at what learning rate, and when to evaluate, save and stop."""
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from transformers import get_scheduler
 
 from finetune.checkpoint.manifest import Best, Progress, Schedule
 from finetune.checkpoint.run_folder import RunFolder
 from finetune.checkpoint.store import CheckpointStore
 from finetune.config.recipe import portable
-from finetune.data.loader import GlobalBatch
+from finetune.config.schema import TrainSection
+from finetune.data.batch import GlobalBatch
 from finetune.distributed.signals import StopRequest
 from finetune.errors import FinetuneError
 from finetune.inference.requests import RequestSpool
+from finetune.objectives.base import Objective
 from finetune.storage.durable import explain_write_errors, sync
-from finetune.training import metrics
 from finetune.training.evaluation import best_after, evaluate
-from finetune.training.plot import draw_curves
-from finetune.training.progress import ProgressDisplay
-from finetune.training.reference import Reference
-from finetune.training.runner import Runner
-from finetune.training.schedule import learning_rates
-from finetune.training.step import Step
+from finetune.training.logging import ProgressDisplay, append_metrics, draw_curves, finite
+from finetune.training.model import TrainingModel
+from finetune.training.run_spec import RunSpec
+from finetune.training.step import train_step
 
 MAX_SKIPPED_IN_A_ROW = 3
 
 
-class Trainer:
-    def __init__(
-        self,
-        runner: Runner,
-        run: RunFolder,
-        store: CheckpointStore,
-        requests: RequestSpool | None,
-        reference: Reference | None,
-        best: Best | None,
-    ) -> None:
-        self.runner, self.run, self.store = runner, run, store
-        self.job, self.plan, self.engine, self.group = runner.job, runner.plan, runner.engine, runner.group
-        self.requests, self.reference, self.best = requests, reference, best
-        self.step = self.updates = self.skipped_in_a_row = 0
+def learning_rates(train: TrainSection, total_steps: int) -> Callable[[int], float]:
+    """Return the learning rate schedule as a function of the step, from 1. A resume thus has no scheduler state."""
+    name = "constant_with_warmup" if train.schedule == "constant" else train.schedule
+    unused = torch.optim.SGD([torch.zeros(1)])
+    (factor,) = get_scheduler(name, unused, train.warmup_steps, total_steps).lr_lambdas
+    return lambda step: train.learning_rate * factor(step - 1)
 
-    def resume(self, reached: Progress) -> None:
-        self.step, self.updates, self.skipped_in_a_row = reached.step, reached.updates, reached.skipped_in_a_row
+
+@dataclass
+class Trainer:
+    """The one loop, for every objective, family and tuning mode. All ranks run it in step."""
+
+    spec: RunSpec
+    model: TrainingModel
+    objective: Objective
+    run: RunFolder
+    store: CheckpointStore
+    eval_requests: RequestSpool | None
+    """With `train.eval_generate`, the evaluation rows that this rank generates replies to."""
+    best: Best | None
+
+    def __post_init__(self) -> None:
+        self.engine, self.group = self.model.engine, self.model.group
+        self.step = self.updates = self.skipped_in_a_row = 0
+        if self.spec.checkpoint:
+            reached = self.spec.checkpoint.manifest.progress
+            self.step, self.updates, self.skipped_in_a_row = reached.step, reached.updates, reached.skipped_in_a_row
 
     def train(self, stop: StopRequest, display: ProgressDisplay) -> None:
         """Run to the last step, to an early stop, or to the end of the step in which any rank is asked to stop."""
-        job, output, last = self.job, self.job.recipe.output, self.job.total_steps
-        eval_every = job.recipe.train.eval_every or output.save_every
-        rates = learning_rates(job.recipe.train, last)
+        spec, output, last = self.spec, self.spec.recipe.output, self.spec.total_steps
+        eval_every = spec.recipe.train.eval_every or output.save_every
+        schedule = learning_rates(spec.recipe.train, last)
         began = time.perf_counter()
-        for data in self.runner.steps(range(self.step + 1, last + 1)):
+        for batch in self.model.train_batches(map(spec.sampler.conversations_of, range(self.step + 1, last + 1))):
             self.step += 1
-            line = self._advance(data, rates(self.step), began)
-            if job.data.eval and (self.step % eval_every == 0 or self.step == last):
-                line |= evaluate(self.runner, job.data.eval, self.requests, self.reference)
-                self.best = best_after(self.best, job, line, self.step)
+            line = self._advance(batch, schedule(self.step), began)
+            if spec.data.eval and (self.step % eval_every == 0 or self.step == last):
+                line |= evaluate(self.model, self.objective, spec.data.eval, self.eval_requests)
+                self.best = best_after(self.best, spec, line, self.step)
             line["peak_memory_bytes"], stopping = self.group.all_reduce_max([self.group.peak_memory(), stop.requested])
             if self.group.rank == 0:
-                metrics.append(self.run.metrics, line)
+                append_metrics(self.run.metrics, line)
             display.show(line)
             self._refuse_divergence()
-            ends, is_due = stopping or job.is_finished(self.step, self.best), self.step % output.save_every == 0
+            ends, is_due = stopping or spec.is_finished(self.step, self.best), self.step % output.save_every == 0
             if ends or is_due or (self.best and self.best.step == self.step):
                 self._save(line)
             if ends:
@@ -70,16 +83,15 @@ class Trainer:
                 draw_curves(self.run)
             began = time.perf_counter()
 
-    def _advance(self, data: GlobalBatch, rate: float, began: float) -> dict[str, Any]:
-        train = self.job.recipe.train
-        # Dropout follows from the step and the rank, so no checkpoint needs a generator's state.
-        (seed,) = np.random.SeedSequence([train.seed, self.step, self.group.rank]).generate_state(1)
-        reference = self.reference.of(self.job.data.train, data.conversations) if self.reference else None
-        figures, grad_norm = Step(self.engine, self.group, data, train, reference).update(rate, int(seed))
-        line: dict[str, Any] = {"step": self.step} | {name: metrics.finite(value) for name, value in figures.items()}
-        line |= {"grad_norm": grad_norm, "lr": rate, "tokens": data.tokens}
+    def _advance(self, batch: GlobalBatch, learning_rate: float, began: float) -> dict[str, Any]:
+        """Take one optimizer step, and return its line of `metrics.jsonl`."""
+        # Dropout follows from the step and the data-parallel rank, so no checkpoint needs a generator's state.
+        (seed,) = np.random.SeedSequence([self.spec.recipe.train.seed, self.step, self.group.data_rank]).generate_state(1)
+        metrics, grad_norm = train_step(self.model, self.objective, batch, learning_rate, int(seed))
+        line: dict[str, Any] = {"step": self.step} | {name: finite(value) for name, value in metrics.items()}
+        line |= {"grad_norm": grad_norm, "lr": learning_rate, "tokens": batch.tokens}
         line["seconds"] = round(time.perf_counter() - began, 6)
-        if self.plan.precision == "fp16":
+        if self.model.plan.precision == "fp16":
             line["loss_scale"] = self.engine.loss_scale
         if grad_norm is None:
             line["skipped"] = True
@@ -90,9 +102,9 @@ class Trainer:
         return line
 
     def _refuse_divergence(self) -> None:
-        if self.skipped_in_a_row < min(MAX_SKIPPED_IN_A_ROW, self.job.total_steps):
+        if self.skipped_in_a_row < min(MAX_SKIPPED_IN_A_ROW, self.spec.total_steps):
             return
-        fp16 = "fp16 overflows easily: try model.dtype=bf16 or fp32. " if self.plan.precision == "fp16" else ""
+        fp16 = "fp16 overflows easily: try model.dtype=bf16 or fp32. " if self.model.plan.precision == "fp16" else ""
         raise FinetuneError(
             f"Stopped at step {self.step}: {self.skipped_in_a_row} steps in a row were skipped, because the loss or "
             f"the gradient was not finite. {fp16}Lower train.learning_rate, and check that the model's weights are "
@@ -100,8 +112,8 @@ class Trainer:
         )
 
     def _save(self, line: dict[str, Any]) -> None:
-        job, train = self.job, self.job.recipe.train
-        epoch, conversations = job.order.place_after(self.step)
+        spec, train = self.spec, self.spec.recipe.train
+        epoch, conversations = spec.sampler.position_after(self.step)
         progress = Progress(
             step=self.step,
             updates=self.updates,
@@ -112,9 +124,9 @@ class Trainer:
                 name=train.schedule,
                 learning_rate=train.learning_rate,
                 warmup_steps=train.warmup_steps,
-                total_steps=job.total_steps,
+                total_steps=spec.total_steps,
             ),
-            precision=self.plan.precision,
+            precision=self.model.plan.precision,
             loss_scaler=self.engine.scaler_state(),
             metrics=line,
             best=self.best,
@@ -123,7 +135,7 @@ class Trainer:
             with explain_write_errors(self.run.metrics):
                 sync(self.run.metrics)
         self.store.save(
-            self.group, self.engine.state, job.identity, progress, portable(job.recipe), job.recipe.output.keep
+            self.group, self.engine.state, spec.identity, progress, portable(spec.recipe), spec.recipe.output.keep
         )
         if self.group.rank == 0 and not self.run.state().has_saved:
             self.run.record(has_saved=True)

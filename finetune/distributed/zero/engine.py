@@ -126,10 +126,13 @@ class Engine:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Switch off dropout and gradients inside the block."""
-        self.model.eval()
+        # Switching visits every module, so a block inside another does not do it again.
+        if was_training := self.model.training:
+            self.model.eval()
         with torch.no_grad():
             yield
-        self.model.train()
+        if was_training:
+            self.model.train()
 
     @property
     def loss_scale(self) -> float:

@@ -1,0 +1,53 @@
+"""`Evaluator`: the one evaluator, for the evaluations during a run and for `finetune eval`."""
+
+from collections import defaultdict
+
+from finetune.chat.replies import Reply
+from finetune.data.batch import GlobalBatch, MicroBatch
+from finetune.distributed.group import Group
+from finetune.inference.requests import Request
+from finetune.models.causal_lm import Forward
+from finetune.models.lm_head import TokenOutputs
+from finetune.objectives.base import Objective, total_log_probs
+from finetune.scoring.metrics import MetricAccumulator
+
+
+class Evaluator:
+    """Runs a model on held-out data, and accumulates the metrics of its tokens, its replies and an objective."""
+
+    def __init__(self, forward: Forward, *, generates: bool, group: Group | None = None) -> None:
+        """With `group`, each data-parallel rank adds its own share of the data, and all get the metrics of the whole."""
+        self._forward, self._generates, self._group = forward, generates, group
+        self.sums = MetricAccumulator()
+        self._objective_sums, self._normalizer = defaultdict[str, float](float), 0
+
+    def add_micro_batch(self, micro_batch: MicroBatch) -> TokenOutputs:
+        """Score the targets, and return the outputs on the host. Of a pair, only the chosen side's tokens count."""
+        outputs = counted = self._forward(micro_batch, "tokens").cpu()
+        if micro_batch.sample_ids is not None:
+            is_chosen = micro_batch.columns["is_rejected"][micro_batch.sample_ids] == 0
+            counted = TokenOutputs(*(values[is_chosen] for values in outputs))
+        self.sums.add_tokens(*counted)
+        return outputs
+
+    def add_batch(self, batch: GlobalBatch, objective: Objective) -> None:
+        """Score a batch that the objective has prepared, and add the objective's own metrics too."""
+        outputs = list(map(self.add_micro_batch, batch.micro_batches))
+        if self._group and objective.is_sequence_level and batch.splits_conversations:
+            batch = batch.with_columns(total_log_probs=total_log_probs(batch, outputs, self._group))
+        for metrics in map(objective.loss, outputs, batch.micro_batches):
+            for name, value in metrics.items():
+                self._objective_sums[name] += value.item()
+        self._normalizer += objective.normalizer(batch)
+
+    def add_reply(self, request: Request, reply: Reply) -> None:
+        """Compare a generated reply with the reference that its row has."""
+        self.sums.add_reply(reply, request.expected)
+
+    def metrics(self) -> dict[str, float | None]:
+        """Return all metrics by name. If there was an objective, `loss` is its loss, and otherwise the cross-entropy."""
+        own = (self.sums, self._objective_sums)
+        sums, objective_sums = zip(*(self._group.gather_over_data(own) if self._group else [own]), strict=True)
+        total = MetricAccumulator(sums)
+        of_objective = {name: sum(each[name] for each in objective_sums) / self._normalizer for name in own[1]}
+        return total.token_metrics() | of_objective | (total.reply_metrics() if self._generates else {})

@@ -1,0 +1,118 @@
+"""`TrainingModel`: the model inside its DeepSpeed engine on one rank, and the way that data reaches it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from finetune.chat.messages import Tokens
+from finetune.chat.replies import Reply
+from finetune.checkpoint.shards import Checkpoint
+from finetune.config.sampling import BATCH_SIZE, Sampling
+from finetune.data.batch import GlobalBatch, MicroBatch
+from finetune.data.dataset import Dataset
+from finetune.data.loader import DataLoader, DummyImages
+from finetune.distributed.group import Group
+from finetune.distributed.hardware import out_of_memory_advice
+from finetune.distributed.zero.construction import linear_restored
+from finetune.distributed.zero.engine import Engine
+from finetune.distributed.zero.optimizer import make_adamw
+from finetune.distributed.zero.slices import WEIGHT, TensorRange
+from finetune.inference.generation import Generator
+from finetune.inference.requests import Request
+from finetune.models.build import build_model
+from finetune.models.causal_lm import CausalLM, Output, check_against_stock_forward
+from finetune.planner.advice import after_running_out
+from finetune.planner.plan import Plan
+from finetune.storage.tensors import first_holding
+from finetune.training.setup import RunSetup
+
+# Evaluation has no steps, so it packs this many conversations for each data-parallel rank at a time.
+_EVAL_CONVERSATIONS = 32
+
+
+@dataclass(frozen=True)
+class TrainingModel:
+    """A model that is ready to train. Under ZeRO-3 a forward pass gathers weights, so all ranks must run each one."""
+
+    causal_lm: CausalLM
+    engine: Engine
+    plan: Plan
+    group: Group
+
+    def forward(self, micro_batch: MicroBatch, output: Output = "tokens") -> Any:
+        """Run a micro-batch through the engine."""
+        return self.engine(batch=micro_batch.to(self.group.device), output=output)
+
+    def infer(self, micro_batch: MicroBatch, output: Output = "tokens") -> Any:
+        """Do as `forward`, without gradients or dropout."""
+        with self.engine.evaluating():
+            return self.forward(micro_batch, output)
+
+    def train_batches(self, steps: Iterable[Sequence[int]]) -> Iterator[GlobalBatch]:
+        """Yield a global batch for each list of training conversations."""
+        dummy_images: DummyImages = "each_micro_batch" if self.plan.model.trains_only_vision else "each_step"
+        return self._batches(self.plan.dataset, steps, dummy_images)
+
+    def eval_batches(self, dataset: Dataset, conversations: Sequence[int]) -> Iterator[GlobalBatch]:
+        """Yield the conversations in batches. Until the last has been used, the model has no gradients or dropout."""
+        size = _EVAL_CONVERSATIONS * self.group.dims.data
+        with self.engine.evaluating():
+            pieces = (conversations[start : start + size] for start in range(0, len(conversations), size))
+            yield from self._batches(dataset, pieces, "with_other_ranks")
+
+    def _batches(self, dataset: Dataset, steps: Iterable[Sequence[int]], dummy: DummyImages) -> Iterator[GlobalBatch]:
+        spec, packer = self.plan.model, self.plan.workload.packer(dataset, self.plan.strategy.micro_batch_tokens)
+        loader = DataLoader(packer, spec.processor.images, self.group.data_rank, dummy if spec.trains_vision else "never")
+        return self.causal_lm.frozen_inputs.global_batches(loader, steps)
+
+    def replies(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:
+        """Generate a reply to each request that has a prompt. Ranks may have different numbers of requests."""
+
+        def forward(micro_batch: MicroBatch, output: Output) -> Any:
+            return self.forward(self.causal_lm.frozen_inputs.apply(micro_batch), output)
+
+        with self.engine.evaluating():
+            yield from Generator(forward, self.plan.model, BATCH_SIZE, self.group).replies(requests, sampling)
+        self.causal_lm.kv_caches.clear()
+
+    def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Reply]:
+        """Do as `replies`, for bare prompts. An objective's `prepare` is given this method."""
+        requests = [Request(prompt, number=number) for number, prompt in enumerate(prompts)]
+        return [reply for _, reply in self.replies(requests, sampling)]
+
+
+@contextmanager
+def training_model(setup: RunSetup, group: Group, checkpoint: Checkpoint | None) -> Iterator[TrainingModel]:
+    """Build the model, its optimizer and its engine, with the state that `checkpoint` holds if there is one."""
+    plan, placement = setup.plan, setup.plan.placement(group.device)
+    with out_of_memory_advice(partial(after_running_out, plan)), linear_restored():
+        causal_lm = build_model(plan.model, placement, checkpoint)
+        trained, adapters = causal_lm.trained
+        optimized = [*trained.values(), *(adapters.parameters() if adapters else ())]
+        optimizer = make_adamw(optimized, plan.recipe.train, cpu_adam=setup.cpu_adam)
+        config, by_block = plan.engine_config(), plan.gathers_by_block
+        engine = Engine(causal_lm, trained, adapters, optimizer, config, group.dims, gathers_by_block=by_block)
+        with closing(engine):
+            model, ids = TrainingModel(causal_lm, engine, plan, group), plan.dataset.tokens(0).input_ids
+            group.on_all_ranks(lambda: _load_optimizer_state(model, checkpoint))
+            group.on_all_ranks(lambda: check_against_stock_forward(model.infer, plan.model, ids, placement.dtype))
+            yield model
+        causal_lm.frozen_inputs.finish_writing()
+
+
+def _load_optimizer_state(model: TrainingModel, checkpoint: Checkpoint | None) -> None:
+    """Load the fp32 master weights and Adam's moments. DeepSpeed made its own from the model's rounded weights."""
+
+    def read(part: TensorRange, kind: str) -> torch.Tensor:
+        if checkpoint:
+            return checkpoint.read(part.name, part.start, part.stop, kind)
+        if kind == WEIGHT:
+            return first_holding(model.causal_lm.sources, part.name).read(part.name, part.start, part.stop)
+        return torch.zeros(())
+
+    model.engine.state.load(read, checkpoint.manifest.progress.updates if checkpoint else 0)
+    model.engine.load_scaler_state(checkpoint.manifest.progress.loss_scaler if checkpoint else None)
