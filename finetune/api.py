@@ -13,7 +13,6 @@ from finetune.config.schema import Precision, Quantization
 from finetune.errors import EXIT_UNFINISHED, FinetuneError, UserError
 from finetune.inference.model import Conversation, Model
 from finetune.inference.placement import place
-from finetune.inference.shard import Blueprint
 from finetune.inference.source import find_model_source, naming_flags
 from finetune.training.launch import launch_run
 
@@ -30,11 +29,16 @@ def load(
     tensor_parallel: int = 1,
     overrides: Sequence[str] = (),
 ) -> Model:
-    """`model` is a hub id, a model folder, an adapter, a run folder or a checkpoint. With `adapter`, it is the base."""
+    """Load a model for inference.
+
+    `model` is a hub id, a model folder, an adapter, a run folder or a checkpoint. With `adapter`, it is the base.
+    """
     with naming_flags():
-        origin = find_model_source(os.fspath(model), os.fspath(adapter or ""), overrides, warnings.warn)
-        blueprint = Blueprint(origin, warnings.warn)
-        return Model(blueprint, place(blueprint, str(device), dtype, quantize, tensor_parallel))
+        source = find_model_source(os.fspath(model), os.fspath(adapter or ""), overrides, warnings.warn)
+        spec = source.open()
+        placement = place(source, spec, str(device), dtype, quantize, tensor_parallel)
+        source.check_base(spec, warnings.warn)
+        return Model(source, spec, placement)
 
 
 def train(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, ranks: int | None = None) -> Path:

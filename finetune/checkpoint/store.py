@@ -51,7 +51,7 @@ class CheckpointStore:
         """None only when there is no checkpoint at all. With a group, its ranks share the checking."""
 
         def verified(folder: Path) -> None:
-            Checkpoint.open(folder).verify(*((group.rank, group.size) if group else ()))
+            Checkpoint.open(folder).verify(*((group.rank, group.dims.world_size) if group else ()))
 
         problems = []
         for folder in group.on_first_rank(self.newest_first) if group else self.newest_first():

@@ -30,29 +30,31 @@ _COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `finetune chat`."""
     parser.add_argument("--system", default="", metavar="TEXT", help="the system prompt")
     add_model_arguments(parser, batched=False)
     parser.set_defaults(max_new_tokens=4096)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Chat until the input ends."""
     model_arguments = ModelArguments(arguments)
     from finetune.inference.chat import ChatSession, system_turn
 
-    system = system_turn(arguments.system, model_arguments.blueprint.pretrained.processor)
+    system = system_turn(arguments.system, model_arguments.spec.processor)
     is_terminal, status = sys.stdin.isatty(), 0
     with model_arguments.load() as model:
-        dialogue = ChatSession(model, model_arguments.sampling, system)
+        session = ChatSession(model, model_arguments.sampling, system)
         if is_terminal:
             note("Ready. /help lists the commands.")
         for line in _typed(model) if is_terminal else _piped():
             try:
                 if not (command := _COMMAND.fullmatch(line.strip())):
-                    _reply(dialogue, line[1:] if line.startswith("//") else line)
+                    _reply(session, line[1:] if line.startswith("//") else line)
                 elif command[1].lower() in ("exit", "quit"):
                     break
                 else:
-                    _obey(command[1].lower(), command[2] or "", dialogue, model)
+                    _run_command(command[1].lower(), command[2] or "", session, model)
             except UserError as error:
                 status = report(error)
                 # What follows in a script may count on this line.
@@ -88,31 +90,31 @@ def _piped() -> Iterator[str]:
             yield line
 
 
-def _reply(dialogue: "ChatSession", text: str) -> None:
+def _reply(session: "ChatSession", text: str) -> None:
     interrupted, console = threading.Event(), plain_console(sys.stdout)
     with on_ctrl_c(lambda *_: interrupted.set()):
-        for piece in dialogue.ask(text, interrupted.is_set):
+        for piece in session.ask(text, interrupted.is_set):
             console.file.write(printable(piece) if console.is_terminal else piece)
             console.file.flush()
         print(flush=True)
-        for remark in [*dialogue.remarks, *["Stopped."] * interrupted.is_set()]:
+        for remark in session.remarks + (["Stopped."] if interrupted.is_set() else []):
             note(remark)
     # Piped input has no prompt to go back to.
     if interrupted.is_set() and not sys.stdin.isatty():
         raise KeyboardInterrupt
 
 
-def _obey(command: str, rest: str, dialogue: "ChatSession", model: "Model") -> None:
+def _run_command(command: str, rest: str, session: "ChatSession", model: "Model") -> None:
     from finetune.inference.chat import system_turn
 
     if command == "image":
-        dialogue.attach(_path(rest))
+        session.attach(_path(rest))
         note("The image goes with your next message.")
     elif command == "system":
-        dialogue.system = system_turn(rest, model.processor)
+        session.system = system_turn(rest, model.processor)
         note("The system prompt is set." if rest else "There is no system prompt now.")
     elif command == "clear":
-        dialogue.clear()
+        session.clear()
         note("The conversation is forgotten.")
     elif command in ("base", "adapter"):
         if not model.has_adapter:
@@ -126,7 +128,7 @@ def _obey(command: str, rest: str, dialogue: "ChatSession", model: "Model") -> N
 
 
 def _path(text: str) -> Path:
-    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    """Find a file by its name, which a terminal quotes or escapes when the file is dropped on it."""
     spellings = [text]
     with suppress(ValueError):
         spellings += [" ".join(shlex.split(text))]

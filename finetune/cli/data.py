@@ -14,12 +14,14 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `finetune data`."""
     add_recipe_arguments(parser)
     parser.add_argument("--show", type=whole_number, default=0, metavar="N", help="print the first N conversations")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Tokenize the data, and print the report."""
     from finetune.cli.data_view import as_json, print_conversations, print_report
     from finetune.config.recipe import load_recipe
     from finetune.console import plain_console, progress_bar
@@ -30,9 +32,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     @cache
     def load_processor() -> "Processor":
-        from finetune.models.spec import Pretrained
+        from finetune.models.spec import ModelSpec
 
-        return Pretrained.open(recipe.model).processor
+        return ModelSpec.open(recipe.model).processor
 
     with redirect_stdout(sys.stderr), progress_bar(plain_console(sys.stderr), "Tokenizing") as progress:
         fingerprint = processor_fingerprint(recipe.model, model_folder(recipe.model.path))

@@ -14,7 +14,7 @@ from finetune.cli.model_arguments import ModelArguments, add_model_arguments
 from finetune.console import plain_console, printable, progress_bar
 from finetune.errors import UserError, counted
 
-_FIGURES = {
+_METRICS = {
     "loss": ("loss", ".4f"),
     "perplexity": ("perplexity", ".3f"),
     "token_accuracy": ("token accuracy", ".1%"),
@@ -30,6 +30,7 @@ _SHOWN_CHARACTERS = 300
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `finetune eval`."""
     parser.add_argument("--data", required=True, help="data in any format that training reads")
     parser.add_argument("--loss-only", action="store_true", help="generate nothing")
     parser.add_argument("--show", type=whole_number, default=3, metavar="N", help="answers to show (default: 3)")
@@ -38,15 +39,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Evaluate the model, and print its metrics."""
     model_arguments = ModelArguments(arguments)
-    from finetune.evaluation.command import evaluate
+    from finetune.evaluation.command import evaluate_file
 
     with model_arguments.requests("--data", model_arguments.files("--data", arguments.data), to_score=True) as requests:
         if not any(request.sequences for request in requests):
             raise UserError(f"--data: no reply in {arguments.data} fits in data.max_length. Raise it.")
         with model_arguments.load() as model, progress_bar(plain_console(sys.stderr), "Measuring") as progress:
             sampling = None if arguments.loss_only else model_arguments.sampling
-            found = evaluate(model, requests, sampling, arguments.batch_size, arguments.show, progress)
+            found = evaluate_file(model, requests, sampling, arguments.batch_size, arguments.show, progress)
     if arguments.json:
         print(json.dumps(found))
     else:
@@ -65,10 +67,10 @@ def _print(console: Console, found: dict[str, Any]) -> None:
             column.overflow, column.ratio, table.expand = "fold", 1, True
         console.print(table, soft_wrap=False)
     counts = [counted(found["rows"], "row"), f"{found['supervised_tokens']:,} supervised tokens"]
-    counts += [f"{found['replies']:,} replied to"] * bool(found["replies"])
-    console.print(", ".join(counts + [f"{found['dropped']:,} dropped for data.max_length"] * bool(found["dropped"])))
+    labels = {"replies": "replied to", "dropped": "dropped for data.max_length"}
+    console.print(", ".join(counts + [f"{found[key]:,} {label}" for key, label in labels.items() if found[key]]))
     console.print(f"{'':<22}" + "".join(f"{name:>12}" for name in sides))
-    for key, (label, form) in _FIGURES.items():
+    for key, (label, form) in _METRICS.items():
         if any(side.get(key) is not None for side in sides.values()):
             cells = ("-" if side[key] is None else format(side[key], form) for side in sides.values())
             console.print(f"{label:<22}" + "".join(f"{cell:>12}" for cell in cells))

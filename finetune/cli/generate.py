@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `finetune generate`."""
     parser.add_argument("--input", required=True, help="data in any format that training reads")
     parser.add_argument("--output", required=True, type=Path, help="a JSON Lines file, with a line for each row")
     parser.add_argument("--overwrite", action="store_true", help="start again, whatever the output holds")
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Write the replies that the output file does not have yet."""
     model_arguments, output = ModelArguments(arguments), expand_home(arguments.output)
     from finetune.inference.output_file import OutputFile
 
@@ -48,14 +50,14 @@ def run(arguments: argparse.Namespace) -> int:
         except KeyboardInterrupt:
             note(f"Stopped. {output} keeps the finished rows. Repeat the command to continue.")
             raise
-    unfinished = f" {cut:,} did not stop; see --max-new-tokens." * bool(cut)
+    unfinished = f" {cut:,} did not stop; see --max-new-tokens." if cut else ""
     note(f"Wrote {counted(len(requests) - done, 'row')} to {output}.{unfinished}")
     return 0
 
 
 def _check_output(output: Path, files: "SourceFiles") -> None:
     if output == Path("-"):
-        raise UserError("--output: a job needs a file, so that it can continue. Name one.")
+        raise UserError("--output must be a file, so that an interrupted job can continue. Try replies.jsonl.")
     if output.exists() and any(map(output.samefile, files.paths)):
         raise UserError(f"--output: {output} is part of the input. Name another file.")
     place, given = output.resolve(), expand_home(files.name).resolve()
@@ -64,12 +66,12 @@ def _check_output(output: Path, files: "SourceFiles") -> None:
 
 
 def _job(model_arguments: ModelArguments) -> list[Any]:
-    """All that decides the replies, beyond rounding."""
-    blueprint, saved, sampling = model_arguments.blueprint, model_arguments.blueprint.saved, model_arguments.sampling
+    """List everything that decides the replies, apart from rounding. A job continues only if this is the same."""
+    adapter, sampling = model_arguments.spec.adapter, model_arguments.sampling
     if not sampling.temperature:
         sampling = replace(sampling, top_p=1.0, top_k=0, seed=0)
-    settings = [model_arguments.placement.quantize, asdict(sampling), blueprint.origin.model.max_pixels]
-    return [blueprint.weights.stored.fingerprint, saved and saved.fingerprint(), settings]
+    settings = [model_arguments.placement.quantize, asdict(sampling), model_arguments.source.model.max_pixels]
+    return [model_arguments.weights.stored.fingerprint, adapter and adapter.fingerprint(), settings]
 
 
 def _replies(

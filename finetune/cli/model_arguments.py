@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import fields
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from finetune.cli.arguments import positive
@@ -17,9 +18,11 @@ if TYPE_CHECKING:
     from finetune.data.sources import SourceFiles
     from finetune.inference.model import Model
     from finetune.inference.requests import RequestSpool
+    from finetune.models.weights import ModelWeights
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, *, batched: bool = True) -> None:
+    """Add the flags that name a model and set the sampling. `batched` adds those for a command that reads a file."""
     add = parser.add_argument_group("model").add_argument
     add("--model", required=True, help="a hub id, a model folder, an adapter, a run folder or a checkpoint")
     add("--adapter", help="an adapter, a run folder or a checkpoint, to put on --model")
@@ -38,43 +41,45 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, batched: bool = True
     add("--repetition-penalty", type=float, default=usual.repetition_penalty, metavar="R")
     add("--seed", type=int, default=usual.seed, metavar="N")
     if batched:
-        add(
-            "--batch-size",
-            type=positive,
-            default=BATCH_SIZE,
-            metavar="N",
-            help="replies at a time (default: %(default)s)",
-        )
+        add("--batch-size", type=positive, default=BATCH_SIZE, metavar="N", help="default: %(default)s replies at once")
         add("--limit", type=positive, metavar="N", help="read only the first N rows")
 
 
 def note(text: str) -> None:
+    """Print a remark on standard error, where it stays apart from the command's results."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
 class ModelArguments:
-    """Making one checks the flags, without loading weights."""
+    """The model and the sampling that the flags name."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
+        """Check the flags and open the model, without loading its weights."""
         self.sampling = Sampling(**{field.name: getattr(arguments, field.name) for field in fields(Sampling)})
         self._arguments = arguments
         if not arguments.temperature and (arguments.top_k or arguments.top_p < 1):
             note("--top-p and --top-k have no effect without a --temperature over 0.")
         with redirect_stdout(sys.stderr):
             from finetune.inference.placement import place
-            from finetune.inference.shard import Blueprint
             from finetune.inference.source import find_model_source, naming_flags
 
             with naming_flags():
-                origin = find_model_source(arguments.model, arguments.adapter, arguments.overrides, note)
-                self.blueprint = Blueprint(origin, note)
+                self.source = source = find_model_source(arguments.model, arguments.adapter, arguments.overrides, note)
+                self.spec = source.open()
             self.placement = place(
-                self.blueprint, arguments.device, arguments.dtype, arguments.quantize, arguments.tensor_parallel
+                source, self.spec, arguments.device, arguments.dtype, arguments.quantize, arguments.tensor_parallel
             )
-        if origin.trained_in and not arguments.quantize:
-            note(f"This run was trained in {origin.trained_in}. To load it so, add --quantize {origin.trained_in}.")
+        if source.trained_in and not arguments.quantize:
+            note(f"This run was trained in {source.trained_in}. To load it so, add --quantize {source.trained_in}.")
+
+    @cached_property
+    def weights(self) -> "ModelWeights":
+        """The base's weight files, checked against the adapter. A hub model's are downloaded on first use."""
+        self.source.check_base(self.spec, note)
+        return self.spec.weights
 
     def files(self, flag: str, path: str) -> "SourceFiles":
+        """List the data files that a flag names."""
         from finetune.data.sources import list_files
 
         try:
@@ -84,9 +89,10 @@ class ModelArguments:
 
     @contextmanager
     def requests(self, flag: str, files: "SourceFiles", *, to_score: bool) -> Iterator["RequestSpool"]:
+        """Read and check all rows of the files. `to_score` says that each needs a reference reply."""
         from finetune.inference.requests import RequestSpool, read_requests
 
-        data, processor = self.blueprint.origin.data, self.blueprint.pretrained.processor
+        data, processor = self.source.data, self.spec.processor
         source = Source(path=files.name, limit=self._arguments.limit)
         with message_if_slow(plain_console(sys.stderr), printable(f"Reading {files.name}")):
             rows = read_requests(files, source, data, processor, to_score=to_score)
@@ -99,11 +105,13 @@ class ModelArguments:
             yield requests
 
     def load(self) -> "Model":
+        """Load the weights."""
         from finetune.inference.model import Model
         from finetune.models.quantization import not_quantized_note
 
         with redirect_stdout(sys.stderr), message_if_slow(plain_console(sys.stderr), "Loading the weights."):
-            model = Model(self.blueprint, self.placement)
+            _ = self.weights
+            model = Model(self.source, self.spec, self.placement)
         if model.not_quantized:
             note(not_quantized_note(self.placement.quantize, model.not_quantized))
         return model

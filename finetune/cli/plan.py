@@ -16,13 +16,15 @@ _MAX_LOCAL_GPUS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `finetune plan`."""
     add_recipe_arguments(parser)
-    parser.add_argument("--ranks", type=positive, metavar="N", help="cards, or CPU ranks (default: as for train)")
-    parser.add_argument("--gpu-memory", type=positive_number, metavar="GIB", help="plan for CUDA cards of this size")
+    parser.add_argument("--ranks", type=positive, metavar="N", help="GPUs, or CPU ranks (default: as for train)")
+    parser.add_argument("--gpu-memory", type=positive_number, metavar="GIB", help="plan for GPUs with this much memory")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the plan."""
     from finetune.console import plain_console, printable
 
     with redirect_stdout(sys.stderr):
@@ -49,28 +51,27 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
     from finetune.console import plain_console, progress_bar
     from finetune.distributed.hardware import GIB, Hardware
     from finetune.distributed.launcher import choose_ranks
+    from finetune.distributed.parallel_dims import ParallelDims
     from finetune.distributed.precision import DTYPES, choose_precision, has_bf16
     from finetune.distributed.zero.engine import check_config
     from finetune.kernels.selection import offered_kernels
-    from finetune.models.adapter import SavedAdapter
-    from finetune.planner.outline import outline_run
     from finetune.planner.plan import Plan
+    from finetune.training.run_spec import RunSpec
 
     if arguments.gpu_memory:
-        ranks = arguments.ranks or 1
-        hardware = Hardware(ranks, min(ranks, _MAX_LOCAL_GPUS), max(int(arguments.gpu_memory * GIB), 1), None)
+        ranks, gpu_bytes = arguments.ranks or 1, max(int(arguments.gpu_memory * GIB), 1)
+        hardware = Hardware(ParallelDims(ranks), min(ranks, _MAX_LOCAL_GPUS), gpu_bytes, None)
     else:
         hardware = Hardware.here(choose_ranks(arguments.ranks))
-    saved = SavedAdapter.open(recipe.lora.init_from) if recipe.lora.init_from else None
     with progress_bar(plain_console(sys.stderr), "Tokenizing") as progress:
-        outline = outline_run(recipe, zero, saved, progress)
-    zero.check_counts(recipe, hardware.ranks, outline.total_steps)
-    device, stored = torch.device("cuda" if hardware.gpu_bytes else "cpu"), outline.pretrained.stated_dtype
+        spec = RunSpec.open(recipe, zero, progress=progress)
+    zero.check_counts(recipe, hardware.dims.data, spec.total_steps)
+    device, stored = torch.device("cuda" if hardware.gpu_bytes else "cpu"), spec.model.stated_dtype
     precision = choose_precision(zero.allowed(recipe), stored, device, bool(arguments.gpu_memory) or has_bf16(device))
     # GPUs that are known only by their memory are taken to be recent ones.
     fast = offered_kernels(device, DTYPES[precision], (8, 0) if arguments.gpu_memory else None)
     fast = fast if recipe.model.kernels == "auto" else frozenset()
-    plan = Plan(outline, hardware, precision, stored, fast)
+    plan = Plan(spec.recipe, zero, spec.model, spec.data.train, hardware, precision, stored, fast)
     check_config(plan.engine_config(), zero.path)
     return plan
 
@@ -87,8 +88,8 @@ def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
         "checkpoint_bytes": plan.checkpoint_bytes,
         "ranks": plan.hardware.ranks,
         "dtype": plan.precision,
-        "quantized_layers": len(plan.outline.quantized),
-        "micro_batch_tokens": strategy.micro_batch_tokens if plan.outline.packs else plan.workload.longest,
+        "quantized_layers": len(plan.stats.quantized),
+        "micro_batch_tokens": strategy.micro_batch_tokens if plan.model.packs else plan.workload.longest,
         "recomputed_blocks": strategy.recomputed,
         "offloads_activations": strategy.offloads_activations,
         "keeps_gathered": strategy.keeps_gathered,
@@ -110,9 +111,9 @@ def _as_text(plan: "Plan", advice: "Advice | None") -> str:
         steps_text,
     )
 
-    pretrained, memory = plan.outline.pretrained, plan.memory
+    model, memory = plan.model, plan.memory
     rows = [
-        ("model", f"{pretrained.path} ({pretrained.family.name}, {precision_text(plan)})"),
+        ("model", f"{model.path} ({model.family.name}, {precision_text(plan)})"),
         ("steps", steps_text(plan)),
         ("ranks", ranks_text(plan)),
         ("memory", memory_text(plan)),

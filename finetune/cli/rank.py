@@ -21,7 +21,7 @@ from finetune.distributed.signals import stop_requests
 from finetune.errors import UserError
 from finetune.models.locate import model_folder
 
-# A launcher ends all ranks when one exits, so the silent ones give the one that speaks time to do it.
+# A launcher ends all ranks when one exits, so the others wait for the one that prints the error.
 _SPEAKER_SECONDS = 0.5
 
 
@@ -31,6 +31,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def run_rank(argv: Sequence[str]) -> int:
+    """Check the recipe before torch is imported, lock the run folder, and train. Return the exit status."""
     parser = _Parser(prog="finetune/train.py", description="Train from a recipe. Start it with the deepspeed command.")
     add_recipe_arguments(parser)
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
@@ -62,6 +63,7 @@ def run_rank(argv: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    """Run this rank and end the process. Of all the ranks that fail, only the first prints its error."""
     try:
         status = run_rank(sys.argv[1:])
     except Exception as error:

@@ -286,6 +286,11 @@ class TrainSection(Section):
         """The objective's line in the table of objectives."""
         return OBJECTIVES[self.objective]
 
+    @property
+    def beta_value(self) -> float:
+        """`beta`, with `auto` replaced by the objective's default."""
+        return (self.objective_spec.beta or 0.0) if self.beta == "auto" else self.beta
+
 
 class OutputSection(Section):
     dir: Location

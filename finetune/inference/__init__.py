@@ -1,1 +1,1 @@
-"""Generating and evaluating, on one device or several. Nothing here imports DeepSpeed."""
+"""Inference: loading a model or an adapter, generation, chat and tensor parallelism."""

@@ -1,4 +1,4 @@
-"""A conversation with a model, whose replies come a piece at a time."""
+"""A chat with a model: its history, and streamed replies."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,7 +18,7 @@ _BROKEN = "\ufffd"
 
 
 def system_turn(text: str, processor: Processor) -> list[Message]:
-    """Raises if the model takes none, or cannot chat at all."""
+    """Return the system prompt as messages. Raise a `UserError` if the model takes none, or cannot chat at all."""
     system = [Message("system", text)] if text.strip() else []
     try:
         if system and processor.prompt([*system, _ANY]) == processor.prompt([_ANY]):
@@ -30,19 +30,23 @@ def system_turn(text: str, processor: Processor) -> list[Message]:
 
 
 class ChatSession:
+    """One conversation, which grows by a question and a reply at a time."""
+
     def __init__(self, model: Model, sampling: Sampling, system: list[Message]) -> None:
+        """`system` is what `system_turn` returned."""
         self._model, self._sampling, self.system = model, sampling, system
         self._turns: list[Message] = []
         self._images: list[Attachment] = []
         self._asked = 0
         self.remarks: list[str] = []
-        """On the latest reply."""
+        """What the user should know about the latest reply, such as that it was cut."""
 
     def clear(self) -> None:
+        """Forget the conversation, but keep the system prompt."""
         self._turns, self._images = [], []
 
     def attach(self, path: Path) -> None:
-        """To the next message."""
+        """Attach an image to the next message."""
         if not (images := self._model.processor.images):
             raise UserError("This model takes only text.")
         if len(self._images) + sum(len(turn.images) for turn in self._turns) >= images.most:
@@ -52,7 +56,7 @@ class ChatSession:
         self._images.append(Attachment(path.absolute()))
 
     def ask(self, text: str, is_interrupted: Callable[[], bool]) -> Iterator[str]:
-        """Each piece is whole characters. An interrupted reply stays in the history as far as it got."""
+        """Stream the reply in pieces of whole characters. An interrupted one stays in the history as far as it got."""
         asked, self.remarks = Message("user", text, images=self._images), []
         request, reader, shown = self._fitting(asked), ReplyReader(self._model.processor), ""
         with self._model.generator(1) as generator:
@@ -72,7 +76,7 @@ class ChatSession:
             self.remarks.append(f"The reply was cut after {len(state.ids):,} tokens.")
 
     def _fitting(self, asked: Message) -> Request:
-        """The oldest rounds go until the reply has room: for all its tokens, or for a quarter of the context."""
+        """Drop the oldest rounds until the reply has room for all its tokens, or for a quarter of the context."""
         processor = self._model.processor
         room = min(self._sampling.max_new_tokens, processor.context // 4) if processor.context else 0
         for start in range(0, len(self._turns) + 1, 2):

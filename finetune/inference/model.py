@@ -1,4 +1,4 @@
-"""A model that is loaded and ready to reply."""
+"""`Model`: a model that is loaded for inference, in this process or over several tensor-parallel ones."""
 
 import json
 import os
@@ -21,56 +21,52 @@ from finetune.distributed.hardware import out_of_memory_advice, usable_cores
 from finetune.errors import FinetuneError, UserError, brief
 from finetune.inference.generation import Generator
 from finetune.inference.requests import Request
-from finetune.inference.shard import Blueprint, Placement, Shard
+from finetune.inference.shard import Shard
+from finetune.inference.source import ModelSource
 from finetune.inference.tensor_parallel import Workers
-from finetune.models.causal_lm import Wanted, check_against_own_forward
+from finetune.models.build import Placement
+from finetune.models.causal_lm import Output, check_against_stock_forward
+from finetune.models.spec import ModelSpec
 
 Conversation = str | list[dict[str, Any]] | dict[str, Any]
 """A question, a list of messages, or a row in any format that training reads."""
 
 
 class Model:
-    """Its public part is `generate`, `has_adapter`, `base` and `close`."""
+    """A loaded model. Its public part is `generate`, `has_adapter`, `base` and `close`, and `api.load` makes one."""
 
-    def __init__(self, blueprint: Blueprint, placement: Placement) -> None:
-        self.blueprint, self.processor = blueprint, blueprint.pretrained.processor
-        # Fetched and checked before other ranks start.
-        _ = blueprint.weights
+    def __init__(self, source: ModelSource, spec: ModelSpec, placement: Placement) -> None:
+        """Start any other tensor-parallel ranks, and load the weights."""
+        self.source, self.spec, self.processor, self.is_base = source, spec, spec.processor, False
         if "OMP_NUM_THREADS" not in os.environ:
             # torch starts a thread for each core of the machine, whatever a container may use of them.
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         if placement.device.type == "cuda":
             torch.cuda.set_device(placement.device)
-        self._workers = Workers(blueprint.origin, placement) if placement.ranks > 1 else None
-        self.is_base = False
+        self._workers = Workers(source, placement) if placement.tensor_parallel_size > 1 else None
         try:
-            with out_of_memory_advice(_smaller):
-                self._load(placement)
+            with out_of_memory_advice(_memory_advice):
+                self._load(spec, placement)
         except BaseException:
             self.close()
             raise
 
-    def _load(self, placement: Placement) -> None:
-        blueprint = self.blueprint
-        self._shard = shard = Shard(blueprint, placement)
-        self.not_quantized = shard.not_quantized
-        self.decoder_bytes = [shard.decoder_bytes]
+    def _load(self, spec: ModelSpec, placement: Placement) -> None:
+        self._shard = shard = Shard(spec, placement)
+        self.not_quantized, self.decoder_bytes = shard.causal_lm.not_quantized, [shard.decoder_bytes]
         if self._workers:
-            self.decoder_bytes += self._workers.join(blueprint, placement, shard)
+            self.decoder_bytes += self._workers.join(spec, placement, shard)
         if placement.device.type == "cuda":
-            tower = sum(
-                spec.numel for name, spec in blueprint.weights.specs.items() if blueprint.frozen_modules.holds(name)
-            )
-            if 2 * tower * placement.dtype.itemsize < torch.cuda.mem_get_info()[0]:
-                shard.inputs.encoder.weights_on = "device"
-        if not blueprint.pretrained.family.verified:
-            ids, is_fp32 = self.processor.tokenizer.encode("Is this the same model?"), placement.dtype == torch.float32
-            check_against_own_forward(self.score, blueprint.pretrained, ids, packs=blueprint.packs, is_fp32=is_fp32)
+            outside = sum(each.numel for name, each in spec.weights.specs.items() if spec.frozen_modules.holds(name))
+            if 2 * outside * placement.dtype.itemsize < torch.cuda.mem_get_info()[0]:
+                shard.causal_lm.frozen_inputs.encoder.weights_on = "device"
+        ids = self.processor.tokenizer.encode("Is this the same model?")
+        check_against_stock_forward(self.forward, spec, ids, placement.dtype)
 
     def generate(
         self, conversations: Iterable[Conversation], sampling: Sampling | None = None, *, batch_size: int = BATCH_SIZE
     ) -> list[Reply]:
-        """A reply to each conversation. Assistant turns at the end of one are left out of its prompt."""
+        """Generate a reply to each conversation. Assistant turns at the end of one are left out of its prompt."""
         if isinstance(conversations, str | dict):
             raise UserError("generate takes a list of conversations. Put this one into a list.")
         if not isinstance(sampling, Sampling | None):
@@ -81,12 +77,12 @@ class Model:
 
     @property
     def has_adapter(self) -> bool:
-        """Whether there is a base to compare with."""
-        return self.blueprint.has_adapter
+        """Whether the model has an adapter, which `base` can turn off."""
+        return bool(self.spec.adapter and self.spec.adapter.is_adapter)
 
     @contextmanager
     def base(self) -> Iterator[None]:
-        """Inside the block, the model replies without its adapter."""
+        """Turn the adapter off inside the block, so that the base model replies."""
         was_base = self.is_base
         self.use_base(True)
         try:
@@ -108,23 +104,24 @@ class Model:
         self.close()
 
     def use_base(self, wanted: bool) -> None:
+        """Turn the adapter off, or on again."""
         if wanted != self.is_base and self.has_adapter:
-            self._everywhere("switch")
+            self._on_all_ranks("toggle_adapter")
             self.is_base = wanted
 
     @contextmanager
     def generator(self, batch_size: int) -> Iterator[Generator]:
+        """Give the block a generation loop for that many replies at a time, and free its KV caches afterwards."""
         if batch_size < 1:
             raise UserError(f"batch_size is {batch_size}. It should be 1 or more.")
-        family = self.blueprint.pretrained.family
-        slots = batch_size if self.blueprint.packs and family.supports_batched_generation else 1
-        yield Generator(self.score, self.processor, slots, family.supports_kv_cache(self.blueprint.meta_model))
-        self._everywhere("forget")
+        yield Generator(self.forward, self.spec, batch_size)
+        self._on_all_ranks("clear_kv_caches")
 
-    def score(self, batch: MicroBatch, wanted: Wanted) -> torch.Tensor:
-        with out_of_memory_advice(_smaller):
-            found = self._everywhere("score", self._open_shard().inputs.ready(batch), wanted)
-        if wanted == "logits" and found.isfinite().logical_not().any():
+    def forward(self, micro_batch: MicroBatch, output: Output = "tokens") -> Any:
+        """Run a micro-batch as `collate` made it."""
+        with out_of_memory_advice(_memory_advice):
+            found = self._on_all_ranks("forward", self._open_shard().causal_lm.frozen_inputs.apply(micro_batch), output)
+        if output == "logits" and not found.isfinite().all():
             raise FinetuneError("The model's output is not finite. fp16 overflows easily: try --dtype bf16 or fp32.")
         return found
 
@@ -133,7 +130,7 @@ class Model:
             raise FinetuneError("This model is closed. Load it again.")
         return self._shard
 
-    def _everywhere(self, method: str, *arguments: Any) -> Any:
+    def _on_all_ranks(self, method: str, *arguments: Any) -> Any:
         shard = self._open_shard()
         if not self._workers:
             return getattr(shard, method)(*arguments)
@@ -146,7 +143,7 @@ class Model:
 
     def _request(self, number: int, conversation: Conversation) -> Request:
         read_options = PromptReadOptions(
-            **{key: getattr(self.blueprint.origin.data, key) for key in PromptReadOptions.model_fields}
+            **{key: getattr(self.source.data, key) for key in PromptReadOptions.model_fields}
         )
         pictures = ImageResolver(Path(), read_options)
         messages: Sequence[Any] | dict[str, Any] = (
@@ -162,5 +159,5 @@ class Model:
             raise UserError(f"Conversation {number + 1}: {error}") from error
 
 
-def _smaller() -> str:
+def _memory_advice() -> str:
     return "Try --quantize nf4, --tensor-parallel, or fewer or shorter conversations at a time."

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from finetune.chat.messages import UNLIMITED
 from finetune.checkpoint.run_folder import RunFolder
 from finetune.checkpoint.shards import Checkpoint
 from finetune.checkpoint.store import find_checkpoint, holds_checkpoints
@@ -19,6 +20,7 @@ from finetune.data.cache import cache_folder
 from finetune.errors import UserError
 from finetune.models.adapter import SavedAdapter
 from finetune.models.locate import adapter_folder
+from finetune.models.spec import ModelSpec
 from finetune.storage.digests import json_digest
 from finetune.storage.durable import explain_write_errors, write_text
 from finetune.storage.text import read_json, read_text
@@ -33,18 +35,39 @@ _SETTABLE |= {f"data.{key}" for key in ReadOptions.model_fields}
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where a model for inference comes from, and the settings under which it is prompted."""
+
     model: ModelSection
     data: DataSection
     tuned: Path | None = None
-    """A PEFT folder or a checkpoint."""
+    """The PEFT folder or the checkpoint to put on the base."""
     base_fingerprint: str | None = None
-    """Of the base that it was trained on, if that is known."""
+    """The fingerprint of the base that `tuned` was trained on, if that is known."""
     base_is_chosen: bool = False
-    """The user named it, and so may mean another."""
+    """Whether the user named the base, and so may mean another one than it was trained on."""
     trained_in: str | None = None
-    """The quantization of its run."""
+    """The quantization that it was trained with."""
 
-    def open_tuned(self) -> SavedAdapter | None:
+    def open(self) -> ModelSpec:
+        """Open the base with its adapter, and check all that can be checked without the base's weights."""
+        spec = ModelSpec.open(self.model, self._open_tuned())
+        spec.check_tuning()
+        if self.data.packing:
+            spec.enable_packing(spec.processor.context or UNLIMITED)
+        return spec
+
+    def check_base(self, spec: ModelSpec, warn: Callable[[str], None]) -> None:
+        """Check that the base is the one that the adapter was trained on. This downloads a hub model's weights."""
+        if self.base_fingerprint in (None, spec.weights.stored.fingerprint):
+            return
+        if not self.base_is_chosen:
+            raise UserError(
+                f"{spec.path} is no longer the model that {self.tuned} was trained from: its weights or its config "
+                f"differ. Use --model BASE --adapter {self.tuned}."
+            )
+        warn(f"{self.tuned} was trained on another model than {spec.path}. If that has it merged in, it applies twice.")
+
+    def _open_tuned(self) -> SavedAdapter | None:
         if not self.tuned:
             return None
         if _is_adapter(self.tuned):
@@ -66,19 +89,17 @@ class _Trained:
 def find_model_source(
     model: str, adapter: str | None, overrides: Sequence[str], warn: Callable[[str], None]
 ) -> ModelSource:
-    """With `adapter`, `model` is its base."""
-    found = _look_into(expand_home(model), warn)
+    """Resolve `--model`, `--adapter` and the overrides. With `adapter`, `model` is its base."""
+    found = _inspect(expand_home(model), warn)
     base, tuned, fingerprint = found.base or model, None, None
     if found.base != str(found.folder) and found.base:
         tuned, fingerprint = found.folder, found.fingerprint
         if adapter:
-            raise UserError(
-                f"--model: {model} is tuned already, and --adapter needs a base. Give that, or one of them."
-            )
+            raise UserError(f"--model: {model} is tuned already. Name its base instead, or leave out --adapter.")
         if Path(base).is_absolute() and not Path(base).is_dir():
             raise UserError(f"The base of {model} is not at {base}. Use --model BASE --adapter {model}.")
     elif adapter:
-        found = _look_into(adapter_folder(adapter), warn, wants_changes=True)
+        found = _inspect(adapter_folder(adapter), warn, wants_changes=True)
         tuned, fingerprint = found.folder, found.fingerprint
         if not _is_adapter(tuned) and not fingerprint:
             raise UserError(f"--adapter: {adapter} has no adapter_config.json, and is no run folder or checkpoint.")
@@ -94,7 +115,7 @@ def find_model_source(
 
 @contextmanager
 def naming_flags() -> Iterator[None]:
-    """Errors from the code that training shares name recipe keys. Here those two are flags."""
+    """Reword errors that name `model.path` or `lora.init_from`, which are `--model` and `--adapter` in inference."""
     try:
         yield
     except UserError as error:
@@ -116,8 +137,11 @@ def _settings(found: _Trained, overrides: Sequence[str]) -> dict[str, Setting]:
     return {key: Setting(key, value, str(found.folder)) for key, value in values.items() if value is not None} | given
 
 
-def _look_into(folder: Path, warn: Callable[[str], None], *, wants_changes: bool = False) -> _Trained:
-    """A model is its own `base`. With `wants_changes`, a full run gives its checkpoint and not its model."""
+def _inspect(folder: Path, warn: Callable[[str], None], *, wants_changes: bool = False) -> _Trained:
+    """Find out what a folder holds. A whole model is its own `base`.
+
+    With `wants_changes`, a run of full fine-tuning gives its checkpoint and not its exported model.
+    """
     run = RunFolder(folder)
     result = run.current_result() if folder.is_dir() else None
     if result and (_is_adapter(result) or not wants_changes):

@@ -1,4 +1,4 @@
-"""The other ranks of tensor parallelism. The caller is rank 0, and they repeat each of its calls on their own parts."""
+"""Tensor parallelism for inference. The caller is rank 0, and worker processes repeat its calls on their own shards."""
 
 import multiprocessing
 import os
@@ -18,8 +18,10 @@ import torch.distributed as dist
 
 from finetune.distributed.signals import end_with_parent, ending_with, on_ctrl_c
 from finetune.errors import FinetuneError
-from finetune.inference.shard import Blueprint, Placement, Shard
+from finetune.inference.shard import Shard
 from finetune.inference.source import ModelSource
+from finetune.models.build import Placement
+from finetune.models.spec import ModelSpec
 
 CONTEXT: Any = multiprocessing.get_context("spawn")
 _ENDING_SECONDS = 2
@@ -29,22 +31,24 @@ _FAILED = 'Its error is printed above. Ranks import your script again, so that n
 
 
 class Workers:
-    """They start loading at once, so that the caller can load its own part meanwhile."""
+    """The processes of the ranks after the first."""
 
-    def __init__(self, origin: ModelSource, placement: Placement) -> None:
+    def __init__(self, source: ModelSource, placement: Placement) -> None:
+        """Start them. They begin to load at once, while the caller loads its own shard."""
         if dist.is_initialized():
             raise FinetuneError("This process is already in a process group. Close the other tensor-parallel model.")
         self._stack, self._pipes, self._processes = ExitStack(), [], []
-        self._meeting = Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "meeting")
+        self._rendezvous = Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "rendezvous")
         self._on_gpu = placement.device.type == "cuda"
         self._has_joined = self._are_in_step = False
         threads = torch.get_num_threads()
         self._stack.callback(torch.set_num_threads, threads)
-        torch.set_num_threads(max(threads // placement.ranks, 1))
-        for rank in range(1, placement.ranks):
+        torch.set_num_threads(max(threads // placement.tensor_parallel_size, 1))
+        for rank in range(1, placement.tensor_parallel_size):
             device = torch.device("cuda", rank) if self._on_gpu else placement.device
             ours, theirs = CONTEXT.Pipe()
-            job = (theirs, origin, replace(placement, rank=rank, device=device), self._meeting, torch.get_num_threads())
+            own = replace(placement, tensor_parallel_rank=rank, device=device, feature_cache_gib=0)
+            job = (theirs, source, own, self._rendezvous, torch.get_num_threads())
             self._pipes.append(ours)
             self._processes.append(CONTEXT.Process(target=_serve, args=job, daemon=True))
             # A child inherits this. Ctrl-C reaches every process of a terminal's job, and only rank 0 should act on it.
@@ -52,19 +56,19 @@ class Workers:
                 self._processes[-1].start()
             theirs.close()
 
-    def join(self, blueprint: Blueprint, placement: Placement, shard: Shard) -> list[int]:
-        """Returns the bytes that each of them holds of the decoder's blocks."""
+    def join(self, spec: ModelSpec, placement: Placement, shard: Shard) -> list[int]:
+        """Wait for the workers, and form the process group. Return the bytes of the decoder that each one holds."""
         with self._watched():
             reports = [pipe.recv() for pipe in self._pipes]
         for failure in (report for report in reports if isinstance(report, Exception)):
             raise failure
         self._send("join")
-        _join(blueprint, placement, shard, self._meeting)
+        _join(spec, placement, shard, self._rendezvous)
         self._has_joined = self._are_in_step = True
         return reports
 
     def call(self, shard: Shard, method: str, *arguments: Any) -> Any:
-        """On all ranks. Leaving in the middle would put them out of step, so Ctrl-C waits for the end."""
+        """Call a method of `Shard` on all ranks. Ctrl-C waits for its end, or the ranks would be out of step."""
         pressed = threading.Event()
         with on_ctrl_c(lambda *_: pressed.set()):
             self._are_in_step = False
@@ -122,20 +126,20 @@ class Workers:
             process.join()
 
 
-def _join(blueprint: Blueprint, placement: Placement, shard: Shard, meeting: Path) -> None:
+def _join(spec: ModelSpec, placement: Placement, shard: Shard, rendezvous: Path) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Partial, Replicate
     from torch.distributed.tensor.parallel import PrepareModuleOutput, parallelize_module
 
-    backend = "nccl" if placement.device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, meeting.as_uri(), rank=placement.rank, world_size=placement.ranks)
-    mesh = init_device_mesh(placement.device.type, (placement.ranks,))
-    for name in placement.splitter(blueprint).summed(shard.model):
+    backend, ranks = "nccl" if placement.device.type == "cuda" else "gloo", placement.tensor_parallel_size
+    dist.init_process_group(backend, rendezvous.as_uri(), rank=placement.tensor_parallel_rank, world_size=ranks)
+    mesh = init_device_mesh(placement.device.type, (ranks,))
+    for name in placement.splitter(spec.family).summed(shard.causal_lm.model):
         summed = PrepareModuleOutput(output_layouts=Partial(), desired_output_layouts=Replicate())
-        parallelize_module(shard.model.get_submodule(name), mesh, summed)
+        parallelize_module(shard.causal_lm.model.get_submodule(name), mesh, summed)
 
 
-def _serve(pipe: Connection, origin: ModelSource, placement: Placement, meeting: Path, threads: int) -> None:
+def _serve(pipe: Connection, source: ModelSource, placement: Placement, rendezvous: Path, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     end_with_parent(os.getppid())
     os.dup2(2, 1)
@@ -143,15 +147,15 @@ def _serve(pipe: Connection, origin: ModelSource, placement: Placement, meeting:
     try:
         if placement.device.type == "cuda":
             torch.cuda.set_device(placement.device)
-        blueprint = Blueprint(origin)
-        shard = Shard(blueprint, placement)
+        spec = source.open()
+        shard = Shard(spec, placement)
     except (FinetuneError, RuntimeError, MemoryError) as error:
         pipe.send(error)
         return
     with suppress(EOFError, BrokenPipeError):
         pipe.send(shard.decoder_bytes)
         pipe.recv_bytes()
-        _join(blueprint, placement, shard, meeting)
+        _join(spec, placement, shard, rendezvous)
         while True:
             method, *arguments = pickle.loads(pipe.recv_bytes())
             if method == "close":

@@ -48,7 +48,7 @@ def choose_kernels(probes: Collection[Probe], dtype: torch.dtype, group: Group) 
         return KernelChoice()
     rejected: dict[KernelName, str] = {}
     for rank, failures in enumerate(group.all_gather_object(_failures(probes, group.device, dtype))):
-        where = f" on rank {rank}" if group.size > 1 else ""
+        where = f" on rank {rank}" if group.dims.world_size > 1 else ""
         rejected = {name: failure + where for name, failure in failures.items()} | rejected
     fast = frozenset(probe.kernel for probe in probes).difference(rejected)
     return KernelChoice(fast, rejected, time.perf_counter() - began, unsupported)

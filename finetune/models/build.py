@@ -105,7 +105,9 @@ def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource 
     all_sources = [QuantizedWeights(sources, quantized, dtype, device), *sources]
     load_weights(model, all_sources, dtype, device, mapped, together=layout is not None)
     if weights.flat_adapters:
-        weights.flat_adapters.load(lambda part: first_holding(sources, part.name).read(part.name, part.start, part.stop))
+        weights.flat_adapters.load(
+            lambda part: first_holding(sources, part.name).read(part.name, part.start, part.stop)
+        )
     if layout:
         inputs.encoder.weights_on = layout.encoder_weights
         _prepare_for_training(model, spec, placement, layout)

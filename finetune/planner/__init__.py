@@ -1,1 +1,1 @@
-"""What a run will need, and the fastest settings that fit. It needs no weights and no GPU."""
+"""The memory planner, which predicts what a run needs and chooses the fastest settings that fit."""

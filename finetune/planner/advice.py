@@ -1,12 +1,12 @@
-"""What to change when a run does not fit."""
+"""Advice on what to change when a run does not fit."""
 
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from typing import Any
 
 from finetune.config.deepspeed_file import load_deepspeed_file
-from finetune.config.schema import Precision, Recipe
 from finetune.distributed.hardware import GIB, gib
+from finetune.distributed.parallel_dims import ParallelDims
 from finetune.errors import counted
 from finetune.planner.plan import Plan
 from finetune.planner.summary import memory_text
@@ -22,49 +22,53 @@ _RETREAT = 0.85
 
 @dataclass(frozen=True)
 class Advice:
+    """What to tell the user."""
+
     overrides: list[str]
-    """The fastest that fit on the same hardware. Empty if none do."""
+    """The overrides of the fastest settings that fit on the same hardware. It is empty if none do."""
     text: str
 
 
 def shortfall(plan: Plan) -> str:
+    """Say what a plan that does not fit needs and has, as the end of a sentence that begins "This run"."""
     memory, hardware = plan.memory, plan.hardware
     if memory.device_bytes > plan.usable_bytes:
-        device = "card" if hardware.gpu_bytes else "rank"
+        device = "GPU" if hardware.gpu_bytes else "rank"
         return f"needs {gib(memory.device_bytes)} on a {device} that has {gib(max(plan.usable_bytes, 0))} for tensors"
     return f"needs {gib(memory.host_bytes)} on a machine that has {gib(hardware.host_bytes or 0)}"
 
 
 def advise(plan: Plan, given: Overrides | None = None) -> Advice:
-    """`given` are overrides that every answer has. Only a narrower precision changes the curve."""
+    """Find the fastest overrides that fit, on top of `given`. Those that leave the loss curve alone come first."""
     sizes = [(given or {}) | way for way in _sizes(plan)]
     ways = [way | file for way in sizes for file in _files(plan)]
-    can_narrow = plan.precision == "fp32" and "bf16" in plan.outline.zero.precisions()
+    can_narrow = plan.precision == "fp32" and "bf16" in plan.zero.precisions()
     narrower = [way | {"model.dtype": "bf16"} for way in ways if can_narrow]
     for tier in (ways, narrower, [sizes[-1] | {"deepspeed": "zero3_nvme.json"}]):
         if fitting := [(found, way) for way in tier if (found := _changed(plan, way)).fits]:
             fastest = min(found.cost for found, _ in fitting)
             best, way = min((pair for pair in fitting if pair[0].cost <= _AS_FAST * fastest), key=lambda p: len(p[1]))
-            return Advice(_words(way), f"Add {' '.join(_words(way))}, which needs {memory_text(best)}.")
+            return Advice(_as_arguments(way), f"Add {' '.join(_as_arguments(way))}, which needs {memory_text(best)}.")
     return Advice([], _last_resorts(plan))
 
 
 def _sizes(plan: Plan) -> list[Overrides]:
-    """Each way to give settings back to `auto`. The last gives back all."""
+    """List each way to set sizes that the recipe fixes back to `auto`. The last sets back all of them."""
     keys = ("micro_batch_tokens", "activation_checkpointing")
-    fixed = [f"train.{key}" for key in keys if getattr(plan.outline.recipe.train, key) != "auto"]
+    fixed = [f"train.{key}" for key in keys if getattr(plan.recipe.train, key) != "auto"]
     return [dict.fromkeys(some, "auto") for count in range(len(fixed) + 1) for some in combinations(fixed, count)]
 
 
 def _files(plan: Plan) -> list[Overrides]:
-    return [{}, *({"deepspeed": name} for name in _FILES if name != plan.outline.recipe.deepspeed)]
+    return [{}, *({"deepspeed": name} for name in _FILES if name != plan.recipe.deepspeed)]
 
 
-def _words(overrides: Overrides) -> list[str]:
+def _as_arguments(overrides: Overrides) -> list[str]:
     return [f"{key}={value}" for key, value in overrides.items()]
 
 
 def after_running_out(plan: Plan) -> str:
+    """Explain an out-of-memory error, and say what to change."""
     cause, given = f"The plan expected it: this run {shortfall(plan)}.", {}
     if plan.fits:
         lower = _RETREAT * plan.memory.device_bytes
@@ -79,27 +83,25 @@ def _last_resorts(plan: Plan) -> str:
     counts = [1 << power for power in range(hardware.ranks.bit_length(), _MOST_RANKS.bit_length())]
     for count, file in product(counts if hardware.gpu_bytes else [], _files(plan)):
         if _changed(plan, way := _sizes(plan)[-1] | file, count).fits:
-            machines = f" on machines like this one, {hardware.local_ranks} to each" * bool(hardware.host_bytes)
-            ways.append(f"use {count} such cards{machines}" + f" with {' '.join(_words(way))}" * bool(way))
+            machines = f" on machines like this one, {hardware.local_ranks} to each" if hardware.host_bytes else ""
+            ways.append(f"use {count} such GPUs{machines}" + (f" with {' '.join(_as_arguments(way))}" if way else ""))
             break
-    recipe = plan.outline.recipe
+    recipe = plan.recipe
     if recipe.tune.language == "lora" and not (recipe.model.quantize or plan.stats.has_experts):
         ways.append("try model.quantize=nf4")
-    if plan.outline.tuning.full:
+    if plan.model.tuning.full:
         ways.append("set the parts under tune to lora or frozen")
     ways.append(f"lower data.max_length (the longest conversation has {counted(plan.workload.longest, 'token')})")
     return f"No setting of size or offload is enough. Use a larger machine, or {', or '.join(ways)}."
 
 
 def _changed(plan: Plan, overrides: Overrides, ranks: int | None = None) -> Plan:
-    outline, hardware = plan.outline, plan.hardware
-    recipe: Recipe = outline.recipe
+    recipe = plan.recipe
     for key, value in overrides.items():
         section, _, name = key.rpartition(".")
         change = {section: getattr(recipe, section).model_copy(update={name: value})} if section else {name: value}
         recipe = recipe.model_copy(update=change)
-    zero = load_deepspeed_file(recipe) if "deepspeed" in overrides else outline.zero
-    precision: Precision = overrides.get("model.dtype", plan.precision)
-    if ranks:
-        hardware = replace(hardware, ranks=ranks)
-    return Plan(replace(outline, recipe=recipe, zero=zero), hardware, precision, plan.stored, plan.fast)
+    zero = load_deepspeed_file(recipe) if "deepspeed" in overrides else plan.zero
+    hardware = replace(plan.hardware, dims=ParallelDims(ranks)) if ranks else plan.hardware
+    precision = overrides.get("model.dtype", plan.precision)
+    return replace(plan, recipe=recipe, zero=zero, hardware=hardware, precision=precision)

@@ -1,10 +1,10 @@
-"""The tensors that a rank holds at the fullest moment of a step, in bytes."""
+"""The memory model: how many bytes of tensors a rank holds at the fullest moment of a step."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from finetune.config.deepspeed_file import engine_config
 from finetune.distributed.hardware import GIB, Hardware
 from finetune.kernels import FastKernels
 from finetune.kernels.cross_entropy import FP32_PIECES
@@ -15,8 +15,8 @@ from finetune.planner.workload import MicroBatchShape
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
 Bytes = Counter[str]
-"""By the names in `PARTS`."""
-# A tower works on four patches for each vector that it gives the decoder.
+"""Bytes by the names in `PARTS`."""
+# A vision encoder works on four patches for each image token that it gives the decoder.
 _PATCHES = 4
 _FP32 = 4
 # DeepSpeed's CPU Adam sends bf16 weights to the GPU through two pinned buffers of 2**26 elements.
@@ -29,19 +29,22 @@ class MemoryStrategy:
 
     micro_batch_tokens: int
     recomputed: int
-    """How many blocks, from the first that has a backward pass."""
+    """How many blocks have activation checkpointing, counted from the first that has a backward pass."""
     offloads_activations: bool
     keeps_gathered: bool
+    """Whether each rank keeps the frozen weights whole, although the stage is 3."""
     keeps_encoder: bool = False
     """Whether a frozen vision encoder stays on the GPU."""
 
 
 @dataclass(frozen=True)
 class Memory:
+    """A prediction, in bytes."""
+
     device: dict[str, int]
-    """On the CPU, that is all of a rank's tensors."""
+    """One device's tensors, by the names in `PARTS`. On the CPU, those are all of a rank's tensors."""
     host_bytes: int
-    """Of one machine, with its ranks' processes."""
+    """The memory of one machine, with the processes of all its ranks."""
     mapped_bytes: int
     """Weights that are read from the model's files. The kernel keeps as many of them in memory as it has room for."""
     pinned_bytes: int
@@ -49,26 +52,33 @@ class Memory:
 
     @property
     def device_bytes(self) -> int:
+        """The total of `device`."""
         return sum(self.device.values())
 
 
 def _rounded(size: int) -> int:
-    """torch rounds each pinned allocation up to a power of two."""
+    """Round up to a power of two, as torch does with each pinned allocation."""
     return 1 << (size - 1).bit_length() if size else 0
 
 
 class MemoryModel:
+    """Counts the tensors that last through a run once, and adds those of a micro-batch for each prediction."""
+
     def __init__(
-        self, stats: ModelStats, hardware: Hardware, fast: FastKernels, *, keeps_gathered: bool, can_map: bool
+        self,
+        stats: ModelStats,
+        engine_config: dict[str, Any],
+        hardware: Hardware,
+        fast: FastKernels,
+        keeps_gathered: bool,
+        *,
+        can_map: bool,
     ) -> None:
         """`can_map` says that the files hold the weights in the dtype of the run."""
         self._stats, self._hardware, self._fast, self._size = stats, hardware, fast, stats.itemsize
-        zero, ranks, self._on_gpu = stats.outline.zero, hardware.ranks, hardware.gpu_bytes is not None
-        sizes = stats.sizes(keeps_gathered=keeps_gathered)
-        self._zero = engine_config(zero, stats.outline.recipe, "bf16", sizes, ranks)["zero_optimization"]
-        self._offloads_weights = zero.offload("param")
-        self._offloads_optimizer = zero.offload("optimizer")
-        self._gathers = zero.stage == 3 and not keeps_gathered
+        self._zero, ranks = engine_config["zero_optimization"], hardware.ranks
+        self._on_gpu, self._gathers = hardware.gpu_bytes is not None, self._zero["stage"] == 3 and not keeps_gathered
+        self._offloads_weights, self._offloads_optimizer = stats.zero.offload("param"), stats.zero.offload("optimizer")
         frozen_share = int(stats.frozen.sum()) * self._size // ranks
         # A GPU reads a pinned copy several times as fast as a file's pages.
         pinnable = (hardware.host_bytes or float("inf")) / 2
@@ -79,8 +89,8 @@ class MemoryModel:
         self._pinned = 0
         self._device: Bytes = Counter()
         self._host: Bytes = Counter() if self._on_gpu else self._device
-        self._mapped = self._size * stats.embedding.numel() * bool(stats.outline.frozen_modules.embedding)
-        self._device["weights"] += sum(buffer.nbytes for buffer in stats.outline.meta_model.buffers())
+        self._mapped = self._size * stats.embedding.numel() * bool(stats.spec.frozen_modules.embedding)
+        self._device["weights"] += sum(buffer.nbytes for buffer in stats.spec.meta_model.buffers())
         self._place_weights(keeps_gathered)
         self._place_optimizer()
 
@@ -136,7 +146,7 @@ class MemoryModel:
         self._pinned += int(_rounded(size) * times)
 
     def encoder_weights(self, strategy: MemoryStrategy) -> EncoderWeights:
-        """Say where a frozen vision encoder's weights wait."""
+        """Say where a frozen vision encoder's weights are kept between steps."""
         return "device" if strategy.keeps_encoder else "pinned" if self._pins_encoder else "files"
 
     def _pins(self, what: str) -> bool:
@@ -144,24 +154,25 @@ class MemoryModel:
 
     @property
     def _copies_to_gather(self) -> bool:
-        """One rank's slice is the whole weight. It is used where it lies, if that is on the device."""
+        """Whether gathering allocates. It does not if a single rank has the whole weight on the device already."""
         is_elsewhere = self._offloads_weights == "nvme" or (self._on_gpu and bool(self._offloads_weights))
         return self._gathers and (self._hardware.ranks > 1 or is_elsewhere)
 
     def predict(self, strategy: MemoryStrategy, shape: MicroBatchShape) -> Memory:
+        """Return the peak memory of a step whose fullest micro-batch has that shape."""
         stats, size = self._stats, self._size
         peak = max(self._moments(strategy, shape), key=Counter.total)
-        # This step's vectors and the next one's wait on the host.
-        waiting = 2 * shape.step_tokens * stats.width * size * bool(stats.outline.frozen_modules.modules)
+        # The input embeddings of this step and of the next one wait on the host.
+        waiting = 2 * shape.step_tokens * stats.hidden_size * size * bool(stats.spec.frozen_modules.modules)
         offloaded = sum(self._input_of(block, shape) for block in stats.blocks if block.has_backward)
         device = {part: int(self._device[part] + peak[part]) for part in PARTS}
         encoder = Counter({self.encoder_weights(strategy): sum(stats.stages) * size * bool(shape.step_images)})
         device["weights"] += encoder["device"]
         pinned = 0
         if self._on_gpu:
-            # A micro-batch's vectors pass through a pinned buffer.
+            # A micro-batch's input embeddings go through a pinned buffer.
             staged = (
-                (shape.tokens + shape.image_tokens) * stats.width * size * bool(stats.outline.frozen_modules.modules)
+                (shape.tokens + shape.image_tokens) * stats.hidden_size * size * bool(stats.spec.frozen_modules.modules)
             )
             pinned = _rounded(staged) + encoder["pinned"] + offloaded * strategy.offloads_activations
             rank = 3 * GIB + self._host.total() + waiting + pinned
@@ -172,10 +183,10 @@ class MemoryModel:
         return Memory(device, int(rank) * self._hardware.local_ranks, mapped, self._pinned + pinned)
 
     def _moments(self, strategy: MemoryStrategy, shape: MicroBatchShape) -> Iterator[Bytes]:
-        """What comes on top of the lasting tensors, at each moment that could be the fullest."""
+        """Yield what comes on top of the lasting tensors, at each moment that could be the fullest."""
         stats, size = self._stats, self._size
-        stream = shape.tokens * stats.width * size
-        saved = shape.image_tokens * stats.projector_width * size + stream * self._on_gpu
+        stream = shape.tokens * stats.hidden_size * size
+        saved = shape.image_tokens * stats.projector_activations * size + stream * self._on_gpu
         held, recomputed = 0, set(stats.recomputable[: strategy.recomputed])
         # Gradients come in from the top, and are sent whenever they fill the bucket.
         arrived = sum(block.trained for block in stats.blocks) + stats.head.numel() * stats.head.requires_grad
@@ -201,11 +212,11 @@ class MemoryModel:
                 stays = self._copies_to_gather and block is not stats.blocks[-1]
                 held += block.experts * size * (stays + stats.adapts_experts)
         yield from self._at_the_head(shape, saved + stream, held)
-        table = 0 if stats.outline.frozen_modules.embedding else stats.embedding.numel()
+        table = 0 if stats.spec.frozen_modules.embedding else stats.embedding.numel()
         reducing = self._reducing(table * stats.embedding.requires_grad, sends=True)
         yield Counter(activations=stream, buffers=self._gathered(table), gradients=reducing)
         if stats.streamed and shape.step_images:
-            yield self._in_the_tower(strategy, shape)
+            yield self._in_the_vision_encoder(strategy, shape)
         # DeepSpeed takes the norm of the flat adapters' gradient in fp64.
         yield Counter(gradients=3 * _FP32 * stats.flat // self._hardware.ranks)
         if not self._offloads_optimizer:
@@ -215,13 +226,13 @@ class MemoryModel:
     def _at_the_head(self, shape: MicroBatchShape, saved: int, held: int) -> Iterator[Bytes]:
         stats, size = self._stats, self._size
         elements, vocab_size = stats.head.numel(), len(stats.head)
-        saved += 2 * shape.supervised * stats.width * size
+        saved += 2 * shape.supervised * stats.hidden_size * size
         most = chunk_elements(*stats.head.shape)
         chunk = min(most, shape.supervised * vocab_size)
         logits = chunk * size + 2 * min(most // FP32_PIECES, chunk) * _FP32 * (size < _FP32)
         if "cross_entropy" in self._fast:
             logits = 2 * chunk * size
-        if stats.outline.pretrained.family.remote_logits:
+        if stats.spec.family.remote_logits:
             logits = vocab_size * (shape.tokens * size + 3 * shape.supervised * _FP32)
         yield Counter(activations=saved, buffers=held + self._gathered(elements))
         buffers = held + self._gathered(elements, arriving=False)
@@ -230,17 +241,17 @@ class MemoryModel:
             is_large = elements > self._zero["reduce_bucket_size"]
             yield Counter(activations=saved, buffers=buffers, gradients=self._reducing(elements, sends=is_large))
 
-    def _in_the_tower(self, strategy: MemoryStrategy, shape: MicroBatchShape) -> Bytes:
+    def _in_the_vision_encoder(self, strategy: MemoryStrategy, shape: MicroBatchShape) -> Bytes:
         own, images = self._stats.streamed[0].activations, min(shape.step_images, SWEEP_IMAGES)
         patches = _PATCHES * shape.largest_image
-        vectors = shape.largest_image * self._stats.width * self._size
+        vectors = shape.largest_image * self._stats.hidden_size * self._size
         activations = images * max(patches * own.width, vectors) + patches * (own.kept + own.width)
         stages = sorted(self._stats.stages, reverse=True)
         present = {"device": 0, "pinned": 2, "files": int(self._on_gpu)}[self.encoder_weights(strategy)]
         return Counter(activations=activations, buffers=sum(stages[:present]) * self._size)
 
     def _gathered(self, elements: int, *, arriving: bool = True) -> int:
-        """A module with that many, the message that brings it, and the modules before and after it."""
+        """Count a gathered module of that size, its all-gather message, and the neighbours that are held with it."""
         if not self._copies_to_gather:
             return 0
         stats, ranks = self._stats, self._hardware.ranks
@@ -255,7 +266,7 @@ class MemoryModel:
         return int(elements + others) * self._size
 
     def _reducing(self, elements: int, *, sends: bool) -> int:
-        """Whole gradients, the copy that is sent, and this rank's share of the sum in fp32."""
+        """Count whole gradients, the copy that is sent, and this rank's share of their sum in fp32."""
         sent = max(elements, int(self._zero["reduce_bucket_size"])) * sends
         return (elements + sent) * self._size + sent // self._hardware.ranks * _FP32
 

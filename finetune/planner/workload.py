@@ -1,109 +1,103 @@
-"""How the data comes to a rank: the fullest pass, and the passes of a typical step."""
+"""`Workload`: the micro-batches that the data will bring to a rank, both the fullest and the typical ones."""
 
-from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from finetune.config.schema import TrainSection
 from finetune.data.dataset import Dataset
 from finetune.data.packing import Packer
+from finetune.data.sampler import Sampler
 from finetune.planner.model_stats import ModelStats
 
 _TYPICAL_STEPS = 16
 _FULLEST_STEPS = 64
 _EPOCHS_SEARCHED = 10
-# A step that splits its pairs runs forwards once more.
+# A step that splits its pairs over micro-batches runs one more forward pass.
 _SPLIT_COST = 1.4
 
 
-@dataclass(frozen=True)
-class MicroBatchShape:
-    """One pass on one rank."""
+class MicroBatchShape(NamedTuple):
+    """The sizes of one micro-batch on one rank, in tokens."""
 
     tokens: int
     supervised: int
     longest: int
+    """The length of its longest sequence."""
     image_tokens: int
     step_tokens: int
+    """The tokens in all of the rank's micro-batches of that step."""
     step_images: int
-    """These two are of all the rank's passes in the step."""
+    """The number of images in them."""
     largest_image: int
-    """In tokens."""
 
 
 class Workload:
-    def __init__(self, stats: ModelStats, ranks: int) -> None:
-        self._stats, self._ranks = stats, ranks
-        self._dataset, self._order = stats.outline.data.train, stats.outline.order
-        self.longest = int(self._dataset.lengths.max())
+    """A training dataset, as it is sampled and packed for some number of data-parallel ranks."""
+
+    def __init__(self, stats: ModelStats, dataset: Dataset, train: TrainSection, data_ranks: int) -> None:
+        """Find `step_tokens` and `step_images`: the most that one rank can get in a step, in any order of the data."""
+        self._stats, self._dataset, self._data_ranks = stats, dataset, data_ranks
+        self._sampler = Sampler.of(dataset, train)
+        self.total_steps, self.longest = self._sampler.total_steps(train), int(dataset.lengths.max())
+        largest = (np.sort(dataset.by_conversation(n))[-train.batch_size :] for n in (dataset.lengths, dataset.images))
+        self.step_tokens, self.step_images = (int(min(n.sum(), n.sum() // data_ranks + n[-1])) for n in largest)
         self.typical = cache(self._typical)
 
     def packer(self, dataset: Dataset, max_tokens: int) -> Packer:
+        """Return a packer that knows what attention and the head cost in this model."""
         stats = self._stats
         layers = sum(not block.in_vision_encoder for block in stats.blocks)
         # Causal attention has 7 operations for each pair of tokens and channel, and a frozen weight 4 for a token.
-        pair_cost = 7 / 4 * layers * stats.width / stats.work
-        return Packer(dataset, self._ranks, max_tokens, pair_cost, stats.head.numel() / stats.work)
+        attention_cost = 7 / 4 * layers * stats.hidden_size / stats.active_weights
+        return Packer(dataset, self._data_ranks, max_tokens, attention_cost, stats.head.numel() / stats.active_weights)
 
     @cached_property
-    def image_tokens(self) -> int:
-        """Of the largest image, among the longest sequences that have one."""
+    def largest_image(self) -> int:
+        """The tokens of the largest image, among the longest sequences that have one."""
         dataset = self._dataset
-        pictured = np.flatnonzero(dataset.images)
-        longest = pictured[np.argsort(-dataset.lengths[pictured])[:_FULLEST_STEPS]]
+        with_images = np.flatnonzero(dataset.images)
+        longest = with_images[np.argsort(-dataset.lengths[with_images])[:_FULLEST_STEPS]]
         return max((image.vectors for index in longest for image in dataset.tokens(index).images), default=0)
 
-    @cached_property
-    def most_in_a_step(self) -> tuple[int, int]:
-        """Tokens and images on one rank, in whatever order the conversations come."""
-        dataset, count = self._dataset, self._order.batch_size
-        tokens, images = (np.sort(dataset.by_conversation(each))[-count:] for each in (dataset.lengths, dataset.images))
-        most = [min(each.sum(), each.sum() // self._ranks + each[-1]) for each in (tokens, images)]
-        return int(most[0]), int(most[1])
-
     def bound(self, max_tokens: int) -> MicroBatchShape:
-        """Whatever the number of steps, so that raising it changes no choice, and so no rounding."""
-        step_tokens, images = self.most_in_a_step
-        tokens = max(self.longest, min(max_tokens, step_tokens))
-        return MicroBatchShape(
-            tokens,
-            tokens,
-            self.longest,
-            min(tokens, images * self.image_tokens),
-            step_tokens,
-            images,
-            self.image_tokens,
-        )
+        """Return a shape that no micro-batch exceeds.
+
+        It does not depend on the number of steps, so extending a run changes none of its choices, and no rounding.
+        """
+        tokens = max(self.longest, min(max_tokens, self.step_tokens))
+        image_tokens = min(tokens, self.step_images * self.largest_image)
+        of_step = self.step_tokens, self.step_images, self.largest_image
+        return MicroBatchShape(tokens, tokens, self.longest, image_tokens, *of_step)
 
     def fullest(self, max_tokens: int) -> list[MicroBatchShape]:
-        """The passes of those steps of this run that have the most tokens, or the longest conversations."""
-        dataset, order, last = self._dataset, self._order, self._stats.outline.total_steps
+        """Return the micro-batches of those steps of the run that have the most tokens or the longest conversations."""
+        dataset, sampler = self._dataset, self._sampler
         lengths = dataset.by_conversation(dataset.lengths)
-        epochs = range(min(-(-last // order.steps_per_epoch), _EPOCHS_SEARCHED))
+        epochs = range(min(-(-self.total_steps // sampler.steps_per_epoch), _EPOCHS_SEARCHED))
         steps: set[int] = set()
         for counts in (lengths, lengths.astype(float) ** 8):
-            totals = np.concatenate([order.totals(counts, epoch) for epoch in epochs])[:last]
+            totals = np.concatenate([sampler.totals(counts, epoch) for epoch in epochs])[: self.total_steps]
             steps.update(np.argsort(-totals)[:_FULLEST_STEPS] + 1)
         packer, shapes = self.packer(dataset, max_tokens), []
         for step in sorted(steps):
-            for passes in zip(*packer.passes(order.conversations_of(step)), strict=True):
-                every = [index for own in passes for index in own]
-                step_counts = int(dataset.lengths[every].sum()), int(dataset.images[every].sum())
-                for own in passes:
+            for of_rank in zip(*packer.assign(sampler.conversations_of(step)), strict=True):
+                every = [index for own in of_rank for index in own]
+                of_step = int(dataset.lengths[every].sum()), int(dataset.images[every].sum()), self.largest_image
+                for own in of_rank:
                     tokens, supervised = int(dataset.lengths[own].sum()), int(dataset.supervised[own].sum())
-                    image_tokens = min(int(dataset.images[own].sum()) * self.image_tokens, tokens - supervised)
+                    image_tokens = min(int(dataset.images[own].sum()) * self.largest_image, tokens - supervised)
                     longest = int(dataset.lengths[own].max(initial=0))
-                    shapes.append(
-                        MicroBatchShape(tokens, supervised, longest, image_tokens, *step_counts, self.image_tokens)
-                    )
+                    shapes.append(MicroBatchShape(tokens, supervised, longest, image_tokens, *of_step))
         return shapes
 
     def _typical(self, max_tokens: int) -> tuple[float, float]:
-        """The passes of an average step, and the sum of their slowest ranks' costs."""
+        """Return the number of micro-batches in an average step, and the sum of their slowest ranks' costs."""
         packer, steps = self.packer(self._dataset, max_tokens), range(1, _TYPICAL_STEPS + 1)
         costs = [
-            max(sum(map(packer.cost, own)) for own in one_pass) * (_SPLIT_COST if packer.splits_pairs(step) else 1)
-            for step in map(self._order.conversations_of, steps)
-            for one_pass in packer.passes(step)
+            max(sum(map(packer.cost, own)) for own in by_rank) * (_SPLIT_COST if packer.splits_pairs(step) else 1)
+            for step in map(self._sampler.conversations_of, steps)
+            for by_rank in packer.assign(step)
         ]
         return len(costs) / len(steps), sum(costs) / len(steps)

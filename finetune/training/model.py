@@ -66,7 +66,9 @@ class TrainingModel:
 
     def _batches(self, dataset: Dataset, steps: Iterable[Sequence[int]], dummy: DummyImages) -> Iterator[GlobalBatch]:
         spec, packer = self.plan.model, self.plan.workload.packer(dataset, self.plan.strategy.micro_batch_tokens)
-        loader = DataLoader(packer, spec.processor.images, self.group.data_rank, dummy if spec.trains_vision else "never")
+        loader = DataLoader(
+            packer, spec.processor.images, self.group.data_rank, dummy if spec.trains_vision else "never"
+        )
         return self.causal_lm.frozen_inputs.global_batches(loader, steps)
 
     def replies(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:

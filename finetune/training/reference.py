@@ -87,7 +87,11 @@ class Reference:
         order = np.argsort(digests := np.concatenate([self._digests, digests]))
         self._digests, self._log_probs = digests[order], np.concatenate([self._log_probs, log_probs])[order]
         tensors = {"digests": self._digests, "log_probs": self._log_probs}
-        facts = {"format_version": str(FORMAT_VERSION), "origin": self._origin, "checksum": _checksum(*tensors.values())}
+        facts = {
+            "format_version": str(FORMAT_VERSION),
+            "origin": self._origin,
+            "checksum": _checksum(*tensors.values()),
+        }
         self._group.on_first_rank(lambda: write_bytes(self._path, save(tensors, facts)))
 
     def _read(self) -> tuple[str, np.ndarray, np.ndarray] | None:

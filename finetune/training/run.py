@@ -110,7 +110,9 @@ def _check_same_inputs(spec: RunSpec, group: Group) -> None:
 def _best_so_far(spec: RunSpec, store: CheckpointStore, console: Console) -> Best | None:
     if not (spec.checkpoint and (best := spec.checkpoint.manifest.progress.best)):
         return None
-    is_same = best.metric == spec.recipe.train.best_metric and spec.data.eval and best.data == spec.data.eval.fingerprint
+    is_same = (
+        best.metric == spec.recipe.train.best_metric and spec.data.eval and best.data == spec.data.eval.fingerprint
+    )
     if is_same and store.folder_of(best.step).is_dir():
         return best
     console.print(f"Step {best.step} no longer counts as the best: it is gone, or the metric or its data has changed.")

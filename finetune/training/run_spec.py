@@ -75,7 +75,9 @@ class RunSpec:
         if self.checkpoint:
             first_adapter = self.checkpoint.manifest.identity.first_adapter
         else:
-            first_adapter = model.adapter.fingerprint() if model.adapter and recipe.train.objective_spec.reference else None
+            first_adapter = (
+                model.adapter.fingerprint() if model.adapter and recipe.train.objective_spec.reference else None
+            )
         return Identity(
             base=Base(
                 path=portable(recipe)["model"]["path"],

@@ -86,7 +86,9 @@ class Trainer:
     def _advance(self, batch: GlobalBatch, learning_rate: float, began: float) -> dict[str, Any]:
         """Take one optimizer step, and return its line of `metrics.jsonl`."""
         # Dropout follows from the step and the data-parallel rank, so no checkpoint needs a generator's state.
-        (seed,) = np.random.SeedSequence([self.spec.recipe.train.seed, self.step, self.group.data_rank]).generate_state(1)
+        (seed,) = np.random.SeedSequence([self.spec.recipe.train.seed, self.step, self.group.data_rank]).generate_state(
+            1
+        )
         metrics, grad_norm = train_step(self.model, self.objective, batch, learning_rate, int(seed))
         line: dict[str, Any] = {"step": self.step} | {name: finite(value) for name, value in metrics.items()}
         line |= {"grad_norm": grad_norm, "lr": learning_rate, "tokens": batch.tokens}
