@@ -40,6 +40,11 @@ class SavedAdapter:
         """Otherwise it is a checkpoint, which has tied weights once."""
         return (self.folder / "adapter_config.json").exists()
 
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it is applied on top of a base model. Otherwise it is the checkpoint of a full fine-tuning run."""
+        return bool(self.targets or self.is_peft_folder)
+
     @classmethod
     def open(cls, folder: Path) -> "SavedAdapter":
         """From a PEFT folder."""

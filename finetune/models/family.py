@@ -1,10 +1,13 @@
-"""What the rest of the toolkit needs to know about a family of models."""
+"""`Family`: everything that the rest of the toolkit needs to know about a family of models.
+
+The families themselves are defined in `chatglm/` and `hf/`, and `registry.py` finds the one for a model folder.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -14,67 +17,118 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from finetune.chat.processor import Processor
 from finetune.config.schema import ModelSection, Part
 from finetune.data.batch import MicroBatch
+from finetune.kernels.probes import Probe
 from finetune.storage.text import read_json
 
-_NOTHING = "(?!)"
+_MATCHES_NOTHING = "(?!)"
+Forward = Callable[..., Any]
+Segment = Literal["heads", "kv_heads", "intermediate"]
+"""What a run of a linear layer's features belongs to: the query heads, the KV heads or an MLP's intermediate size."""
 
 
 class Stage(NamedTuple):
-    """A module on an image's way to the decoder."""
+    """One module of a vision encoder, which can run on its own while the encoder is frozen."""
 
     module: str
-    run: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor] = lambda module, values, _grids: module(values)
+    run: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor] = lambda module, values, _grid_thw: module(values)
+    """Calls the module on one image's pixels or on the previous stage's output, with the image's grid, [1, 3]."""
+
+
+class Fused(NamedTuple):
+    """A replacement for a module's forward method, with a probe for each call that it makes to a fast kernel."""
+
+    forward: Forward
+    probes: Sequence[Probe] = ()
+
+
+@dataclass(frozen=True)
+class BlockRules:
+    """How a family's transformer blocks are fused (`fusion.py`), split (`tensor_parallel.py`) and sized (the planner).
+
+    Modules are recognised by their exact class. One that is not recognised keeps its own forward method.
+    """
+
+    is_rms_norm: Callable[[Any], bool]
+    """Tells whether a module is a plain RMS norm, with a `weight` and a `variance_epsilon`."""
+    is_gated_mlp: Callable[[Any], bool]
+    """Tells whether a module is a SwiGLU MLP whose linear layers come in the order gate, up, down."""
+    fuse_attention: Callable[[Any, bool, bool], Fused | None]
+    """Takes a module, whether sequences are packed, and whether to use the fast rotary kernel. It returns None for
+    anything but an attention module that can be fused."""
+    branches: Callable[[Any], tuple[Forward, Forward] | None]
+    """For a pre-norm block, returns what follows its `input_layernorm` and what follows its `post_attention_layernorm`,
+    each up to the residual add. It returns None for any other module."""
+    column_parallel: Mapping[str, tuple[Segment, ...]]
+    """The names of the layers whose output features are split, each with the segments of those features in order."""
+    row_parallel: Mapping[str, Segment]
+    """The names of the layers whose input features are split."""
+    can_split: Callable[[Any], bool] = lambda _block: True
+    """For a family that is not `verified`, tells whether those two tables cover a block."""
+    bytes_per_token_pair: Callable[[Any], int] = lambda _block: 0
+    """Returns the temporary memory that a block needs for each pair of tokens in a sequence."""
 
 
 @dataclass(frozen=True)
 class Family:
+    """How to load, build and run the models of one family. Make a new one from the nearest, with `replace`."""
+
     name: str
-    """For a native family, the config's `model_type`."""
+    """The value of `model.family` that selects it."""
     load_config: Callable[[Path], PreTrainedConfig]
     load_processor: Callable[[Path, PreTrainedConfig, ModelSection], Processor]
-    """The tokenizer, the template and the handling of images, from the model's folder."""
+    """Loads the tokenizer, the chat template and the image processor from the model's folder."""
     construct: Callable[[PreTrainedConfig, torch.dtype], PreTrainedModel]
-    """The modules. Their values are read later."""
+    """Constructs the modules. Their weights are loaded later."""
     hidden_states: Callable[[PreTrainedModel, MicroBatch], torch.Tensor]
-    """What goes into the output head, [tokens, width]."""
+    """Runs the model up to the LM head, and returns [tokens, hidden_size]."""
+    blocks: BlockRules
+    unsupported: Callable[[dict[str, Any], bool], str | None]
+    """Takes the fields of config.json and whether remote code will run, and returns why the model cannot be used."""
+    attention_shape: Callable[[PreTrainedConfig], tuple[int, int, int, int] | None]
+    """Takes the text config, and returns the numbers of query heads and KV heads, and the head sizes of the keys and
+    the values. It returns None if packed sequences do not go through `attend_within`."""
+    model_type: str | None = None
+    """The `model_type` in config.json, if that is not `name`. Several families may then share it."""
+    detect: Callable[[Path, dict[str, Any]], str] | None = None
+    """If they do, this takes a folder and the fields of its config.json, and returns the name of the right family."""
     enable_packing: Callable[[PreTrainedConfig, int], bool] = lambda _config, _max_length: True
-    """Set the config up for packed sequences of up to that length, or return False if the model cannot take them."""
-    attention_shape: Callable[[PreTrainedConfig], tuple[int, int, int, int] | None] = lambda _config: None
-    """From the text config: the query heads, the KV heads, and the head sizes of the keys and of the values. It is None
-    if packed sequences do not go through `attend_within`."""
+    """Sets the config up for packed sequences of up to that length, or returns False if the model cannot take them."""
     parts: Mapping[str, Part] = field(default_factory=dict)
-    """By patterns of names, the most specific first. Whatever matches none is the language part."""
-    without_gradient: str = _NOTHING
-    """A pattern of what no gradient reaches, and so is never trained."""
-    gathered_whole: str = _NOTHING
-    """A pattern of the modules that do not call each of their children once, and so are gathered with them."""
+    """Maps patterns of tensor names to parts, the most specific first. What matches none is in the language part."""
+    without_gradient: str = _MATCHES_NOTHING
+    """A pattern for the tensors that no gradient reaches, and that are therefore never trained."""
+    gathered_whole: str = _MATCHES_NOTHING
+    """A pattern for the modules that do not call each child exactly once. ZeRO-3 gathers them with their children."""
     encoder_stages: Callable[[PreTrainedConfig], Sequence[Stage]] = lambda _config: ()
-    """In order. With the first few replaced by `nn.Identity`, the model takes their output in place of pixels."""
+    """Lists the vision encoder's stages in order. If the first few are replaced by `nn.Identity`, the model takes their
+    output in place of pixels."""
     has_prediction_layers: bool = False
-    """The files may hold layers after the last, for multi-token prediction. They only pass through an export."""
+    """Whether the files may hold an extra layer for multi-token prediction. An export copies it, and nothing runs it."""
     supports_kv_cache: Callable[[PreTrainedModel], bool] = lambda _model: True
-    """False if each new token needs the whole sequence again."""
+    """Returns False if each new token needs a forward pass over the whole sequence."""
     supports_batched_generation: bool = True
-    """False if only one sequence in a pass can have a past, although several can be packed."""
+    """It is False if only one sequence in a micro-batch can have a KV cache, although several can be packed."""
     remote_logits: Callable[[PreTrainedModel, MicroBatch], torch.Tensor] | None = None
-    """For code that may do anything after its decoder: [tokens, vocabulary], in place of `hidden_states`."""
+    """Remote code may do anything after its decoder, so this replaces `hidden_states`: [tokens, vocab_size]."""
     verified: bool = True
-    """False for architectures that we know only through transformers, which are checked when a run starts."""
+    """It is False for architectures that we have not tested. They are checked against transformers at the start."""
 
     @property
     def is_known(self) -> bool:
-        """Whether we know all that its forward pass does, and so may leave parts of it out."""
+        """Whether we know all that the forward pass does, and so may replace parts of it."""
         return self.verified and not self.remote_logits
 
     def part_of(self, name: str) -> Part:
+        """Return the part of the model, such as `vision`, that a module or a tensor belongs to."""
         return next((part for pattern, part in self.parts.items() if re.search(pattern, f"{name}.")), "language")
 
     def is_trainable(self, name: str) -> bool:
+        """Tell whether gradients can reach a module or a tensor."""
         return not re.search(self.without_gradient, f"{name}.")
 
 
 def stop_ids(folder: Path, config: PreTrainedConfig, tokenizer_eos: int | None) -> list[int]:
-    """The ids at which every server stops: the generation config's, or else the config's, or else the tokenizer's."""
+    """Return the ids at which servers stop: the generation config's, or else the config's, or else the tokenizer's."""
     named = [read_json(folder / "generation_config.json", optional=True).get("eos_token_id")]
     named += [getattr(each, "eos_token_id", None) for each in (config, getattr(config, "text_config", None))]
     found: int | list[int] = next((entry for entry in (*named, tokenizer_eos) if entry not in (None, [])), [])
@@ -82,10 +136,10 @@ def stop_ids(folder: Path, config: PreTrainedConfig, tokenizer_eos: int | None) 
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The outermost modules that transformers marks as blocks. They take their hidden states first."""
+    """Return the outermost transformer blocks by name. Each takes its hidden states as its first argument."""
     modules = dict(model.named_modules())
     marked = [name for name, module in modules.items() if isinstance(module, GradientCheckpointingLayer)]
-    # In code from before that mark, they are the members of a list.
+    # In code that is older than that base class, the blocks are the members of a `ModuleList`.
     listed = [name for name in modules if isinstance(modules[name.rpartition(".")[0]], nn.ModuleList)]
     blocks: dict[str, nn.Module] = {}
     for name in marked or listed:

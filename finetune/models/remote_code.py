@@ -49,7 +49,7 @@ _OLD_DEFAULTS = {
 def with_remote_code(family: Family, folder: Path, auto_map: dict[str, str]) -> Family:
     """The family's tokenizer, chat format and parts, around the folder's classes."""
     advice = "Fix the code"
-    if family.name != "transformers":
+    if family.verified:
         advice += f", or remove model.trust_remote_code to use the built-in {family.name} implementation"
     explained = partial(_explained, folder, advice)
 

@@ -1,14 +1,15 @@
-"""Cutting a decoder's blocks for tensor parallelism: attention by its heads, and each MLP by its width.
+"""Splitting a decoder's blocks for tensor parallelism: attention by its heads, and each MLP by its intermediate size.
 
-A rank's layers become plain, smaller ones, so LoRA and quantization apply to them as to any. The first layer of each
-pair is cut by rows and the last by columns, which leaves one sum over the ranks after attention, and one after the MLP.
+A rank's layers become plain, smaller ones, so LoRA and quantization apply to them as to any other. As in Megatron-LM,
+the first layers of attention and of an MLP are column-parallel (their output features are split) and the last is
+row-parallel (its input features are). That leaves one all-reduce after attention, and one after the MLP. The family's
+`BlockRules` say which layer is which.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,36 +17,29 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from finetune.errors import UserError
-from finetune.models.family import Family, find_blocks
+from finetune.models.family import Family, Segment, find_blocks
 from finetune.models.weights import plain_name
 from finetune.storage.tensors import TensorSource, TensorSpec
 
-# What each layer's rows are made of, in order.
-_ROWS = {
-    "query_key_value": ("heads", "groups", "groups"),
-    **dict.fromkeys(("q_proj", "q_b_proj", "kv_b_proj"), ("heads",)),
-    **dict.fromkeys(("k_proj", "v_proj"), ("groups",)),
-    **dict.fromkeys(("gate_up_proj", "dense_h_to_4h"), ("width", "width")),
-    **dict.fromkeys(("gate_proj", "up_proj"), ("width",)),
-}
-_COLUMNS = {"o_proj": "heads", "dense": "heads", "down_proj": "width", "dense_4h_to_h": "width"}
-_LLAMA = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
-_FEWEST_UNITS = 8
+# With fewer units than this for each rank, whole units would give the ranks shares that are too uneven.
+_MIN_UNITS_PER_RANK = 8
 
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """A rank's part of a tensor, seen as a matrix with all but its last axis for rows. A vector is one row."""
+    """A rank's part of a tensor. The tensor is seen as a matrix whose columns are its last dimension."""
 
     shape: tuple[int, ...]
     rows: np.ndarray
     columns: np.ndarray
     is_zero: bool = False
-    """Only the first rank adds a bias to what is then summed."""
+    """The bias of a row-parallel layer is zero on all ranks but the first, because their outputs are summed."""
 
 
 @dataclass(frozen=True)
 class Splitter:
+    """Cuts the part that one of `ranks` tensor-parallel ranks holds out of each decoder block."""
+
     family: Family
     rank: int
     ranks: int
@@ -53,125 +47,109 @@ class Splitter:
     """A wide MLP is cut at multiples of this, which keeps blocks of quantized weights whole."""
 
     def check(self, meta_model: PreTrainedModel) -> None:
-        if self.family.remote_logits or not (
-            self.family.verified or all(map(_is_like_llama, self._blocks(meta_model).values()))
-        ):
+        """Raise a `UserError` if the model cannot be split, or not over this number of ranks."""
+        family, blocks = self.family, self._blocks(meta_model).values()
+        if family.remote_logits or not (family.verified or all(map(family.blocks.can_split, blocks))):
             raise UserError(
                 "--tensor-parallel: we do not know how to split this model's blocks. Remove the flag, and use "
-                "--quantize if the model does not fit one device."
+                "--quantize if the model does not fit on one GPU."
             )
-        heads, groups, width = _sizes(meta_model)
-        counts = [n for n in range(1, heads + 1) if heads % n == width % n == 0 and 0 in (groups % n, n % groups)]
+        heads, kv_heads = _head_counts(meta_model)
+        width = meta_model.config.get_text_config().intermediate_size
+        counts = [n for n in range(1, heads + 1) if heads % n == width % n == 0 and 0 in (kv_heads % n, n % kv_heads)]
         if self.ranks not in counts:
             raise UserError(
-                f"--tensor-parallel is {self.ranks}, which cannot split {heads} query heads, {groups} KV groups and an "
-                f"FFN width of {width}. The counts that work are {', '.join(map(str, counts))}."
+                f"--tensor-parallel is {self.ranks}, which cannot evenly split {heads} query heads, {kv_heads} KV "
+                f"heads and an MLP width of {width}. The counts that work are {', '.join(map(str, counts))}."
             )
 
     def split(self, model: PreTrainedModel) -> dict[str, TensorSlice]:
-        """Shrink the layers, whose weights are not yet loaded. Returns the cuts by the tensors' plain names."""
-        heads, groups, _ = _sizes(model)
-        cuts = {}
+        """Shrink the layers, whose weights are not yet loaded, and return this rank's slices by plain tensor name."""
+        heads, kv_heads = _head_counts(model)
+        slices = {}
         for block_name, block in self._blocks(model).items():
             for name, parameter in list(block.named_parameters()):
-                # An adapter on experts is named after their module, and says itself which of its tensors it is on.
+                # An adapter on experts is named after their module. Its `parameter_name` says which tensor it adapts.
                 target = getattr(block.get_submodule(name.rpartition(".lora_")[0]), "parameter_name", "")
-                if cut := self._cut(f"{name}.{target}", tuple(parameter.shape), heads, groups):
-                    cuts[plain_name(f"{block_name}.{name}")] = cut
-                    parameter.data = parameter.new_empty(cut.shape)
+                if own := self._slice(f"{name}.{target}", tuple(parameter.shape), heads, kv_heads):
+                    slices[plain_name(f"{block_name}.{name}")] = own
+                    parameter.data = parameter.new_empty(own.shape)
             for module in block.modules():
-                _resize(module, heads // self.ranks, max(groups // self.ranks, 1))
-        # transformers' grouped product needs rows of a multiple of 16 bytes.
-        if any(cut.shape[-1] % 8 for cut in cuts.values() if len(cut.shape) == 3):
+                if type(module) is nn.Linear:
+                    module.out_features, module.in_features = module.weight.shape
+                if hasattr(module, "num_key_value_groups"):
+                    vars(module)["num_key_value_groups"] = heads // max(kv_heads, self.ranks)
+        # transformers' grouped matmul for experts needs rows of a multiple of 16 bytes.
+        if any(own.shape[-1] % 8 for own in slices.values() if len(own.shape) == 3):
             model.config.get_text_config()._experts_implementation = "eager"
-        return cuts
+        return slices
 
     def summed(self, model: PreTrainedModel) -> list[str]:
-        """The modules of which each rank has a term."""
+        """Return the names of the modules whose outputs must be all-reduced: each MLP, and attention's last layer."""
         return [
             f"{block_name}.{name}"
             for block_name, block in self._blocks(model).items()
             for name, _ in block.named_modules()
-            if name == "mlp" or _COLUMNS.get(name.rpartition(".")[2]) == "heads"
+            if name == "mlp" or self.family.blocks.row_parallel.get(name.rpartition(".")[2]) == "heads"
         ]
 
     def _blocks(self, model: PreTrainedModel) -> dict[str, nn.Module]:
         return {name: block for name, block in find_blocks(model).items() if self.family.part_of(name) == "language"}
 
-    def _cut(self, name: str, shape: tuple[int, ...], heads: int, groups: int) -> TensorSlice | None:
-        words = name.split(".")
-        layer = next((word for word in words if word in _ROWS or word in _COLUMNS), None)
-        if layer is None or ("lora_A" if layer in _ROWS else "lora_B") in words:
+    def _slice(self, name: str, shape: tuple[int, ...], heads: int, kv_heads: int) -> TensorSlice | None:
+        """Return this rank's part of a tensor, or None if every rank holds it whole."""
+        path, by_output, by_input = name.split("."), self.family.blocks.column_parallel, self.family.blocks.row_parallel
+        layer = next((each for each in path if each in by_output or each in by_input), None)
+        # Of a layer's two LoRA matrices, only one has the dimension that is split.
+        if layer is None or ("lora_A" if layer in by_output else "lora_B") in path:
             return None
-        matrix = (math.prod(shape[:-1]), shape[-1])
-        rows, columns = np.arange(matrix[0]), np.arange(matrix[1])
-        if layer in _COLUMNS and len(shape) == 1:
+        rows, columns = np.arange(math.prod(shape[:-1])), np.arange(shape[-1])
+        if layer in by_input and len(shape) == 1:
             return TensorSlice(shape, rows, columns, is_zero=self.rank > 0)
-        if layer in _COLUMNS or len(shape) == 1:
-            own = self._own(_ROWS.get(layer) or (_COLUMNS[layer],), shape[-1], heads, groups)
+        if layer in by_input or len(shape) == 1:
+            own = self._own_indices(by_output.get(layer) or [by_input[layer]], shape[-1], heads, kv_heads)
             return TensorSlice((*shape[:-1], len(own)), rows, own)
-        own = self._own(_ROWS[layer], shape[-2], heads, groups)
+        own = self._own_indices(by_output[layer], shape[-2], heads, kv_heads)
         return TensorSlice((*shape[:-2], len(own), shape[-1]), rows.reshape(-1, shape[-2])[:, own].ravel(), columns)
 
-    def _own(self, kinds: tuple[str, ...], size: int, heads: int, groups: int) -> np.ndarray:
-        """This rank's indices along an axis that holds these kinds one after another."""
-        weights = [{"heads": heads, "groups": groups, "width": 1}[kind] for kind in kinds]
-        sizes, own = [size * weight // sum(weights) for weight in weights], []
-        for kind, part, end in zip(kinds, sizes, accumulate(sizes), strict=True):
-            is_wide = part % self.unit == 0 and part >= _FEWEST_UNITS * self.unit * self.ranks
-            units = {"heads": heads, "groups": groups, "width": part // self.unit if is_wide else part}[kind]
+    def _own_indices(self, segments: Sequence[Segment], size: int, heads: int, kv_heads: int) -> np.ndarray:
+        """Return this rank's indices along a dimension that holds these segments one after another."""
+        shares = [{"heads": heads, "kv_heads": kv_heads, "intermediate": 1}[segment] for segment in segments]
+        sizes, own = [size * share // sum(shares) for share in shares], []
+        for segment, share, length, end in zip(segments, shares, sizes, accumulate(sizes), strict=True):
+            is_wide = length % self.unit == 0 and length >= _MIN_UNITS_PER_RANK * self.unit * self.ranks
+            units = share if segment != "intermediate" else length // self.unit if is_wide else length
             first = units * self.rank // self.ranks
-            # With more ranks than KV groups, several hold the same one.
-            last = max(units * (self.rank + 1) // self.ranks, first + (kind == "groups"))
-            own.append(end - part + np.arange(first * (part // units), last * (part // units)))
+            # With more ranks than KV heads, several ranks hold the same one.
+            last = max(units * (self.rank + 1) // self.ranks, first + (segment == "kv_heads"))
+            own.append(end - length + np.arange(first * (length // units), last * (length // units)))
         return np.concatenate(own)
 
 
-def _sizes(model: PreTrainedModel) -> tuple[int, int, int]:
+def _head_counts(model: PreTrainedModel) -> tuple[int, int]:
     config = model.config.get_text_config()
-    heads = config.num_attention_heads
-    if hasattr(config, "ffn_hidden_size"):
-        return heads, config.kv_groups, config.ffn_hidden_size
-    return heads, getattr(config, "num_key_value_heads", None) or heads, config.intermediate_size
-
-
-def _is_like_llama(block: Any) -> bool:
-    """A norm over one head's channels does no harm. Any other weight might need all the heads."""
-    attention, mlp = getattr(block, "self_attn", None), getattr(block, "mlp", None)
-    if not (attention and mlp and hasattr(attention, "head_dim")):
-        return False
-    tensors = (*attention.named_parameters(), *mlp.named_parameters())
-    return {
-        name.partition(".")[0] for name, p in tensors if "norm" not in name or len(p) != attention.head_dim
-    } == _LLAMA
-
-
-def _resize(module: Any, heads: int, groups: int) -> None:
-    if type(module) is nn.Linear:
-        module.out_features, module.in_features = module.weight.shape
-    if hasattr(module, "head_counts"):
-        module.head_counts = (heads, groups, groups)
-    if hasattr(module, "num_key_value_groups"):
-        module.num_key_value_groups = heads // groups
+    return config.num_attention_heads, getattr(config, "num_key_value_heads", None) or config.num_attention_heads
 
 
 class SplitWeights:
-    """A source's tensors as one rank holds them. Only the rows that it holds are read."""
+    """A `TensorSource` with another source's tensors as one rank holds them. Only that rank's rows are read."""
 
-    def __init__(self, source: TensorSource, cuts: Mapping[str, TensorSlice]) -> None:
-        self._source, self._cuts = source, cuts
+    def __init__(self, source: TensorSource, slices: Mapping[str, TensorSlice]) -> None:
+        self._source, self._slices = source, slices
         self.specs = {
-            name: TensorSpec(cuts[name].shape, spec.dtype) if name in cuts else spec
+            name: TensorSpec(slices[name].shape, spec.dtype) if name in slices else spec
             for name, spec in source.specs.items()
         }
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        if not (cut := self._cuts.get(name)):
+        """Return the elements from `start` to `stop` of this rank's flattened part of a tensor."""
+        if not (own := self._slices.get(name)):
             return self._source.read(name, start, stop)
-        whole, width = self._source.specs[name].shape[-1], len(cut.columns)
-        rows, pieces = cut.rows[start // width : -(-stop // width)], []
+        full_width, width = self._source.specs[name].shape[-1], len(own.columns)
+        rows, pieces = own.rows[start // width : -(-stop // width)], []
+        # Each run of consecutive rows takes one read.
         for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
-            piece = self._source.read(name, int(run[0]) * whole, (int(run[-1]) + 1) * whole).view(-1, whole)
-            pieces.append(piece if width == whole else piece[:, torch.from_numpy(cut.columns)])
+            piece = self._source.read(name, int(run[0]) * full_width, (int(run[-1]) + 1) * full_width)
+            pieces.append(piece if width == full_width else piece.view(-1, full_width)[:, torch.from_numpy(own.columns)])
         values = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(-1)[start % width :][: stop - start]
-        return torch.zeros_like(values) if cut.is_zero else values
+        return torch.zeros_like(values) if own.is_zero else values

@@ -1,4 +1,4 @@
-"""What a block holds for each token, worked out from the shapes of its modules. Sizes are in bytes."""
+"""The activation memory of a transformer block, worked out from the shapes of its modules."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,27 +7,33 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from finetune.models.fusion import is_gated_mlp, is_lean_norm
+from finetune.models.family import Family
 
 
 @dataclass(frozen=True)
 class Activations:
+    """The bytes that a block needs for each token."""
+
     width: int
-    """The block's input."""
+    """The block's input, which is all that it saves under activation checkpointing."""
     kept: int
-    """From the forward pass to the backward pass."""
+    """What the forward pass saves for the backward pass."""
     working: int
-    """What the backward pass adds for a moment, outside a fused MLP."""
+    """The temporary memory of the backward pass, outside a fused MLP."""
     gated: int
-    """The wide part of a fused MLP. It is kept once, and worked with twice."""
+    """The gate and up projections of a fused MLP. They are saved once, and the backward pass needs twice as much."""
     paired: int
-    """For each pair of tokens in a sequence, for a moment: the fp32 scores of GLM-5's indexer, twice."""
+    """The temporary memory for each pair of tokens in a sequence. Only sparse attention has any."""
 
 
 def activations_of(
-    block: nn.Module, itemsize: int, experts_per_token: int, *, fused: bool, varlen: bool
+    family: Family, block: nn.Module, itemsize: int, experts_per_token: int, *, fused: bool, varlen: bool
 ) -> Activations:
-    width = _sizes(next(filter(_is_linear, block.modules())))[0]
+    """Estimate the activations of a block whose elements have `itemsize` bytes.
+
+    `fused` says whether its modules will be fused, and `varlen` whether attention takes all sequences in one call.
+    """
+    hidden_size, rules = _features(next(filter(_is_linear, block.modules())))[0], family.blocks
     kept = working = gated = 0
     for name, module in block.named_modules():
         own = list(module.parameters(recurse=False))
@@ -35,33 +41,35 @@ def activations_of(
         if isinstance(module, LoraLayer) or ".lora_" in name:
             continue
         if "Norm" in type(module).__name__ and own:
-            # The plain one keeps its input in fp32, and for a trained weight the normed values too.
-            is_lean = is_lean_norm(module) and (fused or not type(module).__module__.startswith("transformers"))
+            # torch's norms and ours save only their input. Any other saves it in fp32, and its output too if trained.
+            is_lean = type(module).__module__.startswith(("torch.", "finetune."))
+            is_lean = is_lean or (fused and rules.is_rms_norm(module))
             kept += own[0].numel() * (itemsize if is_lean else 4 + itemsize * own[0].requires_grad)
         elif own and own[-1].ndim == 3 and not layers and ".experts" in name:
-            inner = experts_per_token * (3 * width + 4 * own[-1].shape[2]) * itemsize
-            kept, working = kept + inner, max(working, inner // 2)
+            routed = experts_per_token * (3 * hidden_size + 4 * own[-1].shape[2]) * itemsize
+            kept, working = kept + routed, max(working, routed // 2)
         elif len(layers) > 1:
-            inner, extra = _between(layers, module, fused, varlen)
-            kept, working = kept + inner * itemsize, max(working, extra * itemsize)
-            gated = 2 * _sizes(layers[-1])[0] * itemsize if fused and is_gated_mlp(module) else gated
-            dropped = (_sizes(layer)[0] for layer in layers if _has_dropout(layer))
+            is_fused_mlp = fused and rules.is_gated_mlp(module)
+            saved, temporary = _branch_elements(module, layers, is_fused_mlp, varlen)
+            kept, working = kept + saved * itemsize, max(working, temporary * itemsize)
+            gated = 2 * _features(layers[-1])[0] * itemsize if is_fused_mlp else gated
+            # Fused LoRA dropout saves a mask of one byte an element.
+            dropped = (_features(layer)[0] for layer in layers if _has_dropout(layer))
             kept += sum(dropped) * (1 if fused else 2 * itemsize)
-    paired = sum(8 * getattr(each, "n_heads", 0) for each in block.modules() if "Indexer" in type(each).__name__)
-    return Activations(width * itemsize, kept, working, gated, paired)
+    return Activations(hidden_size * itemsize, kept, working, gated, rules.bytes_per_token_pair(block))
 
 
-def _between(layers: list[nn.Module], module: nn.Module, fused: bool, varlen: bool) -> tuple[int, int]:
-    """Elements that attention or an MLP keeps, and works with. Its last layer leads back to the block's width."""
+def _branch_elements(module: nn.Module, layers: list[nn.Module], is_fused_mlp: bool, varlen: bool) -> tuple[int, int]:
+    """Return the saved and the temporary elements of attention or an MLP, whose last layer is the output projection."""
     *first, last = layers
-    opening = _sizes(first[0])[0] * any(map(_is_trained, first))
-    wide, closing = sum(_sizes(layer)[1] for layer in first), _sizes(last)[0]
+    inputs = _features(first[0])[0] if any(map(_is_trained, first)) else 0
+    projected, last_inputs = sum(_features(layer)[1] for layer in first), _features(last)[0]
     if "Attention" in type(module).__name__:
-        # Run by sequence, its output is kept twice: apart for its own backward pass, and joined for the last layer's.
-        return opening + wide + closing * (1 + (_is_trained(last) and not varlen)), 2 * wide
-    if fused and is_gated_mlp(module):
-        return opening + wide, 0
-    return opening + 2 * wide - closing * (not _is_trained(last)), wide
+        # Run by sequence, its output is saved twice: in pieces for its own backward pass, and joined for the last layer.
+        return inputs + projected + last_inputs * (2 if _is_trained(last) and not varlen else 1), 2 * projected
+    if is_fused_mlp:
+        return inputs + projected, 0
+    return inputs + 2 * projected - (0 if _is_trained(last) else last_inputs), projected
 
 
 def _is_linear(module: Any) -> bool:
@@ -76,5 +84,6 @@ def _has_dropout(layer: Any) -> bool:
     return isinstance(layer, LoraLayer) and isinstance(layer.lora_dropout["default"], nn.Dropout)
 
 
-def _sizes(layer: Any) -> tuple[int, int]:
+def _features(layer: Any) -> tuple[int, int]:
+    """Return a linear layer's numbers of input and output features."""
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)

@@ -32,7 +32,12 @@ class Block:
         self.has_backward = is_above_trained or bool(trained)
         fused = outline.zero.offload("param") != "nvme"
         self.activations = activations_of(
-            module, stats.itemsize, stats.experts_per_token, fused=fused, varlen=stats.varlen_attention
+            outline.pretrained.family,
+            module,
+            stats.itemsize,
+            stats.experts_per_token,
+            fused=fused,
+            varlen=stats.varlen_attention,
         )
 
 

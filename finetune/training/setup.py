@@ -1,7 +1,7 @@
 """Choosing a run's kernels and memory plan, and building its engine."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -27,16 +27,12 @@ from finetune.distributed.zero.flat import FlatAdapters
 from finetune.distributed.zero.optimizer import cpu_adam_builds, make_adamw, require_async_io
 from finetune.distributed.zero.slices import WEIGHT, TensorRange
 from finetune.kernels import FastKernels
-from finetune.kernels.attention import suits_varlen_attention
-from finetune.kernels.cross_entropy import LogitRule
-from finetune.kernels.probes import Probe
 from finetune.kernels.selection import KernelChoice, choose_kernels
 from finetune.models.activation_checkpointing import recompute_in_backward
 from finetune.models.adapter import LORA_TENSOR
 from finetune.models.causal_lm import CausalLM, Wanted, check_against_own_forward
-from finetune.models.family import find_blocks
 from finetune.models.frozen_inputs import FrozenInputs
-from finetune.models.fusion import Fusion, is_rms_norm
+from finetune.models.fusion import Fusion
 from finetune.models.lora import adapted_parameters
 from finetune.models.quantization import QuantizedWeights, quantize
 from finetune.models.spec import load_values
@@ -170,31 +166,15 @@ def checked_kernels(job: Job, dtype: torch.dtype, group: Group) -> KernelChoice:
     """Compile the fast kernels at this model's sizes, and keep those that agree with the plain operations."""
     if job.recipe.model.kernels == "torch":
         return KernelChoice()
-    return choose_kernels(list(dict.fromkeys(_probes(job))), dtype, group)
+    probes = Fusion(job.pretrained.family, packs=job.packs).probes(job.meta_model, _not_fused(job))
+    return choose_kernels(probes, dtype, group)
 
 
 def fuse(model: nn.Module, job: Job, fast: FastKernels, *, tiles_mlp: bool) -> None:
     """Give the model's modules their fused forward methods."""
-    Fusion(fast, job.packs, job.pretrained.family.is_known, tiles_mlp).apply(_fused_modules(model, job))
+    Fusion(job.pretrained.family, fast, job.packs, tiles_mlp).apply(model, _not_fused(job))
 
 
-def _fused_modules(model: nn.Module, job: Job) -> Iterator[nn.Module]:
-    """Yield the modules of the blocks, and the norms between them. From NVMe no block is gathered as a whole."""
-    if job.zero.offload("param") == "nvme":
-        return
-    blocks = tuple(f"{name}." for name in find_blocks(model))
-    for name, module in model.named_modules():
-        if (f"{name}.".startswith(blocks) or is_rms_norm(module)) and not job.frozen_modules.holds(name):
-            yield module
-
-
-def _probes(job: Job) -> Iterator[Probe]:
-    model = job.meta_model
-    yield from Fusion(packs=job.packs).probes(_fused_modules(model, job))
-    if job.pretrained.family.remote_logits:
-        return
-    yield Probe("cross_entropy", (len(model.get_output_embeddings().weight), LogitRule.of(model.config)))
-    if job.packs and (shape := job.pretrained.family.attention_shape(model.config.get_text_config())):
-        heads, kv_heads, key_dim, value_dim = shape
-        if suits_varlen_attention(key_dim, value_dim):
-            yield Probe("attention", (heads, kv_heads, key_dim))
+def _not_fused(job: Job) -> Callable[[str], bool]:
+    """From NVMe no block is gathered as a whole, so nothing is fused."""
+    return (lambda _name: True) if job.zero.offload("param") == "nvme" else job.frozen_modules.holds

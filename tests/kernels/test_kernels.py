@@ -117,7 +117,7 @@ def test_each_native_family_equals_transformers(tmp_path, uncompiled, model_type
         for model in (plain, fused):
             inject_adapter_in_model(LoraConfig(r=2, target_modules=layers[:-1], init_lora_weights=False), model)
     fused.load_state_dict(plain.state_dict())
-    Fusion(ALL, packs).apply(fused.modules())
+    Fusion(pretrained.family, ALL, packs).apply(fused)
 
     sequences = [torch.randint(250, [length]) for length in (19, 2, 8)][: 3 if packs else 1]
     batch = collate([Tokens(ids.tolist(), ids.tolist()) for ids in sequences], pretrained.processor.images)

@@ -39,7 +39,7 @@ def fused_scorer(plain, *, offload=False):
     family = FAMILIES[model.config.model_type]
     family.enable_packing(model.config, 10_000)
     blocks = list(find_blocks(model).values())
-    Fusion(tiles_mlp=offload).apply(module for block in blocks for module in block.modules())
+    Fusion(family, tiles_mlp=offload).apply(model)
     recompute_in_backward(blocks if offload else [])
     return CausalLM(model, family)
 

@@ -1,7 +1,7 @@
-"""The fields of a `chatglm` config.json that shape the model."""
+"""The config of a model whose `model_type` is `chatglm`, and the checks on its config.json."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
@@ -24,7 +24,7 @@ _DEFAULTS = {
     "rope_interpolates": False,
 }
 _VISION_DEFAULTS = {"in_channels": 3, "layer_norm_eps": 1e-6, "hidden_act": "gelu", "scaling_factor": 1}
-# Switches that the original code has, and that every published model leaves like this.
+# The authors' code has these switches, and every published model sets them like this. We implement nothing else.
 _FIXED = {
     "rmsnorm": True,
     "post_layer_norm": True,
@@ -34,27 +34,28 @@ _FIXED = {
 
 
 class ChatGLMConfig(PreTrainedConfig):
+    """The fields of config.json. Those that code outside this folder reads also go by transformers' usual names."""
+
     model_type = "chatglm"
+    attribute_map: ClassVar = {
+        "vocab_size": "padded_vocab_size",
+        "intermediate_size": "ffn_hidden_size",
+        "max_position_embeddings": "seq_length",
+    }
 
     def __init__(self, **fields: Any) -> None:
-        # The original code never ties its embeddings.
+        # The authors' code never ties its embeddings.
         super().__init__(**{**_DEFAULTS, **fields, "tie_word_embeddings": False})
-
-    @property
-    def kv_groups(self) -> int:
-        return self.multi_query_group_num if self.multi_query_attention else self.num_attention_heads
-
-    @property
-    def vocab_size(self) -> int:
-        return self.padded_vocab_size
-
-    @property
-    def max_position_embeddings(self) -> int:
-        return self.seq_length
+        self.num_key_value_heads = fields.get("num_attention_heads")
+        if self.multi_query_attention:
+            self.num_key_value_heads = self.multi_query_group_num
 
 
 def load_config(folder: Path, *, rope_interpolates: bool = False) -> ChatGLMConfig:
-    """With `rope_interpolates`, `rope_ratio` divides the positions (ChatGLM2) instead of multiplying the base."""
+    """Read and check a folder's config.json.
+
+    With `rope_interpolates`, `rope_ratio` divides the positions, as in ChatGLM2. Otherwise it multiplies RoPE's base.
+    """
     path = folder / "config.json"
     fields = read_json(path)
     missing = [name for name in _REQUIRED if name not in fields]
@@ -62,10 +63,10 @@ def load_config(folder: Path, *, rope_interpolates: bool = False) -> ChatGLMConf
         missing += [f"vision_config.{name}" for name in _REQUIRED_VISION if name not in vision]
         fields["vision_config"] = _VISION_DEFAULTS | vision
     if missing:
-        raise UserError(f"{path} lacks {', '.join(missing)}. Copy it again from the model's repository.")
+        raise UserError(f"{path} lacks the fields {', '.join(missing)}. Copy it again from the model's repository.")
     for name, value in _FIXED.items():
         if fields.get(name, value) != value:
-            raise UserError(f"{path}: {name} is {fields[name]}, unlike in any published model. It must be {value}.")
-    for name in ("attn_implementation", "auto_map", "vocab_size", "max_position_embeddings"):
+            raise UserError(f"{path}: {name} is {fields[name]}, but must be {value}, as in every published model.")
+    for name in ("attn_implementation", "auto_map", *ChatGLMConfig.attribute_map):
         fields.pop(name, None)
     return ChatGLMConfig(**fields | {"rope_interpolates": rope_interpolates})

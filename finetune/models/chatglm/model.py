@@ -9,7 +9,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from finetune.data.batch import MicroBatch, PackedSequences
 from finetune.models.chatglm.config import ChatGLMConfig
-from finetune.models.chatglm.decoder import Decoder, Rotary
+from finetune.models.chatglm.decoder import Decoder, RotaryEmbedding
 from finetune.models.chatglm.vision import Vision
 
 
@@ -26,7 +26,7 @@ class ChatGLMModel(nn.Module):
     def __init__(self, config: ChatGLMConfig) -> None:
         super().__init__()
         self.embedding = Embedding(config)
-        self.rotary_pos_emb = Rotary(config)
+        self.rotary_pos_emb = RotaryEmbedding(config)
         self.encoder = Decoder(config)
         self.output_layer = nn.Linear(config.hidden_size, config.padded_vocab_size, bias=False)
         if config.vision_config:

@@ -1,4 +1,4 @@
-"""The families that transformers implements."""
+"""The families that run on transformers' own modules. Each is named after its `model_type`."""
 
 from dataclasses import replace
 
@@ -11,5 +11,6 @@ HF_FAMILIES = (
     *(replace(TEXT, name=name, has_prediction_layers=True) for name in ("glm4_moe", "glm4_moe_lite")),
     SPARSE_ATTENTION,
     *(replace(VISION, name=name) for name in ("glm4v", "glm46v", "glm4v_moe", "glm_ocr")),
-    replace(TEXT, name="transformers", verified=False),
 )
+GENERIC_FAMILY = replace(TEXT, name="transformers", verified=False)
+"""The family of every other decoder-only text model."""

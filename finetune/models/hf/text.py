@@ -25,6 +25,7 @@ from finetune.data.batch import MicroBatch, PackedSequences
 from finetune.errors import UserError
 from finetune.models.attention import attend_within
 from finetune.models.family import Family, stop_ids
+from finetune.models.hf.blocks import BLOCKS
 from finetune.models.hf.tokenizer import HFTokenizer
 
 # transformers builds no mask for an attention implementation that registers none.
@@ -44,6 +45,17 @@ def read_config(folder: Path, fields: dict[str, Any] | None = None) -> PreTraine
     except Exception as error:
         # Config validation raises ValueError, TypeError, KeyError and types of huggingface_hub's own.
         raise UserError(f"transformers cannot read {folder / 'config.json'}: {str(error).strip()}") from error
+
+
+def _unsupported(config: dict[str, Any], runs_remote_code: bool) -> str | None:
+    if (model_type := config.get("model_type")) == "glm" and config.get("vision_config"):
+        return "it is glm-edge-v, whose vision encoder transformers lacks. Use zai-org/GLM-4.1V-9B-Thinking."
+    if model_type not in CONFIG_MAPPING and not runs_remote_code:
+        return (
+            f"transformers does not know its model_type, {model_type!r}. Upgrade transformers, "
+            "or set model.trust_remote_code=true to run the Python files in the model's folder."
+        )
+    return None
 
 
 def _load_config(folder: Path) -> PreTrainedConfig:
@@ -152,13 +164,15 @@ def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
 
 
 TEXT = Family(
-    "glm",
-    _load_config,
-    _load_processor,
-    _construct,
-    _hidden_states,
-    _enable_packing,
-    _attention_shape,
+    name="glm",
+    unsupported=_unsupported,
+    load_config=_load_config,
+    load_processor=_load_processor,
+    construct=_construct,
+    hidden_states=_hidden_states,
+    blocks=BLOCKS,
+    enable_packing=_enable_packing,
+    attention_shape=_attention_shape,
     parts={r"\.mlp\.gate\.": "router"},
     supports_kv_cache=lambda model: bool(_cache_argument(model.get_decoder())),
 )
