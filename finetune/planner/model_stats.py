@@ -23,8 +23,8 @@ class Block:
 
     def __init__(self, stats: "ModelStats", name: str, module: nn.Module, is_above_trained: bool = False) -> None:
         """`is_above_trained` says that something below the block is trained, so gradients pass through it."""
-        parameters = list(module.parameters())
-        self.name, self.in_vision_encoder = name, stats.spec.family.part_of(name) == "vision"
+        family, parameters = stats.spec.family, list(module.parameters())
+        self.name, self.in_vision_encoder = name, family.part_of(name) == "vision"
         self.weights = sum(map(stats.stored_elements, parameters))
         self.operands = sum(parameter.numel() for parameter in parameters)
         """The weights that it computes with, however little room quantized ones take."""
@@ -33,9 +33,8 @@ class Block:
         """The weights whose gradients DeepSpeed reduces as they arrive, which leaves out flat adapters."""
         self.experts = sum(module.get_parameter(inner).numel() for inner in expert_parameters(module))
         self.has_backward = is_above_trained or bool(trained)
-        self.activations = activations_of(
-            module, stats.itemsize, stats.experts_per_token, fused=stats.is_fused, varlen=stats.varlen_attention
-        )
+        sizes = stats.itemsize, stats.experts_per_token
+        self.activations = activations_of(family, module, *sizes, fused=stats.is_fused, varlen=stats.varlen_attention)
 
 
 class ModelStats:

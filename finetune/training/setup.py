@@ -44,6 +44,6 @@ def checked_kernels(spec: RunSpec, dtype: torch.dtype, group: Group) -> KernelCh
         return KernelChoice()
     model, on_nvme = spec.model, spec.zero.offload("param") == "nvme"
     # No block is fused when its weights come from NVMe, so only the head and the attention are left to check.
-    fusion = Fusion(model.family, frozenset(), model.packs, tiles_mlp=False)
+    fusion = Fusion(model.family, packs=model.packs)
     probes = fusion.probes(model.meta_model, lambda name: on_nvme or model.frozen_modules.holds(name))
-    return choose_kernels(list(dict.fromkeys(probes)), dtype, group)
+    return choose_kernels(probes, dtype, group)
