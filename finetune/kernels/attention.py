@@ -1,6 +1,7 @@
-"""Causal attention over packed sequences, with no mask and no flash-attn package.
+"""Causal attention over packed sequences, with no attention mask and without the flash-attn package.
 
-Tensors are [batch, tokens, heads, head_dim]. Keys and values may have fewer heads than the queries.
+Tensors are [batch, tokens, heads, head_dim]. With grouped-query attention (GQA), the keys and values have `kv_heads`
+heads, which is fewer than the queries have.
 """
 
 from collections.abc import Iterable
@@ -10,19 +11,19 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-# cuDNN's kernel is left out, because it makes a plan for each length.
+# cuDNN's kernel is left out, because it builds a new execution plan for each sequence length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_LARGEST_HEAD_DIM = 256
+_MAX_HEAD_DIM = 256
 
 
 def has_flash_attention(dtype: torch.dtype, capability: tuple[int, int]) -> bool:
-    """Tell whether torch's flash kernels run on a GPU: they need 16 bits, and Ampere or a later architecture."""
+    """Tell whether torch's flash attention runs on a GPU. It needs a 16-bit dtype, and Ampere or later."""
     return dtype.itemsize == 2 and capability >= (8, 0)
 
 
 def suits_varlen_attention(key_dim: int, value_dim: int) -> bool:
-    """Tell whether `varlen_attention` takes heads of these sizes."""
-    return key_dim == value_dim <= _LARGEST_HEAD_DIM and key_dim % 8 == 0
+    """Tell whether `varlen_attention` supports keys and values with these head dimensions."""
+    return key_dim == value_dim <= _MAX_HEAD_DIM and key_dim % 8 == 0
 
 
 def varlen_attention(
@@ -34,14 +35,16 @@ def varlen_attention(
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> torch.Tensor:
-    """Attend within all the sequences of a batch of one row, in one call of torch's flash kernel.
+    """Run causal attention within each packed sequence, in a single call of torch's flash kernel.
 
-    `cu_seqlens` is int32, [sequences + 1]: the offset at which each sequence begins, and then the total.
+    `query` and the result are [1, tokens, heads, head_dim]. `key` and `value` are [1, tokens, kv_heads, head_dim].
+    `cu_seqlens` is int32, [sequences + 1]: it holds the offset at which each sequence begins, and then the total. For
+    example, sequences of 3 and 5 tokens have `cu_seqlens` [0, 3, 8] and `max_seqlen` 5.
     """
-    # This is the operator below `varlen_attn`, which takes no grouped heads in torch 2.11 and may choose cuDNN.
-    rows = query.squeeze(0), key.squeeze(0), value.squeeze(0)
+    # This is the operator below `varlen_attn`, which has no GQA in torch 2.11 and may choose cuDNN.
+    qkv = query.squeeze(0), key.squeeze(0), value.squeeze(0)
     output, *_ = torch.ops.aten._flash_attention_forward.default(
-        *rows, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout, True, False, scale=scale
+        *qkv, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout, True, False, scale=scale
     )
     return output[None]
 
@@ -49,9 +52,11 @@ def varlen_attention(
 def attention_by_sequence(
     sequences: Iterable[tuple[torch.Tensor, ...]], scale: float | None = None, dropout: float = 0.0
 ) -> torch.Tensor:
-    """Attend within each (query, key, value) in turn, and join the outputs. This runs on any device.
+    """Run causal attention on one sequence at a time, and concatenate the outputs. This works on any device.
 
-    A sequence with more keys than queries continues from a KV cache, and must have a single query.
+    Each sequence is a tuple of a query, [batch, tokens, heads, head_dim], and a key and a value, which are [batch,
+    kv_tokens, kv_heads, head_dim]. The result is [batch, total tokens, heads, head_dim]. A sequence with more keys than
+    queries is decoding from a KV cache, and must have a single query token.
     """
     with sdpa_kernel(_BACKENDS):
         outputs = [_attend(query, key, value, scale=scale, dropout_p=dropout) for query, key, value in sequences]
@@ -59,15 +64,17 @@ def attention_by_sequence(
 
 
 def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
-    heads, groups = query.shape[2], key.shape[2]
+    """Attend within one sequence, with the shapes that `attention_by_sequence` describes."""
+    heads, kv_heads = query.shape[2], key.shape[2]
     if query.shape[1] < key.shape[1]:
-        # One new token sees all the others, so a group's heads can pass for as many queries of one head.
-        grouped = query[:, 0].unflatten(1, (groups, -1))
-        mixed = scaled_dot_product_attention(grouped, key.transpose(1, 2), value.transpose(1, 2), **options)
-        return mixed.flatten(1, 2)[:, None]
-    # On CUDA only the flash kernel takes grouped heads. Without it torch would build the square matrix.
+        # The one new token needs no causal mask, so the query heads that share a KV head can be treated as tokens:
+        # [batch, kv_heads, heads // kv_heads, head_dim]. That avoids repeating the KV cache.
+        grouped = query[:, 0].unflatten(1, (kv_heads, -1))
+        output = scaled_dot_product_attention(grouped, key.transpose(1, 2), value.transpose(1, 2), **options)
+        return output.flatten(1, 2)[:, None]
+    # On CUDA only the flash kernel supports GQA. Without it torch would build the whole [tokens, tokens] matrix.
     if query.is_cuda and not has_flash_attention(query.dtype, torch.cuda.get_device_capability(query.device)):
-        key, value = (each.repeat_interleave(heads // groups, dim=2) for each in (key, value))
+        key, value = (each.repeat_interleave(heads // kv_heads, dim=2) for each in (key, value))
     options |= {"is_causal": True, "enable_gqa": heads != key.shape[2]}
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     return scaled_dot_product_attention(query, key, value, **options).transpose(1, 2)

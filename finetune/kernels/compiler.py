@@ -1,4 +1,4 @@
-"""Compiling a function into fused kernels once, for every number of tokens."""
+"""Compiles a function into fused kernels once, so that they serve every number of tokens."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -20,10 +20,11 @@ _OPTIONS: dict[str, Any] = {
 
 
 def compiled(function: Function) -> Function:
-    """Run `function` through `torch.compile`, without autograd, which is loaded on the first call.
+    """Decorate `function` so that it runs through `torch.compile`. Autograd does not record the call.
 
-    The first axis of each tensor with several axes counts tokens, and is the only size that may vary. Every other
-    size, and every argument that is no tensor, is compiled in.
+    The compiler is imported on the first call. Each tensor with more than one axis must be [tokens, ...], and `tokens`
+    is the only size that may vary. Every other size, and every argument that is not a tensor, is compiled in as a
+    constant.
     """
 
     @cache
@@ -43,7 +44,7 @@ def compiled(function: Function) -> Function:
 
 
 def _canonical(argument: Any) -> Any:
-    """Remove the differences that would each cause another compilation: strides, `requires_grad` and the class."""
+    """Remove the differences that would each cause a recompilation: strides, `requires_grad` and the tensor's class."""
     if not isinstance(argument, torch.Tensor):
         return argument
     tensor = argument.contiguous().detach()

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, computed in fp32. The backward pass saves only the angles."""
+"""Rotary position embeddings (RoPE), computed in fp32. Only `cos` and `sin` are saved for the backward pass."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from finetune.kernels.compiler import compiled
 
 
 def apply_rotary(
-    heads: torch.Tensor,
+    qkv: torch.Tensor,
     cos: torch.Tensor,
     sin: torch.Tensor,
     rotated_heads: int,
@@ -16,27 +16,33 @@ def apply_rotary(
     interleaved: bool = True,
     fast: bool = False,
 ) -> torch.Tensor:
-    """Rotate the first `rotated_heads` of [batch, tokens, heads, head_dim], so that values can follow the keys.
+    """Rotate the first `rotated_heads` heads of `qkv`, [batch, tokens, heads, head_dim], and return the same shape.
 
-    `cos` and `sin` are fp32, [batch, tokens, pairs]. A pair is two adjacent channels if `interleaved`, and otherwise
-    channels i and i + pairs. The channels after the pairs pass through.
+    The other heads are copied unchanged, so one tensor can hold the queries, the keys and then the values. `cos` and
+    `sin` are fp32, [batch, tokens, pairs], where `pairs` is half the rotary dimension. A pair is two adjacent channels
+    if `interleaved`, and otherwise channels i and i + pairs. Channels beyond the rotary dimension are copied unchanged
+    too.
     """
-    return _Rotary.apply(heads, cos, sin, rotated_heads, interleaved, fast)
+    return _Rotary.apply(qkv, cos, sin, rotated_heads, interleaved, fast)
 
 
 class _Rotary(torch.autograd.Function):
+    """The autograd node behind `apply_rotary`. A rotation's gradient is the inverse rotation."""
+
     @staticmethod
-    def forward(ctx: Any, heads: torch.Tensor, *settings: Any) -> torch.Tensor:
+    def forward(ctx: Any, qkv: torch.Tensor, *settings: Any) -> torch.Tensor:
+        """Rotate `qkv`, [batch, tokens, heads, head_dim]. `settings` are the last five arguments of `_rotate`."""
         ctx.settings = settings
-        return _rotate(heads, False, *settings)
+        return _rotate(qkv, False, *settings)
 
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """Rotate `grad_output`, [batch, tokens, heads, head_dim], by the opposite angles."""
         return _rotate(grad_output, True, *ctx.settings), *(None for _ in ctx.settings)
 
 
 def _rotate(
-    heads: torch.Tensor,
+    qkv: torch.Tensor,
     inverse: bool,
     cos: torch.Tensor,
     sin: torch.Tensor,
@@ -44,12 +50,13 @@ def _rotate(
     interleaved: bool,
     fast: bool,
 ) -> torch.Tensor:
+    """Rotate by the angles, or by their opposites if `inverse`, with the shapes that `apply_rotary` describes."""
     if fast:
-        rows = heads.flatten(0, 1), cos.flatten(0, 1), sin.flatten(0, 1)
-        return _fused(*rows, rotated_heads, interleaved, inverse).view(heads.shape)
-    result = heads.clone(memory_format=torch.contiguous_format)
-    part = result[:, :, :rotated_heads, : 2 * cos.shape[-1]]
-    pairs = part.unflatten(-1, (-1, 2)) if interleaved else part.unflatten(-1, (2, -1)).transpose(-1, -2)
+        flattened = qkv.flatten(0, 1), cos.flatten(0, 1), sin.flatten(0, 1)
+        return _fused(*flattened, rotated_heads, interleaved, inverse).view(qkv.shape)
+    result = qkv.clone(memory_format=torch.contiguous_format)
+    rotary_part = result[:, :, :rotated_heads, : 2 * cos.shape[-1]]
+    pairs = rotary_part.unflatten(-1, (-1, 2)) if interleaved else rotary_part.unflatten(-1, (2, -1)).transpose(-1, -2)
     rotation = torch.complex(cos, -sin if inverse else sin)[:, :, None]
     pairs.copy_(torch.view_as_real(torch.view_as_complex(pairs.float().contiguous()) * rotation))
     return result
@@ -57,17 +64,21 @@ def _rotate(
 
 @compiled
 def _fused(
-    heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, rotated_heads: int, interleaved: bool, inverse: bool
+    qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, rotated_heads: int, interleaved: bool, inverse: bool
 ) -> torch.Tensor:
-    """Every channel is computed from itself and its partner, which makes one pointwise kernel with no copy."""
-    pairs, channel = cos.shape[1], torch.arange(heads.shape[2], device=heads.device)
+    """Rotate `qkv`, [tokens, heads, head_dim], by `cos` and `sin`, [tokens, pairs].
+
+    Every channel is computed from itself and the other channel of its pair, which compiles to one pointwise kernel with
+    no copy.
+    """
+    pairs, channel = cos.shape[1], torch.arange(qkv.shape[2], device=qkv.device)
     if interleaved:
         pair, is_second = channel // 2 % pairs, channel % 2
     else:
         pair, is_second = channel % pairs, channel // pairs % 2
-    # The remainder keeps the channels that pass through in bounds.
-    partner = (channel + (1 - 2 * is_second) * (1 if interleaved else pairs)) % heads.shape[2]
+    # The modulo keeps the index in bounds for the channels that are not rotated.
+    partner = (channel + (1 - 2 * is_second) * (1 if interleaved else pairs)) % qkv.shape[2]
     sign = (1 - 2 * is_second) if inverse else (2 * is_second - 1)
-    rotated = heads * cos[:, None, pair] + heads[:, :, partner] * (sign * sin[:, None, pair])
-    is_rotated = (torch.arange(heads.shape[1], device=heads.device) < rotated_heads)[:, None] & (channel < 2 * pairs)
-    return torch.where(is_rotated, rotated.to(heads.dtype), heads)
+    rotated = qkv * cos[:, None, pair] + qkv[:, :, partner] * (sign * sin[:, None, pair])
+    is_rotated = (torch.arange(qkv.shape[1], device=qkv.device) < rotated_heads)[:, None] & (channel < 2 * pairs)
+    return torch.where(is_rotated, rotated.to(qkv.dtype), qkv)

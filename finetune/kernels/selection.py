@@ -1,4 +1,4 @@
-"""Choosing a run's kernels. A fast one is used only if it agrees with the plain operations on every rank."""
+"""Chooses a run's kernels. A fast one is used only if it agrees with the plain operations on every rank."""
 
 import logging
 import time
@@ -14,8 +14,8 @@ from finetune.kernels import FastKernels, KernelName
 from finetune.kernels.attention import has_flash_attention
 from finetune.kernels.probes import Probe
 
-# A function is compiled for each of its widths and variants, and torch would give up on it after eight.
-_MOST_VARIANTS = 64
+# A function is compiled for each of its sizes and variants, and torch would give up on it after eight.
+_RECOMPILE_LIMIT = 64
 
 
 @dataclass(frozen=True)
@@ -24,15 +24,15 @@ class KernelChoice:
 
     fast: FastKernels = frozenset()
     rejected: dict[KernelName, str] = field(default_factory=dict)
-    """The fast kernels that failed their check, each with what went wrong."""
+    """These fast kernels failed their check. Each value says what went wrong."""
     seconds: float = 0.0
-    """The time that compiling and checking took."""
+    """Compiling and checking took this long."""
     unsupported: FastKernels = frozenset()
-    """The fast kernels that would suit the model, but not some rank's device or the dtype."""
+    """These fast kernels would suit the model, but some rank's device or the dtype does not support them."""
 
 
 def offered_kernels(device: torch.device, dtype: torch.dtype, capability: tuple[int, int] | None = None) -> FastKernels:
-    """Return the kernels that have a fast version for a device. `capability` stands in for a GPU that is not here."""
+    """Return the kernels that have a fast version on a device. Give `capability` to plan for a GPU that is not here."""
     if device.type != "cuda":
         return frozenset()
     has_flash = has_flash_attention(dtype, capability or torch.cuda.get_device_capability(device))
@@ -40,7 +40,7 @@ def offered_kernels(device: torch.device, dtype: torch.dtype, capability: tuple[
 
 
 def choose_kernels(probes: Collection[Probe], dtype: torch.dtype, group: Group) -> KernelChoice:
-    """Compile and check the kernels of `probes` that every rank's device offers. All ranks must call this."""
+    """Compile and check the kernels of `probes` that every rank's device supports. All ranks must call this."""
     began = time.perf_counter()
     offered = frozenset.intersection(*group.all_gather_object(offered_kernels(group.device, dtype)))
     unsupported = frozenset(probe.kernel for probe in probes) - offered
@@ -55,8 +55,9 @@ def choose_kernels(probes: Collection[Probe], dtype: torch.dtype, group: Group) 
 
 
 def _failures(probes: Collection[Probe], device: torch.device, dtype: torch.dtype) -> dict[KernelName, str]:
+    """Run the probes on this rank, and return what went wrong for each kernel that failed."""
     failures: dict[KernelName, str] = {}
-    with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
+    with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT):
         for probe in probes:
             try:
                 if probe.kernel not in failures and not probe.agrees(device, dtype):
@@ -75,7 +76,7 @@ def _failures(probes: Collection[Probe], device: torch.device, dtype: torch.dtyp
                 f"Checking the fast kernels left the GPU unusable: {str(error).splitlines()[0]}. "
                 "Repeat the command with model.kernels=torch."
             ) from error
-        # The probes' memory is no part of the run's.
+        # The probes must not count towards the run's peak memory.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     return failures
