@@ -1,6 +1,7 @@
-"""Sending the metrics to TensorBoard, Weights & Biases or SwanLab.
+"""Sends a run's metrics to TensorBoard, Weights & Biases or SwanLab.
 
-Each tracker is a process of its own that follows `metrics.jsonl`, so it cannot fail, block or slow down a rank.
+Each tracker is a separate process that reads `metrics.jsonl` as it grows, so it cannot crash, block or slow down a
+rank. `tracking` starts these processes, and the rest of this module runs inside them.
 """
 
 import json
@@ -23,56 +24,59 @@ from finetune.config.schema import Tracker
 from finetune.storage.digests import json_digest
 
 CLOSING_SECONDS = 60
+"""When training ends, a tracker gets this long to finish before it is killed."""
 _PROJECT = "glm-finetune"
-_NOT_INSTALLED = 3
 _POLL_SECONDS = 1
-
-Lines = Iterator[tuple[int, dict[str, float]]]
 
 
 @contextmanager
 def tracking(names: Sequence[Tracker], run: RunFolder, done: int, warn: Callable[[str], None]) -> Iterator[None]:
-    """They get the steps after `done`."""
+    """Run the named trackers during the block. They log the steps after step `done`, and a failure only warns."""
 
     def watch(name: str, process: subprocess.Popen[bytes]) -> None:
-        if (status := process.wait()) == _NOT_INSTALLED:
-            warn(f"The {name} tracker is not installed, so the run goes on without it. Run: pip install {name}")
-        elif status:
+        if process.wait():
             warn(f"The {name} tracker has failed, so the run goes on without it. See {run.logs / name}.log")
 
-    watched = []
+    watchers: dict[Any, threading.Thread] = {}
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     for name in dict.fromkeys(names):
+        if find_spec(name) is None:
+            warn(f"The {name} tracker is not installed, so the run goes on without it. Run: pip install {name}")
+            continue
+        # -P keeps the working directory off the import path, because it may have a `wandb` folder.
+        command = [sys.executable, "-P", "-m", __name__, name, str(run.path), str(done)]
         try:
             with (run.logs / f"{name}.log").open("ab") as log:
-                # -P, because the working directory may have a `wandb` folder.
-                command = [sys.executable, "-P", "-m", __name__, name, str(run.path), str(done)]
                 process = subprocess.Popen(
                     command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
                 )
         except OSError as error:
-            warn(f"The {name} tracker did not start ({error}). The run goes on.")
+            warn(f"The {name} tracker did not start ({error}), so the run goes on without it.")
             continue
-        watched.append((process, threading.Thread(target=watch, args=(name, process), daemon=True)))
-        watched[-1][1].start()
+        watchers[process] = threading.Thread(target=watch, args=(name, process), daemon=True)
+        watchers[process].start()
     try:
         yield
     finally:
-        for process, _ in watched:
-            assert process.stdin
-            process.stdin.close()
-        for process, thread in watched:
-            thread.join(CLOSING_SECONDS)
-            process.kill()
-            thread.join()
+        for tracker in watchers:
+            tracker.stdin.close()
+        for tracker, watcher in watchers.items():
+            watcher.join(CLOSING_SECONDS)
+            tracker.kill()
+            watcher.join()
 
 
-def _follow(run: RunFolder, done: int) -> Lines:
-    """Until the standard input closes, as it does however the rank ends."""
+def _training_has_ended() -> bool:
+    """Wait a moment, and tell whether the standard input has closed, which it does however the rank ends."""
+    return bool(select.select([sys.stdin], [], [], _POLL_SECONDS)[0])
+
+
+def _follow(run: RunFolder, done: int) -> Iterator[tuple[int, dict[str, float]]]:
+    """Yield each step after step `done` with its metrics, as they are written, until training ends."""
     with run.metrics.open("rb") as file:
         is_last, text = False, b""
         while not is_last:
-            is_last = bool(select.select([sys.stdin], [], [], _POLL_SECONDS)[0])
+            is_last = _training_has_ended()
             *lines, text = (text + file.read()).split(b"\n")
             for line in map(json.loads, lines):
                 if (step := line.pop("step")) > done:
@@ -80,57 +84,58 @@ def _follow(run: RunFolder, done: int) -> Lines:
 
 
 def _tag(key: str) -> str:
+    """Name a metric as the trackers group them: `loss` becomes `train/loss`, and `eval_loss` becomes `eval/loss`."""
     return key.replace("_", "/", 1) if key.startswith("eval_") else f"train/{key}"
 
 
 def _tensorboard(run: RunFolder, done: int) -> None:
-    # torch's writer would cost an import of torch.
+    """Write TensorBoard's event file. torch's `SummaryWriter` would cost an import of torch."""
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-    from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
     writer = EventFileWriter(str(run.path / "tensorboard"), flush_secs=5)
-    # This hides what an interrupted launch wrote of the steps that are run again.
-    writer.add_event(Event(step=done + 1, session_log=SessionLog(status=SessionLog.START)))
+    # This event hides what an interrupted launch logged for the steps that are now run again.
+    writer.add_event(Event(step=done + 1, session_log={"status": SessionLog.START}))
     for step, values in _follow(run, done):
-        summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
-        writer.add_event(Event(step=step, wall_time=time.time(), summary=summary))
+        scalars = [{"tag": tag, "simple_value": value} for tag, value in values.items()]
+        writer.add_event(Event(step=step, wall_time=time.time(), summary={"value": scalars}))
     writer.close()
 
 
-def _facts(run: RunFolder) -> dict[str, Any]:
-    """A run that is continued keeps its id, and a new one in the same place gets another."""
+def _init_options(run: RunFolder) -> dict[str, Any]:
+    """Return the arguments that `wandb.init` and `swanlab.init` share.
+
+    The id is a hash of the first line of metrics. So a resumed run keeps its id, and a new run in the same folder gets
+    another.
+    """
     with run.metrics.open() as file:
-        while not (first := file.readline()) and not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
+        while not (first := file.readline()) and not _training_has_ended():
             pass
-    return {"id": json_digest(first)[:21], "config": yaml.safe_load(run.recipe.read_bytes())}
+    return {"id": json_digest(first)[:21], "resume": "allow", "config": yaml.safe_load(run.recipe.read_bytes())}
 
 
 def _wandb(run: RunFolder, done: int) -> None:
+    """Log to the Weights & Biases project that `WANDB_PROJECT` names."""
     import wandb
 
     project = os.environ.get("WANDB_PROJECT", _PROJECT)
-    with wandb.init(project=project, name=run.path.resolve().name, dir=run.path, resume="allow", **_facts(run)) as sink:
+    with wandb.init(project=project, name=run.path.resolve().name, dir=run.path, **_init_options(run)) as sink:
         for step, values in _follow(run, done):
             sink.log(values, step=step, commit=True)
 
 
 def _swanlab(run: RunFolder, done: int) -> None:
+    """Log to the SwanLab project that `SWANLAB_PROJECT` names."""
+    # swanlab parses this variable as JSON, and crashes on a plain name. So it is removed before the import.
+    project, folder = os.environ.pop("SWANLAB_PROJECT", "") or _PROJECT, str(run.path / "swanlog")
     import swanlab
 
-    project, folder = os.environ.get("SWANLAB_PROJECT", _PROJECT), str(run.path / "swanlog")
-    swanlab.init(project=project, experiment_name=run.path.resolve().name, logdir=folder, resume="allow", **_facts(run))
+    swanlab.init(project=project, experiment_name=run.path.resolve().name, logdir=folder, **_init_options(run))
     for step, values in _follow(run, done):
         swanlab.log(values, step=step)
     swanlab.finish()
 
 
-def _main(name: str, folder: str, done: str) -> int:
-    if find_spec(name) is None:
-        return _NOT_INSTALLED
-    {"tensorboard": _tensorboard, "wandb": _wandb, "swanlab": _swanlab}[name](RunFolder(Path(folder)), int(done))
-    return 0
-
-
 if __name__ == "__main__":
-    sys.exit(_main(*sys.argv[1:]))
+    log_metrics = {"tensorboard": _tensorboard, "wandb": _wandb, "swanlab": _swanlab}[sys.argv[1]]
+    log_metrics(RunFolder(Path(sys.argv[2])), int(sys.argv[3]))
