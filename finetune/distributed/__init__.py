@@ -1,1 +1,1 @@
-"""Processes, devices and the DeepSpeed engine."""
+"""This package starts and stops ranks, describes their devices, and wraps the DeepSpeed engine."""

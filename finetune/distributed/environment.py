@@ -1,4 +1,4 @@
-"""What a process knows of its place in the job from the launcher's environment, before torch is imported."""
+"""Reads a rank's place in the job from its environment, and tunes its threads and allocators. It imports no torch."""
 
 import ctypes
 import os
@@ -11,56 +11,63 @@ import psutil
 
 from finetune.distributed.hardware import usable_cores
 
-# M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, and M_MXFAST, whose small blocks would keep large holes apart.
-_MALLOC_OPTIONS = {-3: 32 << 20, -1: 256 << 20, 1: 0}
-# M_MMAP_MAX and M_TRIM_THRESHOLD.
-_KEEP_ALL = {-4: 0, -1: -1}
-_MAP_FROM_ONE_MIB = {-3: 1 << 20}
+# These are the numbers of glibc's `mallopt` options.
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
 
 
 def global_rank() -> int:
+    """Return this process's rank in the whole job, or 0 if no launcher started it."""
     return int(os.environ.get("RANK", 0))
 
 
 def share_cores() -> None:
-    """Left alone, every rank would start a thread for each core. Call this before torch is imported."""
+    """Divide the CPU cores among this machine's ranks. Call this before torch is imported.
+
+    Otherwise every rank would start a thread for each core.
+    """
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // int(os.environ.get("LOCAL_SIZE", 1)))))
 
 
 def expect_varying_sizes() -> None:
-    """Every pass has another size, and torch's defaults suppose that sizes repeat. Call this before it is imported."""
+    """Tune torch's allocator and caches for micro-batches that all differ in size. Call this before importing torch."""
     # WSL2's driver lacks the virtual memory calls that expandable segments need.
     if "PYTORCH_ALLOC_CONF" not in os.environ and "microsoft" not in platform.release().lower():
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    # On the CPU each shape gets a kernel of about half a MiB, and a thousand would be kept.
+    # On the CPU, oneDNN builds a kernel of about half a MiB for each shape, and by default it caches a thousand.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")
 
 
 def reuse_freed_memory(*, however_large: bool) -> None:
-    """For passes on the CPU. glibc would return each pass's tensors to the kernel, and fault them in again.
+    """Make glibc keep freed memory for the next micro-batch, when training on the CPU.
 
-    Keeping the large ones too leaves large holes.
+    By default it returns each micro-batch's tensors to the operating system, and pays for page faults to get them back.
+    `however_large` keeps blocks above 32 MiB too, which is faster but fragments the heap.
     """
-    _set_malloc_options(_MALLOC_OPTIONS | (_KEEP_ALL if however_large else {}))
+    # Fast bins are switched off, because their small blocks would keep large holes from merging.
+    _set_malloc_options({_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 256 << 20, _M_MXFAST: 0})
+    if however_large:
+        _set_malloc_options({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
 
 
 def return_freed_memory() -> None:
-    """For quantized layers on the CPU. Activations would settle in the hole that each unpacked matrix leaves.
+    """Make glibc return freed blocks of 1 MiB or more to the operating system, for quantized layers on the CPU.
 
-    The next matrix would then not fit there, and the heap would grow to the size of the unquantized model.
+    Otherwise activations settle in the hole that each dequantized matrix leaves. The next matrix then does not fit
+    there, and the heap grows to the size of the unquantized model.
     """
-    _set_malloc_options(_MAP_FROM_ONE_MIB)
+    _set_malloc_options({_M_MMAP_THRESHOLD: 1 << 20})
 
 
 def _set_malloc_options(options: dict[int, int]) -> None:
+    """Call `mallopt` for each option, if the C library has that function."""
     with suppress(AttributeError):
         for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)
 
 
 def first_to_fail() -> bool:
-    """True in just one of a launcher's ranks, so that a failure which all of them meet is printed once."""
+    """Return True in only the first of a launcher's ranks to call this, so that a shared error is printed once."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return True
     try:

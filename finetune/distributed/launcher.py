@@ -1,7 +1,7 @@
-"""Starting the ranks of one machine, with the arguments and environment that the `deepspeed` command gives them.
+"""Starts the ranks of one machine, with the arguments and the environment that the `deepspeed` command gives them.
 
-That command imports torch twice before a rank starts, drops SIGTERM, dies of SIGUSR1 and kills a rank that takes
-more than 30 seconds to save. This launcher passes signals on and waits.
+That command imports torch twice before a rank starts, drops SIGTERM, dies of SIGUSR1, and kills a rank that takes more
+than 30 seconds to save. This launcher forwards signals and waits. A job on several machines still uses `deepspeed`.
 """
 
 import os
@@ -10,31 +10,30 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 from typing import NoReturn
 
 from finetune.distributed.hardware import visible_gpus
-from finetune.distributed.signals import STOP_SIGNALS
+from finetune.distributed.signals import STOP_SIGNALS, handling
 from finetune.errors import EXIT_UNFINISHED, FinetuneError, UserError
 from finetune.storage.text import read_text
 
 _POLL_SECONDS = 0.05
 # After one rank has failed, the others get this long to print the reason.
 _GRACE_SECONDS = 3.0
-# The small blocks that glibc caches for each thread keep the holes between tensors apart. It reads this at the start.
+# glibc's per-thread cache of small blocks fragments the heap. It can be switched off only before a process starts.
 _ON_THE_CPU = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+_OOM_HINT = " Linux sends that signal when the host runs out of memory. `finetune plan` shows how much the run needs."
 
 
 def choose_ranks(requested: int | None) -> int:
-    """One rank for each visible GPU, or one on the CPU."""
+    """Return the number of ranks to start. The default is one for each visible GPU, or one on the CPU."""
     gpus = visible_gpus()
     if requested and 0 < gpus < requested:
-        raise UserError(f"--ranks is {requested}, but only {gpus} GPUs are visible. Each rank needs its own.")
+        raise UserError(f"--ranks is {requested}, but each rank needs its own GPU, and torch sees only {gpus}.")
     return requested or gpus or 1
 
 
@@ -44,50 +43,44 @@ def launch(script: Path, arguments: Sequence[str], ranks: int, logs: Path) -> in
     received: list[int] = []
     defaults = {} if visible_gpus() else _ON_THE_CPU
 
-    def forward(number: int, _frame: FrameType | None) -> None:
+    def forward(number: int, _frame: object) -> None:
         impatient = number == signal.SIGINT and number in received
         received.append(number)
         for process in processes:
             process.send_signal(signal.SIGKILL if impatient else number)
         if number == signal.SIGINT and not impatient:
             with suppress(OSError):
-                os.write(2, b"\nStopping once the current step is saved. Ctrl-C again stops now, without saving.\n")
+                os.write(2, b"\nStopping once the current step is saved. Press Ctrl-C again to stop without saving.\n")
 
-    is_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS if is_main}
-    try:
-        for rank, place in enumerate(rank_environments(ranks)):
-            command = [sys.executable, "-u", str(script), f"--local_rank={rank}", *arguments]
-            processes.append(subprocess.Popen(command, env=defaults | os.environ | place))
-        statuses = _wait(processes)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    with handling(STOP_SIGNALS, forward):
+        try:
+            for rank, variables in enumerate(rank_environments(ranks)):
+                command = [sys.executable, "-u", str(script), f"--local_rank={rank}", *arguments]
+                processes.append(subprocess.Popen(command, env=defaults | os.environ | variables))
+            statuses = _wait(processes)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
     return _job_status(statuses, bool(received), logs)
 
 
 def free_port() -> int:
+    """Return a TCP port that is unused on this machine just now."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 def rank_environments(ranks: int) -> list[dict[str, str]]:
-    """The variables that tell each rank of a one-machine job its place."""
-    job = {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-        "WORLD_SIZE": str(ranks),
-        "LOCAL_SIZE": str(ranks),
-    }
+    """Return, for each rank of a job on one machine, the environment variables that `torch.distributed` reads."""
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
     return [job | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
 
 
 def _wait(processes: list[subprocess.Popen[bytes]]) -> list[int | None]:
-    """Each rank's status. None is a rank that was still running a while after another had failed."""
+    """Wait for the ranks, and return their exit statuses. None marks one that kept running after another failed."""
     deadline = float("inf")
     while None in (statuses := [process.poll() for process in processes]) and time.monotonic() < deadline:
         if any(statuses):
@@ -97,41 +90,40 @@ def _wait(processes: list[subprocess.Popen[bytes]]) -> list[int | None]:
 
 
 def _job_status(statuses: list[int | None], signalled: bool, logs: Path) -> int:
-    if UserError.exit_status in statuses:
-        return UserError.exit_status
-    if EXIT_UNFINISHED in statuses:
-        return EXIT_UNFINISHED
+    """Combine the ranks' exit statuses into the job's, or raise an error that names a rank that was killed."""
+    for deliberate in (UserError.exit_status, EXIT_UNFINISHED):
+        if deliberate in statuses:
+            return deliberate
     for rank, status in enumerate(statuses):
         if status and status < 0:
             if signalled or -status in STOP_SIGNALS:
                 return EXIT_UNFINISHED
-            hint = " The kernel does that when the host runs out of memory: see `finetune plan`."
+            hint = _OOM_HINT if status == -signal.SIGKILL else ""
             raise FinetuneError(
-                f"Rank {rank} was ended by {signal.Signals(-status).name}.{hint * (status == -signal.SIGKILL)} "
-                f"Its log is in {logs}. "
+                f"Rank {rank} was ended by {signal.Signals(-status).name}.{hint} Its log is in {logs}. "
                 "Repeat the command to continue from the last checkpoint."
             )
     return max(status or 0 for status in statuses)
 
 
-_PASSED_ON = ("HF_", "FINETUNE_")
-# The launcher logs each variable, and shows it in the process list of every machine.
-_SECRET = "HF_TOKEN"
-
-
 def exec_deepspeed(script: Path, arguments: Sequence[str], hostfile: Path) -> NoReturn:
-    """Replace this process with `deepspeed --hostfile`. The user's own `.deepspeed_env` files still apply."""
+    """Replace this process with `deepspeed --hostfile`, which starts ranks on several machines.
+
+    The `HF_` and `FINETUNE_` variables are passed on to all of them. The user's own `.deepspeed_env` files still apply.
+    """
     if not hostfile.is_file():
-        # DeepSpeed would go on, on this machine alone.
+        # DeepSpeed would silently run on this machine alone.
         raise UserError(
             f"--hostfile: there is no file {hostfile}. It needs a line like `node1 slots=4` for each machine."
         )
-    lines = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_PASSED_ON) and name != _SECRET]
+    # The token is left out, because DeepSpeed logs each variable and shows it in the process list of every machine.
+    names = [name for name in os.environ if name.startswith(("HF_", "FINETUNE_")) and name != "HF_TOKEN"]
+    lines = [f"{name}={os.environ[name]}" for name in names]
     for folder in (Path.home(), Path()):
         if (own := folder / os.environ.get("DS_ENV_FILE", ".deepspeed_env")).is_file():
             lines += [line for line in read_text(own).splitlines() if "=" in line]
     command = [sys.executable, "-m", "deepspeed.launcher.runner", f"--hostfile={hostfile}", str(script), *arguments]
-    # A file without a name, which the launcher inherits, leaves nothing behind.
+    # DeepSpeed inherits this unnamed file, so nothing is left on disk afterwards.
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(os.fsencode("".join(f"{line}\n" for line in lines)))
         os.set_inheritable(file.fileno(), True)

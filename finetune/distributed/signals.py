@@ -1,12 +1,11 @@
-"""Stopping well: on a signal, when the launcher is gone, and when another rank has died."""
+"""Stops a rank cleanly: on a signal, when its launcher is gone, and when another rank has died."""
 
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from types import FrameType
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -15,21 +14,22 @@ from finetune.errors import EXIT_UNFINISHED, FinetuneError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _POLL_SECONDS = 0.5
-# Time for this rank to notice a lost peer by itself, and to say why.
+# This rank gets this long to notice a dead peer by itself, and to print a better message.
 _GRACE_SECONDS = 3.0
 
 
 class StopRequest:
-    """Before the first step there is nothing to save, and a request ends the process. After `defer`, it waits."""
+    """A flag that the trainer reads between steps. Until `defer` is called, a request ends the process at once."""
 
-    def __init__(self) -> None:
-        self.requested = False
-        self._deferred = False
+    requested = False
+    _deferred = False
 
     def defer(self) -> None:
+        """Let later requests wait for the end of the step. Call this as soon as there is progress to save."""
         self._deferred = True
 
-    def request(self, _signal: int = 0, _frame: FrameType | None = None) -> None:
+    def request(self, *_signal_arguments: Any) -> None:
+        """Ask the rank to stop. This method also serves as a signal handler."""
         self.requested = True
         if not self._deferred:
             os._exit(EXIT_UNFINISHED)
@@ -37,62 +37,57 @@ class StopRequest:
 
 @contextmanager
 def stop_requests() -> Iterator[StopRequest]:
-    """Turn the stop signals, and the end of the launcher, into a `StopRequest`."""
+    """Yield a `StopRequest` that is set by any of `STOP_SIGNALS`, and by the end of the launcher."""
     stop = StopRequest()
-    previous = {number: signal.signal(number, stop.request) for number in STOP_SIGNALS}
-    finished = threading.Event()
-
-    def watch(launchers: list[psutil.Process] | None) -> None:
-        if launchers is None or _wait_for_an_end(launchers, finished):
+    with handling(STOP_SIGNALS, stop.request):
+        if (launchers := _launchers()) is None:
             stop.request()
-
-    threading.Thread(target=watch, args=(_launchers(),), daemon=True).start()
-    try:
-        yield stop
-    finally:
-        finished.set()
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        with _watching(launchers or [], stop.request):
+            yield stop
 
 
 @contextmanager
-def on_ctrl_c(handler: Any) -> Iterator[None]:
+def handling(signals: Iterable[int], handler: Any) -> Iterator[None]:
+    """Handle the signals with `handler` inside the block. Outside the main thread this does nothing."""
     with ExitStack() as stack:
         # Only the main thread may set a handler, and only it is interrupted.
         with suppress(ValueError):
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler))
+            for number in signals:
+                stack.callback(signal.signal, number, signal.signal(number, handler))
         yield
+
+
+def on_ctrl_c(handler: Any) -> AbstractContextManager[None]:
+    """Return a context inside which Ctrl-C goes to `handler`."""
+    return handling([signal.SIGINT], handler)
 
 
 @contextmanager
 def ending_with(peer_ids: Iterable[int]) -> Iterator[None]:
-    """End this process soon after any peer's does. NCCL would wait for the dead rank until its timeout."""
+    """End this process soon after any of these processes ends. NCCL would wait for a dead rank until its timeout."""
     peers = [psutil.Process(pid) for pid in peer_ids]
-    finished = threading.Event()
 
-    def watch() -> None:
-        if _wait_for_an_end(peers, finished) and not finished.wait(_GRACE_SECONDS):
-            with suppress(OSError):
-                os.write(2, b"Another rank has ended, and this one would wait for it for ever. So it ends too.\n")
-            os._exit(1)
+    def give_up() -> None:
+        with suppress(OSError):
+            os.write(2, b"Another rank has ended. This one exits too, because it would wait for that rank for ever.\n")
+        os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    except RuntimeError as error:
-        # A collective fails in many ways when a rank is gone, and its traceback says nothing of use.
-        time.sleep(_POLL_SECONDS)
-        if any(map(_has_ended, peers)):
-            raise FinetuneError(
-                "Another rank has ended, so this one stops. Repeat the command to continue from the last checkpoint."
-            ) from error
-        raise
-    finally:
-        finished.set()
+    with _watching(peers, give_up, _GRACE_SECONDS):
+        try:
+            yield
+        except RuntimeError as error:
+            # A collective fails in many ways when a rank is gone, and its traceback says nothing of use.
+            time.sleep(_POLL_SECONDS)
+            if any(map(_has_ended, peers)):
+                raise FinetuneError(
+                    "Another rank has ended, so this one stops. "
+                    "Repeat the command to continue from the last checkpoint."
+                ) from error
+            raise
 
 
 def end_with_parent(parent: int) -> None:
-    """A helper that outlived a killed parent would keep its memory, and its locks on the cache and the run folder."""
+    """End this worker process when its parent ends. An orphan would keep its memory, and its file locks."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -103,31 +98,43 @@ def end_with_parent(parent: int) -> None:
 
 
 def _launchers() -> list[psutil.Process] | None:
-    """Our parent and, above DeepSpeed's inner launcher, the `deepspeed` command, which passes no signal on.
+    """Return the launcher processes whose end should stop this rank, or None if one of them has already ended.
 
-    None if that command has already ended.
+    One is the parent. If that is DeepSpeed's inner launcher, the other is the `deepspeed` command above it, which
+    forwards no signals.
     """
     if "LOCAL_RANK" not in os.environ:
         return []
     launchers = psutil.Process().parents()[:2]
     with suppress(psutil.Error, OSError, IndexError):
-        words = launchers[0].cmdline()
+        argv = launchers[0].cmdline()
         # The command passes this flag to a launcher that is its own child, and not to one that it starts over ssh.
-        if "deepspeed.launcher.launch" in words and any(word.startswith("--log_level=") for word in words):
-            # Whoever adopts an orphan is in another process group.
+        if "deepspeed.launcher.launch" in argv and any(word.startswith("--log_level=") for word in argv):
+            # If the command has ended, the process that adopted the launcher is in another process group.
             return launchers if os.getpgid(launchers[1].pid) == os.getpgid(launchers[0].pid) else None
     return launchers[:1]
 
 
-def _wait_for_an_end(processes: list[psutil.Process], finished: threading.Event) -> bool:
-    """True once one of the processes has ended, or false if `finished` comes first."""
-    while not finished.wait(_POLL_SECONDS):
-        if any(map(_has_ended, processes)):
-            return True
-    return False
+@contextmanager
+def _watching(processes: list[psutil.Process], react: Callable[[], None], delay: float = 0) -> Iterator[None]:
+    """Call `react` from a thread, `delay` seconds after any of the processes ends, unless the block is over by then."""
+    finished = threading.Event()
+
+    def watch() -> None:
+        while not finished.wait(_POLL_SECONDS):
+            if any(map(_has_ended, processes)) and not finished.wait(delay):
+                react()
+                return
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
 
 
 def _has_ended(process: psutil.Process) -> bool:
+    """Tell whether a process has exited, even if its parent has not yet collected its status."""
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -1,8 +1,7 @@
-"""Copies between the host and a GPU that neither of them has to wait for. On other devices they are plain copies."""
+"""Copies tensors between the host and a GPU without making either wait. On other devices these are plain copies."""
 
 import math
 import mmap
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ _ALIGNMENT = 256
 
 
 def to_device(values: torch.Tensor, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Copy a host tensor to the device, casting it on the host. The host would wait for a copy that is not pinned."""
+    """Cast a host tensor and copy it to the device. It goes through pinned memory, so the host does not wait."""
     dtype = dtype or values.dtype
     if device.type != "cuda":
         return values.to(dtype).to(device)
@@ -24,21 +23,18 @@ def all_to_device(tensors: Mapping[str, torch.Tensor], device: torch.device) -> 
     """Copy host tensors to the device, with one copy for each dtype."""
     if device.type != "cuda":
         return {name: values.to(device) for name, values in tensors.items()}
-    by_dtype: dict[torch.dtype, dict[str, torch.Tensor]] = defaultdict(dict)
-    for name, values in tensors.items():
-        by_dtype[values.dtype][name] = values
     moved: dict[str, torch.Tensor] = {}
-    for dtype, group in by_dtype.items():
-        layout = FlatLayout({name: values.shape for name, values in group.items()}, dtype)
+    for dtype in dict.fromkeys(values.dtype for values in tensors.values()):
+        layout = FlatLayout({name: values.shape for name, values in tensors.items() if values.dtype == dtype}, dtype)
         staged = torch.empty(layout.numel, dtype=dtype, pin_memory=True)
         for name, view in layout.views(staged).items():
-            view.copy_(group[name])
+            view.copy_(tensors[name])
         moved |= layout.views(staged.to(device, non_blocking=True))
     return moved
 
 
 class FlatLayout:
-    """The places of named tensors in one flat buffer, which a single copy can move."""
+    """The offsets of named tensors in one flat buffer, [numel], so that a single copy can move them all."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype) -> None:
         self.numel, self._places, unit = 0, {}, _ALIGNMENT // dtype.itemsize
@@ -53,6 +49,8 @@ class FlatLayout:
 
 
 class _PinnedPages(mmap.mmap):
+    """Anonymous memory that is unpinned when the last tensor that uses it is freed."""
+
     address: int | None = None
 
     def __del__(self) -> None:
@@ -63,7 +61,7 @@ class _PinnedPages(mmap.mmap):
 
 
 def pinned_empty(numel: int, dtype: torch.dtype) -> torch.Tensor:
-    """Allocate a pinned buffer of just that size. torch would round it up to a power of two, and never free it."""
+    """Allocate a pinned buffer of exactly [numel]. torch would round it up to a power of two, and never free it."""
     pages = _PinnedPages(-1, numel * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     buffer = torch.frombuffer(pages, dtype=dtype)
     torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
@@ -73,10 +71,10 @@ def pinned_empty(numel: int, dtype: torch.dtype) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Transfer:
-    """A copy that is under way on a side stream. Do not drop it before calling `wait`.
+    """A copy that is under way on a side stream. Keep this object until you have called `wait`.
 
-    It keeps its tensors alive, so the allocator cannot hand them out again. `record_stream` would do that too, but
-    would hold them back for as long as the host is ahead of the GPU, which no plan can foresee.
+    It keeps both tensors alive, so the allocator cannot reuse their memory. `record_stream` would do that too, but for
+    as long as the host runs ahead of the GPU, which the memory plan cannot predict.
     """
 
     source: torch.Tensor
@@ -96,7 +94,7 @@ class CopyStream:
         self._device, self._stream = device, torch.cuda.Stream(device)
 
     def copy(self, source: torch.Tensor, target: torch.Tensor) -> Transfer:
-        """Begin a copy once the current stream has done what it has been given so far."""
+        """Start to copy `source` into `target`, after all the work that is queued on the current stream."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             target.copy_(source, non_blocking=True)

@@ -1,5 +1,6 @@
 """Rotary position embeddings (RoPE), computed in fp32. Only `cos` and `sin` are saved for the backward pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,37 +24,35 @@ def apply_rotary(
     if `interleaved`, and otherwise channels i and i + pairs. Channels beyond the rotary dimension are copied unchanged
     too.
     """
-    return _Rotary.apply(qkv, cos, sin, rotated_heads, interleaved, fast)
+
+    def rotate(heads: torch.Tensor, inverse: bool) -> torch.Tensor:
+        if not fast:
+            return _plain(heads, cos, sin, rotated_heads, interleaved, inverse)
+        flattened = heads.flatten(0, 1), cos.flatten(0, 1), sin.flatten(0, 1)
+        return _fused(*flattened, rotated_heads, interleaved, inverse).view(heads.shape)
+
+    return _Rotary.apply(qkv, rotate)
 
 
 class _Rotary(torch.autograd.Function):
     """The autograd node behind `apply_rotary`. A rotation's gradient is the inverse rotation."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: torch.Tensor, *settings: Any) -> torch.Tensor:
-        """Rotate `qkv`, [batch, tokens, heads, head_dim]. `settings` are the last five arguments of `_rotate`."""
-        ctx.settings = settings
-        return _rotate(qkv, False, *settings)
+    def forward(ctx: Any, qkv: torch.Tensor, rotate: Callable[..., torch.Tensor]) -> torch.Tensor:
+        """Rotate `qkv`, [batch, tokens, heads, head_dim]."""
+        ctx.rotate = rotate
+        return rotate(qkv, inverse=False)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None]:
         """Rotate `grad_output`, [batch, tokens, heads, head_dim], by the opposite angles."""
-        return _rotate(grad_output, True, *ctx.settings), *(None for _ in ctx.settings)
+        return ctx.rotate(grad_output, inverse=True), None
 
 
-def _rotate(
-    qkv: torch.Tensor,
-    inverse: bool,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
-    rotated_heads: int,
-    interleaved: bool,
-    fast: bool,
+def _plain(
+    qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, rotated_heads: int, interleaved: bool, inverse: bool
 ) -> torch.Tensor:
     """Rotate by the angles, or by their opposites if `inverse`, with the shapes that `apply_rotary` describes."""
-    if fast:
-        flattened = qkv.flatten(0, 1), cos.flatten(0, 1), sin.flatten(0, 1)
-        return _fused(*flattened, rotated_heads, interleaved, inverse).view(qkv.shape)
     result = qkv.clone(memory_format=torch.contiguous_format)
     rotary_part = result[:, :, :rotated_heads, : 2 * cos.shape[-1]]
     pairs = rotary_part.unflatten(-1, (-1, 2)) if interleaved else rotary_part.unflatten(-1, (2, -1)).transpose(-1, -2)

@@ -18,12 +18,12 @@ from finetune.distributed.precision import DTYPES, choose_precision, has_bf16
 from finetune.distributed.zero.construction import (
     build_partitioned,
     check_materialized,
-    gather_by_block,
     linear_restored,
     partition,
 )
 from finetune.distributed.zero.engine import Engine, check_config
 from finetune.distributed.zero.flat import FlatAdapters
+from finetune.distributed.zero.gather import gather_by_block
 from finetune.distributed.zero.optimizer import cpu_adam_builds, make_adamw, require_async_io
 from finetune.distributed.zero.slices import WEIGHT, TensorRange
 from finetune.kernels import FastKernels

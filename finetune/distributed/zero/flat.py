@@ -1,12 +1,11 @@
-"""LoRA adapters as one flat ZeRO parameter, so that a step costs DeepSpeed one tensor in place of hundreds.
+"""Holds all LoRA adapters as one flat ZeRO parameter, so that DeepSpeed handles one tensor instead of hundreds.
 
-DeepSpeed partitions, clips and updates that parameter, and never sees the adapters. They are views of a whole copy
-on each rank. Their gradients are summed here, in fp32, and are reduced over the ranks once in a step.
+DeepSpeed partitions, clips and updates that parameter, and never sees the adapters. They are views of a gathered copy
+of it on each rank. Their gradients are accumulated here in fp32, and reduced over the ranks once per optimizer step.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -23,22 +22,21 @@ class FlatAdapters(nn.Module):
     def __init__(
         self, model: nn.Module, adapters: Mapping[str, nn.Parameter], dtype: torch.dtype, device: torch.device
     ) -> None:
-        """Replace `adapters`, parameters of `model` without values yet, by plain tensors that require gradients."""
+        """Replace `adapters`, which are parameters of `model` with no values yet, by views that require gradients."""
         super().__init__()
-        shapes = {name: full_shape(parameter) for name, parameter in adapters.items()}
-        sizes = list(map(math.prod, shapes.values()))
-        self._spans = {
-            name: range(end - size, end) for name, size, end in zip(shapes, sizes, accumulate(sizes), strict=True)
-        }
-        # It has two axes because the adapters do, which is what decides on weight decay.
-        self.flat: Any = nn.Parameter(torch.empty(1, sum(sizes), dtype=dtype))
-        ranks = dist.get_world_size()
-        self._whole = torch.zeros(-(-sum(sizes) // ranks) * ranks, dtype=dtype, device=device)
+        self._spans: dict[str, range] = {}
+        numel, ranks = 0, dist.get_world_size()
+        for name, parameter in adapters.items():
+            self._spans[name] = range(numel, numel := numel + math.prod(full_shape(parameter)))
+        self.flat: Any = nn.Parameter(torch.empty(1, numel, dtype=dtype))
+        """This is [1, numel]. It has two axes so that it gets weight decay, as the adapters' matrices would."""
+        # This is the gathered copy, padded so that the ranks' slices are equal.
+        self._whole = torch.zeros(-(-numel // ranks) * ranks, dtype=dtype, device=device)
         self._grad_sum: torch.Tensor | None = None
-        views = {
-            id(adapters[name]): self._whole[span.start : span.stop].view(shapes[name]).detach().requires_grad_()
-            for name, span in self._spans.items()
-        }
+        views = {}
+        for parameter, span in zip(adapters.values(), self._spans.values(), strict=True):
+            view = self._whole[span.start : span.stop].view(full_shape(parameter))
+            views[id(parameter)] = view.detach().requires_grad_()
         self._views = list(views.values())
         for module in model.modules():
             for attribute, parameter in list(module.named_parameters(recurse=False)):
@@ -47,7 +45,7 @@ class FlatAdapters(nn.Module):
                     setattr(module, attribute, views[id(parameter)])
 
     def parts(self, start: int, stop: int) -> Iterator[tuple[TensorRange, int]]:
-        """Yield the ranges of the adapters that make up a range of the flat parameter, each with its offset in that."""
+        """Yield the adapters' ranges that lie in `start:stop` of the flat parameter, with offsets from `start`."""
         for name, span in self._spans.items():
             first, last = max(start, span.start), min(stop, span.stop)
             if first < last:
@@ -62,12 +60,12 @@ class FlatAdapters(nn.Module):
         fill(self.flat, read_flat, self._whole.dtype, self._whole.device)
 
     def gather(self) -> None:
-        """Give every rank's adapters the values of the flat parameter, after it was loaded or updated."""
+        """All-gather the flat parameter's slices into the copy that the adapters view, after a load or an update."""
         own = self.flat.ds_tensor.detach().to(self._whole.device)
         dist.all_gather_into_tensor(self._whole.detach(), own)
 
     def accumulate(self) -> None:
-        """Move the gradients of the last backward pass into the step's sum."""
+        """Add the gradients of the last micro-batch to the step's fp32 sum, and clear them."""
         grads = [torch.zeros_like(view) if view.grad is None else view.grad for view in self._views]
         joined = torch.cat([grad.reshape(-1) for grad in grads])
         for view in self._views:
@@ -77,7 +75,7 @@ class FlatAdapters(nn.Module):
         self._grad_sum[: len(joined)] += joined
 
     def reduce(self) -> None:
-        """Average the step's gradients over the ranks, and hand this rank's share to the optimizer."""
+        """Average the step's gradients over the ranks with a reduce-scatter, and give the optimizer this rank's."""
         assert self._grad_sum is not None
         own, self._grad_sum = self._grad_sum, None
         if (ranks := dist.get_world_size()) > 1:

@@ -1,4 +1,7 @@
-"""The range of a parameter that this rank holds. Whole parameters work too, without importing DeepSpeed."""
+"""Finds and loads the slice of a parameter that this rank holds under ZeRO-3.
+
+Parameters that are not partitioned work too, and then DeepSpeed is not imported.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,14 +16,15 @@ from finetune.storage.tensors import scratch_tensor
 WEIGHT = "weight"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 KINDS = (WEIGHT, *MOMENTS)
-"""What the optimizer keeps for each trained element."""
+"""The optimizer keeps these for each trained element: the fp32 master weight and AdamW's two moments."""
 _READ_ELEMENTS = 1 << 24
 Reader = Callable[[int, int], torch.Tensor]
+"""Given `start` and `stop`, it returns those elements of a flattened tensor, [stop - start]."""
 
 
 @dataclass(frozen=True)
 class TensorRange:
-    """Consecutive elements of a flattened tensor."""
+    """The elements from `start` up to `stop` of the flattened tensor called `name`."""
 
     name: str
     start: int
@@ -28,19 +32,22 @@ class TensorRange:
 
 
 def _is_partitioned(parameter: torch.Tensor) -> bool:
+    """Tell whether ZeRO-3 manages a parameter."""
     return hasattr(parameter, "ds_id")
 
 
 def full_shape(parameter: torch.Tensor) -> tuple[int, ...]:
+    """Return a parameter's shape when it is gathered. A released ZeRO-3 parameter's own `shape` is [0]."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def _slice_size(parameter: Any) -> int:
+    """Return the number of elements in each rank's slice, including any padding."""
     return -(-parameter.ds_numel // parameter.ds_zero_partition_world_size)
 
 
 def local_range(parameter: Any) -> tuple[int, int]:
-    """The flat elements that this rank holds. The last ranks' ranges may be short, or empty."""
+    """Return the start and stop of the flat elements that this rank holds. The last ranks may hold fewer, or none."""
     if not _is_partitioned(parameter):
         return 0, parameter.numel()
     size = _slice_size(parameter)
@@ -61,7 +68,7 @@ def fill(parameter: Any, read: Reader, dtype: torch.dtype, device: torch.device)
         own[stop - start :] = 0
         _adopt(parameter, own)
     else:
-        # DeepSpeed takes our range from here, and reads nothing else.
+        # DeepSpeed must cut the slice itself. It reads only this rank's range, so the rest is never written.
         parameter.data = scratch_tensor(full_shape(parameter), dtype)
         _read_into(parameter.data.view(-1)[start:], read, start, stop)
         parameter.ds_status = type(parameter.ds_status).AVAILABLE
@@ -71,7 +78,7 @@ def fill(parameter: Any, read: Reader, dtype: torch.dtype, device: torch.device)
 
 @torch.no_grad()
 def fill_together(parameter: Any, read: Reader, dtype: torch.dtype, device: torch.device) -> None:
-    """Do what `fill` does, on all ranks at once. Of a whole parameter each reads a share, and they exchange those."""
+    """Do what `fill` does, on all ranks at once. Each reads a share of a whole parameter, and they all-gather it."""
     if _is_partitioned(parameter) or (ranks := dist.get_world_size()) == 1:
         fill(parameter, read, dtype, device)
         return
@@ -84,7 +91,10 @@ def fill_together(parameter: Any, read: Reader, dtype: torch.dtype, device: torc
 
 
 def lend(parameter: Any, view: Reader) -> bool:
-    """Make a view of host memory the slice of a frozen, offloaded parameter. False if it needs a copy of its own."""
+    """Use a view of a memory-mapped file as the slice of a frozen, offloaded parameter, without copying it.
+
+    Return False if the parameter needs memory of its own, as it does when its slice has padding. Then call `fill`.
+    """
     start, stop = local_range(parameter)
     if parameter.ds_persist or not parameter.new_slice or stop - start < _slice_size(parameter):
         return False
@@ -93,19 +103,24 @@ def lend(parameter: Any, view: Reader) -> bool:
 
 
 def _read_into(values: torch.Tensor, read: Reader, start: int, stop: int) -> None:
+    """Read the elements from `start` up to `stop` into the beginning of the flat `values`, in bounded pieces."""
     for begin in range(start, stop, _READ_ELEMENTS):
         end = min(begin + _READ_ELEMENTS, stop)
         piece = read(begin, end)
-        # Cast on the host: the device may not have the stored dtype at all.
+        # The cast is done on the host, because the device may not support the stored dtype.
         values[begin - start : end - start] = piece if values.is_cpu else piece.to(values.dtype)
 
 
 def _replace(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """In place, so that ties hold. Assigning to `data` cannot move a tensor to every kind of device."""
+    """Give a parameter new values in place, so that tied weights stay tied.
+
+    Assigning to `data` cannot move a tensor to every kind of device.
+    """
     torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad))
 
 
 def _adopt(parameter: Any, own: torch.Tensor) -> None:
+    """Make `own`, [slice size], this rank's slice of the parameter, with the attributes that DeepSpeed expects."""
     from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
 
     vars(own).update(ds_numel=len(own), status=PartitionedParamStatus.AVAILABLE, final_location=None)
@@ -113,6 +128,6 @@ def _adopt(parameter: Any, own: torch.Tensor) -> None:
 
 
 def release(parameter: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """Leave a ZeRO-3 parameter as DeepSpeed does between uses."""
+    """Free a ZeRO-3 parameter's gathered values, as DeepSpeed does between uses. Its slice stays."""
     parameter.data = torch.empty(0, dtype=dtype, device=device)
     parameter.ds_status = type(parameter.ds_status).NOT_AVAILABLE
