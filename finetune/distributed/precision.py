@@ -27,4 +27,4 @@ def choose_precision(
     for precision in (best, *DTYPES):
         if precision in allowed and (precision != "bf16" or bf16_works):
             return precision
-    raise UserError("The settings ask for bf16 support, but this device has none. Set model.dtype to fp16 or fp32.")
+    raise UserError("The settings ask for bf16 arithmetic, but this device has none. Set model.dtype to fp16 or fp32.")

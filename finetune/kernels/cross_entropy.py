@@ -45,10 +45,9 @@ class TargetScores(NamedTuple):
     """The statistics of each token's softmax. Every field is [tokens, 1]."""
 
     log_probs: torch.Tensor
-    peaks: torch.Tensor
-    """This is the token's largest logit."""
-    totals: torch.Tensor
-    """This is the sum of exp(logit - peak). Folded into a logsumexp, it would lose digits to a large peak."""
+    max_logit: torch.Tensor
+    sum_exp: torch.Tensor
+    """This is the sum of exp(logit - max_logit). Folded into a logsumexp, it would lose digits to a large logit."""
     hits: torch.Tensor
     """This is true where the target has the largest logit."""
 

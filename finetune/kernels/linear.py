@@ -52,30 +52,23 @@ def linear(
     """
     if dropout and len(projections) > 1:
         # Each adapter needs a dropout mask of its own, so the layers cannot share one product.
-        options: dict[str, Any] = {"dropout": dropout, "gated": gated, "fast_swiglu": fast_swiglu}
-        return torch.cat([linear(inputs, [each], **options) for each in projections], dim=-1)
+        parts = [linear(inputs, [each], dropout=dropout, gated=gated, fast_swiglu=fast_swiglu) for each in projections]
+        return torch.cat(parts, dim=-1)
     tensors = [tensor for each in projections for tensor in (each.weight, each.bias, each.lora_a, each.lora_b)]
-    return _Linear.apply(inputs, projections, dropout, gated, fast_swiglu, *tensors)
+    return _Linear.apply(inputs, (projections, dropout, gated, fast_swiglu), *tensors)
 
 
 class _Linear(torch.autograd.Function):
     """The autograd node behind `linear`.
 
-    The forward and backward passes both read the weights from `projections`. The same tensors are also passed as
-    arguments, only so that autograd asks for their gradients.
+    The forward and backward passes both read the weights from the projections in `settings`. The same tensors are also
+    passed as arguments, only so that autograd asks for their gradients.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        inputs: torch.Tensor,
-        projections: Sequence[Projection],
-        dropout: float,
-        gated: bool,
-        fast: bool,
-        *_tensors: torch.Tensor | None,
-    ) -> torch.Tensor:
+    def forward(ctx: Any, inputs: torch.Tensor, settings: tuple[Any, ...], *_tensors: Any) -> torch.Tensor:
         """Map `inputs` to [..., total_out]. The input, `low_rank` and the dropout mask are all that is saved."""
+        projections, dropout, gated, fast = ctx.settings = settings
         x = inputs.flatten(0, -2)
         x = swiglu(x, fast=fast) if gated else x  # [tokens, in_features]
         lora_a, low_rank, mask = _stacked_lora_a(projections), None, None
@@ -90,7 +83,6 @@ class _Linear(torch.autograd.Function):
             else:
                 _write_product(output, layer_low_rank, layer.lora_b.T, layer.bias, layer.lora_scale)
                 output.addmm_(x, layer.matrix().T)
-        ctx.settings = projections, dropout, gated, fast
         needs_inputs = gated or lora_a is not None or any(each.weight.requires_grad for each in projections)
         ctx.save_for_backward(inputs if needs_inputs else None, low_rank, mask)
         return outputs
@@ -123,7 +115,7 @@ class _Linear(torch.autograd.Function):
             grad_bias = grad.sum(0) if layer.bias is not None and layer.bias.requires_grad else None
             grads += (grad_weight, grad_bias, grad_a, grad_b)
         grad_input = None if grad_input is None else grad_input.view(*grad_output.shape[:-1], -1)
-        return grad_input, None, None, None, None, *grads
+        return grad_input, None, *grads
 
 
 def _backward_through_b(

@@ -55,9 +55,8 @@ def _differs(fast: torch.Tensor, plain: torch.Tensor, tolerance: float) -> bool:
     They are compared as [tokens, -1], token by token, so that one wrong row is not lost in the mean. A result with no
     token axis, such as a weight's gradient, is compared as a whole.
     """
-    fast, plain = (
-        each.detach().float().reshape(_TOKENS if _TOKENS in plain.shape else 1, -1) for each in (fast, plain)
-    )
+    rows = _TOKENS if _TOKENS in plain.shape else 1
+    fast, plain = (each.detach().float().reshape(rows, -1) for each in (fast, plain))
     error, norm = (fast - plain).norm(dim=1), plain.norm(dim=1)
     return bool((error <= tolerance * norm.clamp(min=norm.mean())).logical_not().any())
 

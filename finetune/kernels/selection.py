@@ -47,8 +47,9 @@ def choose_kernels(probes: Collection[Probe], dtype: torch.dtype, group: Group) 
     if not (probes := [probe for probe in probes if probe.kernel in offered]):
         return KernelChoice()
     rejected: dict[KernelName, str] = {}
-    for rank, failures in enumerate(group.all_gather_object(_failures(probes, group.device, dtype))):
-        where = f" on rank {rank}" if group.size > 1 else ""
+    by_rank = group.all_gather_object(_failures(probes, group.device, dtype))
+    for rank, failures in enumerate(by_rank):
+        where = f" on rank {rank}" if len(by_rank) > 1 else ""
         rejected = {name: failure + where for name, failure in failures.items()} | rejected
     fast = frozenset(probe.kernel for probe in probes).difference(rejected)
     return KernelChoice(fast, rejected, time.perf_counter() - began, unsupported)

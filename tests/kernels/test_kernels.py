@@ -81,7 +81,7 @@ def test_a_kernel_that_breaks_the_cuda_context_is_reported_with_the_way_around_i
     monkeypatch.setattr(Probe, "agrees", refuse)
     monkeypatch.setattr(torch.cuda, "synchronize", refuse)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    alone = SimpleNamespace(device=torch.device("cuda"), size=1, all_gather_object=lambda value: [value])
+    alone = SimpleNamespace(device=torch.device("cuda"), all_gather_object=lambda value: [value])
     with pytest.raises(FinetuneError, match=r"illegal memory access was encountered\. Repeat .* model\.kernels=torch"):
         choose_kernels([Probe("swiglu", (64,))], torch.bfloat16, alone)
 
