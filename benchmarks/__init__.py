@@ -1,1 +1,1 @@
-"""Measurements that take too long for the tests."""
+"""These benchmarks take measurements that are too slow for the tests."""

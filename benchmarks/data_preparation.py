@@ -1,7 +1,7 @@
-"""Time and memory of `finetune data` on 100,000 and 1,000,000 conversations: `make bench-data`.
+"""Measures the time and memory of `finetune data` on 100,000 and 1,000,000 conversations: `make bench-data`.
 
-Memory is the largest sum over the command and its workers: of proportional set sizes, which count a shared page
-once, and of resident sizes, which count it in each process.
+Memory is the peak of a sum over the command and its workers. It is given as the proportional set size, which counts a
+shared page once, and as the resident size, which counts it in each process.
 """
 
 import argparse
@@ -30,7 +30,7 @@ _SAMPLE_SECONDS = 0.5
 
 
 def _conversation(chance: random.Random) -> dict[str, Any]:
-    """One to three rounds, a third of them in Chinese, with about 200 tokens in all."""
+    """Make a conversation of one to three rounds and about 200 tokens. A third of them are in Chinese."""
     words, joint = (_CHINESE.split(), "") if chance.random() < 1 / 3 else (_ENGLISH.split(), " ")
     turns = [
         {"role": role, "content": joint.join(chance.choices(words, k=1 + int(chance.lognormvariate(scale, 0.7))))}
@@ -51,7 +51,7 @@ def _write(path: Path, rows: int) -> None:
 
 
 def _measure(model: str, data: Path, cache: Path) -> tuple[float, str, dict[str, Any]]:
-    """Seconds, the peaks of memory, and the report."""
+    """Run `finetune data`, and return its seconds, its peak memory as text, and its report."""
     command = [sys.executable, "-m", "finetune", "data", "--recipe", "glm4_lora.yaml", "--json"]
     command += [f"model.path={model}", f"data.train={data}"]
     began, proportional, resident = time.perf_counter(), 0, 0
@@ -71,6 +71,7 @@ def _measure(model: str, data: Path, cache: Path) -> tuple[float, str, dict[str,
 
 
 def main() -> None:
+    """Print a table row for each file format and size, with a cold cache and with a warm one."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="zai-org/glm-4-9b-chat", help="only its config and tokenizer are read")
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])

@@ -1,4 +1,4 @@
-"""Peak memory of loading, saving and merging, at one and at ten times the number of layers: `make bench-memory`.
+"""Measures the peak memory of loading, saving and merging, at 1x and 10x the layers: `make bench-memory`.
 
 Each figure is how far a rank's resident memory rose during that phase, from Linux's own high-water mark.
 """
@@ -40,7 +40,7 @@ def _measure(owner: Any, name: str, phase: str, log: Path) -> None:
 
 
 def _child(log: Path, words: list[str]) -> int:
-    """A rank of a run, or an export."""
+    """Run one training rank, or an export, with its phases measured."""
     from finetune.checkpoint import export, store
     from finetune.cli import main, rank
 
@@ -75,8 +75,9 @@ def _one_size(folder: Path, layers: int) -> dict[str, float]:
 
 
 def main() -> int:
+    """Print the rise in memory of each phase, for both model sizes."""
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--layers", type=int, default=3, help="of the smaller model")
+    parser.add_argument("--layers", type=int, default=3, help="the number of layers of the smaller model")
     parser.add_argument("--log", type=Path, help=argparse.SUPPRESS)
     options, words = parser.parse_known_args()
     if options.log:

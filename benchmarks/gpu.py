@@ -1,4 +1,4 @@
-"""LoRA and QLoRA on one GPU, with random weights at the real sizes of glm-4-9b and glm-4v-9b: `make bench-gpu`.
+"""Measures LoRA and QLoRA on one GPU, with random weights the size of glm-4-9b and glm-4v-9b: `make bench-gpu`.
 
 It needs no network, and writes up to 28 GB into TMPDIR. Each case prints its rows as it ends, and one that fails does
 not stop the others. With `--tiny` it runs anywhere.
@@ -21,7 +21,7 @@ from finetune.cli.rank import run_rank
 from finetune.distributed.environment import expect_varying_sizes
 
 STEPS_IN_AN_EPOCH = 3
-# What tensors can have of a GPU of 24 or 16 GB, once the CUDA context has its share.
+# Tensors can use this much of a GPU of 24 or 16 GB, after the CUDA context has taken its share.
 CARDS = {24: 22.5 * GIB, 16: 14.5 * GIB}
 TINY = workloads.SMALL | {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96, "vocab_size": 512}
 TINY_TOWER = workloads.SMALL_TOWER | {"num_hidden_layers": 2, "image_size": 56}
@@ -52,16 +52,18 @@ class Bench:
     long: int
     short: int
     fast_kernels: list[str] = field(default_factory=list)
-    """Those of the latest run."""
+    """These are the fast kernels of the latest run."""
     rejected_kernels: dict[str, str] = field(default_factory=dict)
-    """Those that failed their check in any run of the current case, each with what went wrong."""
+    """These failed their check in any run of the current case, each with what went wrong."""
 
     @cached_property
     def text(self) -> Path:
+        """The folder of the text model, in the layout of glm-4-9b."""
         return workloads.write_legacy(self.folder / "text", self.sizes)
 
     @cached_property
     def vision(self) -> Path:
+        """The folder of the vision model, which shares the text model's weight files."""
         model = workloads.write_legacy(self.folder / "vision", self.sizes, self.tower, weights=False)
         workloads.write_weights(model, shared=self.text)
         return model
@@ -185,10 +187,11 @@ def _run_case(name: str, bench: Bench, peak_flops: float) -> bool:
 
 
 def main() -> int:
+    """Run the chosen cases, and return 1 if any of them failed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)} (default: all)")
     parser.add_argument("--tiny", action="store_true", help="check the benchmark itself, on tiny models")
-    parser.add_argument("--peak-tflops", type=float, default=989, help="the GPU's, in bf16 (default: an H100's)")
+    parser.add_argument("--peak-tflops", type=float, default=989, help="the GPU's bf16 peak (default: an H100's)")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {min(unknown)}. The cases are {', '.join(CASES)}")

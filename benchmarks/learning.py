@@ -1,4 +1,4 @@
-"""What DPO and QLoRA do for SmolLM2-135M on LLaMA-Factory's demo data: `make bench-learning ARGS=FOLDER`."""
+"""Measures what SmolLM2-135M learns with DPO and QLoRA: `make bench-learning ARGS=FOLDER`."""
 
 import json
 import subprocess
@@ -20,6 +20,7 @@ def _run(folder: Path, changes: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def main(samples: Path) -> None:
+    """Train on LLaMA-Factory's demo data in `samples`, and print a table for DPO and one for QLoRA."""
     with scratch_folder() as folder:
         pairs = {"data.train": samples / "dpo_en_demo.json", "train.objective": "dpo", "data.max_length": 768}
         counts = json.loads(subprocess.check_output(our_command("data", SETTINGS | pairs, "--json")))

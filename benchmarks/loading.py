@@ -1,6 +1,6 @@
-"""Loading a 4 GB model on 2 CPU ranks, by us and by `from_pretrained` under `zero.Init`: `make bench-loading`.
+"""Compares our loading with `from_pretrained` under `zero.Init`, for 4 GB on 2 CPU ranks: `make bench-loading`.
 
-Both are measured from after the imports and the process group until every slice has its values.
+Both are measured from after the imports and the start of the process group, until every slice has its values.
 """
 
 import os
@@ -21,7 +21,7 @@ SIZES |= {"num_attention_heads": 16}
 
 
 def _begin() -> Callable[[], NoReturn]:
-    """Returns what reports the CPU seconds and the largest growth of anonymous memory since now."""
+    """Start measuring. The returned function ends the rank, and reports its CPU seconds and growth in memory."""
     before = peak = memory_status("RssAnon")
 
     def sample() -> None:
@@ -77,6 +77,7 @@ def _theirs(model: str) -> None:
 
 
 def main() -> None:
+    """Print the CPU time and the growth in anonymous memory for each way of loading."""
     with scratch_folder() as folder:
         model = workloads.write_native(folder / "model", SIZES)
         share = sum(file.stat().st_size for file in model.glob("*.safetensors")) / RANKS

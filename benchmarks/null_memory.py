@@ -1,4 +1,4 @@
-"""`finetune plan` beside the null GPU's allocator, at the real model sizes: `make bench-null-memory`.
+"""Compares `finetune plan` with the null GPU's allocator, at the real model sizes: `make bench-null-memory`.
 
 The allocator is torch's own, so its peak is counted and not modelled. So is the pinned memory.
 """
@@ -57,6 +57,7 @@ def _beside(planned: int, counted: int) -> list[str]:
 
 
 def main() -> None:
+    """Print the planned and the counted memory of each case."""
     rows = []
     with scratch_folder() as folder:
         for name, (_, size, _) in CASES.items():

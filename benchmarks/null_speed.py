@@ -1,7 +1,7 @@
-"""One LoRA step at the real model sizes, on a null H100: `make bench-null`.
+"""Profiles one LoRA step at the real model sizes, on a null H100: `make bench-null`.
 
-Launches, copies and syncs are counted. Device times are modelled, and are no measurements. The host's CPU time is
-measured, so it compares only among runs that are made in turn on one machine, as these are.
+Launches, copies and syncs are counted. Device times are modelled, not measured. The host's CPU time is measured, so it
+can be compared only among runs that are made in turn on one machine, as these are.
 """
 
 import argparse
@@ -27,7 +27,7 @@ _HOST_COPIES = ("h2d_pinned", "h2d_pageable", "d2h_pinned", "d2h_pageable")
 
 @dataclass(frozen=True)
 class Case:
-    """A step of `rows` conversations with `length` tokens each, an image's included."""
+    """A step of `rows` conversations with `length` tokens each, including those of an image."""
 
     label: str
     model: str
@@ -36,7 +36,7 @@ class Case:
     target: str = ""
     ranks: int = 1
     peer_micro_batch: int | None = None
-    """In a comparison, the rows that the peer takes at a time, without recomputation."""
+    """In a comparison, this is the peer's micro-batch size, without activation checkpointing."""
 
 
 CASES = {
@@ -60,18 +60,21 @@ class Report:
 
     @property
     def device_ms(self) -> float:
+        """The modelled time of the step on the GPU."""
         return self.content["model"]["device_ms"]
 
     @property
     def host_ms(self) -> float:
+        """The measured CPU time of the step on the host."""
         return self.content["host_cpu_ms"]
 
     @property
     def step_ms(self) -> float:
-        """A step lasts as long as the slower of the two needs."""
+        """The time of the step, which is that of the GPU or the host, whichever is slower."""
         return max(self.device_ms, self.host_ms)
 
     def cells(self) -> list[str]:
+        """Format the times, launches, syncs and copies as cells of a table."""
         copies = self.content["copies"]
         counts = self.content["kernel_launches"], self.content["host_syncs"]
         pageable = f"{copies['h2d_pageable']['bytes'] / 1e9:.1f}"
@@ -146,11 +149,12 @@ def _compile_seconds(folder: Path) -> list[str]:
 
 
 def main() -> None:
+    """Run the chosen cases on our code, the baseline revision and the peer, and print the tables."""
     names = [*CASES, "compile"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--baseline", default="27a3fa9", metavar="REVISION", help="a commit to run in turn, or nothing")
-    parser.add_argument("--peer", type=Path, default=ROOT / ".venv-peer", help="its environment, built if need be")
+    parser.add_argument("--peer", type=Path, default=ROOT / ".venv-peer", help="the peer's venv, built if missing")
     options = parser.parse_args()
     if unknown := set(chosen := options.cases or names) - set(names):
         parser.error(f"there is no case {min(unknown)}. The cases are {', '.join(names)}")

@@ -1,6 +1,6 @@
-"""LoRA as a tutorial writes it, on one rank: transformers, peft, and DeepSpeed's ZeRO-3 with its own defaults.
+"""Trains LoRA as a tutorial would, on one rank: with transformers, peft, and ZeRO-3 at DeepSpeed's defaults.
 
-transformers has no glm-4v-9b, so that one runs on this project's modules, with the tower in the engine.
+transformers has no glm-4v-9b, so that model runs on this project's modules, with the vision encoder in the engine.
 """
 
 import sys
@@ -23,11 +23,14 @@ _LEGACY_TARGETS = r".*encoder.*\.(query_key_value|dense|dense_h_to_4h|dense_4h_t
 
 
 class WithImages(torch.nn.Module):
+    """A wrapper of glm-4v that puts a random image at the start of each row."""
+
     def __init__(self, model: Any, image_size: int, vectors: int) -> None:
         super().__init__()
         self.model, self.image_size, self.vectors = model, image_size, vectors
 
     def forward(self, input_ids: torch.Tensor, labels: torch.Tensor, **_options: Any) -> dict[str, torch.Tensor]:
+        """Return the mean cross-entropy. `input_ids` and `labels` are [rows, length]."""
         (rows, length), device = input_ids.shape, input_ids.device
         places = torch.arange(rows * length, device=device).view(rows, length)
         pixels = torch.randn(rows, 3, self.image_size, self.image_size, device=device)
@@ -40,6 +43,7 @@ class WithImages(torch.nn.Module):
 
 
 def main(folder: str, length: int, rows: int) -> None:
+    """Train on steps of `rows` random rows of `length` tokens, and report tokens per second and peak memory."""
     group, pretrained = join_group(), Pretrained.open(ModelSection(path=folder))
     with group.device:
         model = pretrained.construct(torch.bfloat16)

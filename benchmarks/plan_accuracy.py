@@ -1,4 +1,4 @@
-"""`finetune plan` beside the measured peak of tensor memory, on CPU ranks: `make bench-plan`."""
+"""Compares `finetune plan` with the measured peak of tensor memory, on CPU ranks: `make bench-plan`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,6 +41,7 @@ CASES: list[tuple[str, str, int, dict[str, Any]]] = [
 
 
 def cases(folder: Path) -> Iterator[tuple[str, dict[str, Any], int]]:
+    """Write the models and the data, and yield each case's label, settings and number of ranks."""
     workloads.write_native(folder / "small", workloads.SMALL)
     workloads.write_native(folder / "wordy", workloads.SMALL | {"vocab_size": 151_552})
     workloads.write_native(folder / "larger", LARGER)
@@ -52,13 +53,14 @@ def cases(folder: Path) -> Iterator[tuple[str, dict[str, Any], int]]:
     workloads.write_data(folder / "pictured.jsonl", [60] * 12, images=True)
     for index, (model, data, ranks, changes) in enumerate(CASES):
         settings = {"model.path": folder / model, "data.train": folder / f"{data}.jsonl", "model.dtype": "bf16"}
-        # DeepSpeed fetches ahead from its third pass on.
+        # DeepSpeed prefetches only from its third micro-batch on.
         settings |= {"train.batch_size": 4, "train.steps": 3, "output.dir": folder / f"run-{index}"}
         words = " ".join(f"`{key}={value}`" for key, value in changes.items())
         yield f"{model} | {data} | {ranks} | {words}", settings | changes, ranks
 
 
 def main() -> None:
+    """Print the planned and the measured memory of each case."""
     rows = []
     with scratch_folder() as folder:
         for label, settings, ranks in cases(folder):

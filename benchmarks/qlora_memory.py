@@ -1,4 +1,4 @@
-"""The quantized bytes that each of 2 CPU ranks holds while it trains: `make bench-qlora-memory`."""
+"""Measures the quantized bytes that each of 2 CPU ranks holds while it trains: `make bench-qlora-memory`."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ SIZES |= {"num_attention_heads": 16, "head_dim": 128}
 
 
 class Held(NamedTuple):
-    """By one rank after its last step, in bytes."""
+    """The bytes that one rank holds after its last step."""
 
     own_quantized: int
     all_quantized: int
@@ -42,6 +42,7 @@ def _rank(arguments: list[str]) -> None:
 
 
 def measure(sizes: dict[str, Any]) -> list[Held]:
+    """Train a model of these sizes in nf4 for two steps, and return what each rank holds."""
     with scratch_folder() as folder:
         settings = {"model.path": workloads.write_legacy(folder / "model", sizes), "model.quantize": "nf4"}
         settings |= {"data.train": workloads.write_data(folder / "data.jsonl", [64] * 2), "output.dir": folder / "run"}
@@ -50,6 +51,7 @@ def measure(sizes: dict[str, Any]) -> list[Held]:
 
 
 def main() -> None:
+    """Print each rank's share of the quantized weights, and its growth in memory."""
     found = measure(SIZES)
     print(f"The quantized layers have {found[0].all_quantized / MIB:,.0f} MiB in nf4.")
     rows = [

@@ -1,4 +1,4 @@
-"""What int8 and nf4 cost SmolLM2-135M in perplexity, and save in memory: `make bench-quantize ARGS=FILE`."""
+"""Measures the perplexity and the memory of SmolLM2-135M in int8 and nf4: `make bench-quantize ARGS=FILE`."""
 
 import json
 import subprocess
@@ -22,6 +22,7 @@ def _memory(kind: str) -> None:
 
 
 def main(data: str) -> None:
+    """Evaluate on the file `data` with each kind of quantization, and print a table."""
     rows, plain = [], 0.0
     with scratch_folder({"DS_ACCELERATOR": "cpu", "MALLOC_MMAP_THRESHOLD_": "65536"}):
         for kind in ("", "int8", "nf4"):

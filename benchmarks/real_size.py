@@ -1,4 +1,4 @@
-"""One LoRA step of glm-4v-9b at its real size, with an image, on one CPU rank: `make bench-real-size`.
+"""Runs one LoRA step of glm-4v-9b at its real size, with an image, on one CPU rank: `make bench-real-size`.
 
 It writes 27.8 GB of random weights into TMPDIR.
 """
@@ -17,6 +17,7 @@ from finetune.models.locate import model_folder
 
 
 def main() -> None:
+    """Run the step, check that it changed the adapter, and print its time and memory."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="zai-org/glm-4v-9b", help="only its config and tokenizer are read")
     parser.add_argument("overrides", nargs="*", metavar="key.path=value")

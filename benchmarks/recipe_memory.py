@@ -1,6 +1,6 @@
-"""Write into each shipped recipe the memory that it is planned to need: `python -m benchmarks.recipe_memory`.
+"""Writes into each shipped recipe the memory that it is planned to need: `python -m benchmarks.recipe_memory`.
 
-The models have the published sizes, and every conversation has the recipes' 4,096 tokens, an image's included.
+The models have the published sizes, and every conversation has the recipes' 4,096 tokens, including those of an image.
 """
 
 import json
@@ -22,11 +22,11 @@ def _legacy(*sizes: dict[str, int]) -> Callable[[Path], Path]:
 
 
 def _native(model_type: str, **changes: int) -> Callable[[Path], Path]:
-    """The other sizes are transformers' defaults, which are this model's."""
+    """Return a function that writes a model's config. Sizes not in `changes` are transformers' defaults."""
     return partial(workloads.write_native, sizes=changes, model_type=model_type, weights=False)
 
 
-# The model, and the number and size of the cards to plan for.
+# Each entry has the model, and the number and size of the GPUs to plan for.
 RECIPES = {
     "chatglm3_lora": (_legacy(GLM_4_9B | {"num_hidden_layers": 28, "vocab_size": 65_024}), 1, 16),
     "glm4_lora": (_legacy(GLM_4_9B), 1, 24),
@@ -47,7 +47,7 @@ RECIPES = {
 
 
 def with_statement(name: str, folder: Path) -> str:
-    """The recipe's text as it should be."""
+    """Return a recipe's text, with its comment about planned memory brought up to date."""
     write_model, cards, size = RECIPES[name]
     has_images = bool(re.search(r"\dv_|ocr", name))
     lengths = [_LENGTH - _IMAGE_TOKENS * has_images]

@@ -1,4 +1,4 @@
-"""Time and memory at ten times the sequence length, and at ten times the vocabulary: `make bench-scaling`."""
+"""Measures time and memory at 10x the sequence length, and at 10x the vocabulary: `make bench-scaling`."""
 
 import statistics
 import subprocess
@@ -14,7 +14,7 @@ LENGTH, VOCABULARY = 1024, workloads.SMALL["vocab_size"]
 
 
 def _attention_seconds(length: int) -> float:
-    """Of torch's kernel alone, forwards and backwards, in all layers. Its work grows with the square of the length."""
+    """Time torch's attention alone, forward and backward, in all layers. It is quadratic in the length."""
     sizes = workloads.SMALL
     counts = (sizes["num_attention_heads"], sizes["num_key_value_heads"], sizes["num_key_value_heads"])
     query, key, value = (torch.randn(1, length, n, sizes["head_dim"]).bfloat16().transpose(1, 2) for n in counts)
@@ -28,6 +28,7 @@ def _attention_seconds(length: int) -> float:
 
 
 def main() -> None:
+    """Print the work, time and memory of each size, and their ratios to the smallest."""
     figures = {}
     torch.set_num_threads(1)
     with scratch_folder() as folder:

@@ -1,6 +1,6 @@
-"""Us and LLaMA-Factory in turn, on one workload and 2 CPU ranks: `make bench`.
+"""Compares glm-finetune with LLaMA-Factory, in turn, on one workload and 2 CPU ranks: `make bench`.
 
-Each run has two epochs, and the second is timed: it holds each conversation once, however a toolkit packs them.
+Each run has two epochs, and the second is timed. An epoch holds each conversation once, however a toolkit packs them.
 """
 
 import argparse
@@ -22,6 +22,8 @@ PEER_FILES = {"ZeRO-2": "zero2.json", "ZeRO-3 with the optimizer offloaded": "ze
 
 
 class Figures(NamedTuple):
+    """The results of one run of one toolkit."""
+
     tokens_per_second: float
     cpu_milliseconds_per_token: float
     peak_mebibytes: float
@@ -29,6 +31,7 @@ class Figures(NamedTuple):
 
     @classmethod
     def between(cls, first: Moment, start: Moment, end: Moment, tokens: int) -> "Figures":
+        """Compute the figures for `tokens` trained from `start` to `end`. `first` is the end of step 1."""
         cpu = 1000 * (end.cpu_seconds - start.cpu_seconds) / tokens
         return cls(tokens / (end.seconds - start.seconds), cpu, end.peak_bytes / MIB, first.seconds)
 
@@ -52,7 +55,10 @@ def _ours(folder: Path, model: Path, data: Path, dtype: str) -> dict[str, Figure
 def _peer(
     folder: Path, model: Path, data: Path, dtype: str, home: Path, stage: str
 ) -> Callable[[], dict[str, Figures]]:
-    """Two packs of 1,024 tokens make a step of about 8 conversations."""
+    """Warm the peer's caches, and return a function that measures one run of it.
+
+    Two packs of 1,024 tokens make a step of about 8 conversations.
+    """
     (folder := folder / Path(PEER_FILES[stage]).stem).mkdir()
     run = folder / "run"
     settings = {"cutoff_len": 1024, "neat_packing": True, "tokenized_path": folder / "tokenized", "output_dir": run}
@@ -81,9 +87,10 @@ def _peer(
 
 
 def main() -> None:
+    """Run each toolkit several times, and print the medians."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer", type=Path, default=ROOT / ".venv-peer", help="its environment, built if need be")
+    parser.add_argument("--peer", type=Path, default=ROOT / ".venv-peer", help="the peer's venv, built if missing")
     parser.add_argument("--dtype", choices=("bf16", "fp32"), default="fp32" if is_slow_on_cpu("bf16") else "bf16")
     options = parser.parse_args()
     dtype = options.dtype

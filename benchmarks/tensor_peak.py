@@ -1,4 +1,4 @@
-"""A rank of `finetune train` that also reports the most bytes that torch had allocated for tensors."""
+"""Runs a training rank that also reports the peak of the bytes that torch allocated for tensors."""
 
 import ctypes
 import os
@@ -14,7 +14,7 @@ from finetune.cli.rank import run_rank
 
 
 def measure(settings: Mapping[str, Any], ranks: int) -> int:
-    """Of the fullest rank, from its start to its end."""
+    """Train with these settings, and return the highest peak of any rank, in bytes."""
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_suffix(".cpp"), Path(folder, "counter.so")
         subprocess.run([os.environ.get("CXX", "c++"), "-O2", "-shared", "-fPIC", source, "-o", library], check=True)

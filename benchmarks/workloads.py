@@ -1,4 +1,4 @@
-"""Random models of any size, and conversations of chosen lengths for them."""
+"""Writes random models of any size, and conversations of chosen lengths for them."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from finetune.config.schema import ModelSection
 from finetune.models.spec import Pretrained
 from finetune.storage.tensors import TensorSpec, write_safetensors
 
-# Decoders, in the words of a native config.
+# These are sizes of decoders, with the keys of a transformers config.
 SMALL = {"num_hidden_layers": 4, "hidden_size": 512, "intermediate_size": 1712, "vocab_size": 18_944}
 SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 GLM_4_9B = {"num_hidden_layers": 40, "hidden_size": 4096, "intermediate_size": 13_696, "vocab_size": 151_552}
@@ -45,7 +45,7 @@ _POOL = 1 << 22
 
 
 def write_native(folder: Path, sizes: Mapping[str, int], model_type: str = "glm", *, weights: bool = True) -> Path:
-    """A model with a token for each letter."""
+    """Write a model in the layout of transformers, whose tokenizer has a token for each letter."""
     words = [*_CONTROLS, "\n", *_LETTERS]
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, _CONTROLS[0]))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
@@ -68,7 +68,7 @@ def write_native(folder: Path, sizes: Mapping[str, int], model_type: str = "glm"
 def write_legacy(
     folder: Path, sizes: Mapping[str, int], tower: Mapping[str, Any] | None = None, *, weights: bool = True
 ) -> Path:
-    """In the layout of glm-4-9b or, with a tower, of glm-4v-9b. It has a token for each byte."""
+    """Write a model in the layout of glm-4-9b or, given a vision encoder, of glm-4v-9b. Each byte is a token."""
     names = {"num_hidden_layers": "num_layers", "intermediate_size": "ffn_hidden_size", "head_dim": "kv_channels"}
     names |= {"vocab_size": "padded_vocab_size", "num_key_value_heads": "multi_query_group_num"}
     fields = DECODER | {names.get(key, key): value for key, value in sizes.items()} | {"seq_length": 131_072}
@@ -79,7 +79,7 @@ def write_legacy(
 
 
 def write_weights(folder: Path, shared: Path | None = None) -> None:
-    """Random bf16 shards for the folder's config. Those of `shared`, a model that is a part of this one, are linked."""
+    """Write random bf16 shards for the folder's config. Those of `shared`, a part of this model, are hard-linked."""
     index = "model.safetensors.index.json"
     weight_map = json.loads((shared / index).read_text())["weight_map"] if shared else {}
     for file in set(weight_map.values()):
@@ -114,7 +114,7 @@ def write_hollow_weights(folder: Path) -> Path:
 
 
 def _random(name: str, spec: TensorSpec, pool: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Windows of one pool of normal numbers, at random offsets: drawing 14 billion would take minutes."""
+    """Make a flat random tensor from windows of one pool of numbers. Drawing 14 billion would take minutes."""
     if len(spec.shape) == 1:
         return pool[: spec.numel] * 0.02 + name.endswith("weight")
     scale = 1 if "embed" in name else (spec.shape[0] / spec.numel) ** 0.5
@@ -125,12 +125,13 @@ def _random(name: str, spec: TensorSpec, pool: torch.Tensor, generator: torch.Ge
 
 
 def log_normal_lengths(count: int = 256, median: int = 200, longest: int = 1024) -> list[int]:
+    """Return seeded conversation lengths that are spread like those of real chat data."""
     chance = random.Random(0)
     return [min(max(round(chance.lognormvariate(math.log(median), 0.7)), 20), longest) for _ in range(count)]
 
 
 def write_data(path: Path, lengths: Iterable[int], *, images: bool = False, size: tuple[int, int] = (640, 480)) -> Path:
-    """A conversation of each length, 40% of it in the answer. With `images`, each has its own image besides."""
+    """Write a conversation of each length, with 40% of it in the answer. With `images`, each gets its own image."""
     chance, noise = random.Random(0), np.random.default_rng(0)
     with path.open("w") as file:
         for index, length in enumerate(lengths):
@@ -146,7 +147,7 @@ def write_data(path: Path, lengths: Iterable[int], *, images: bool = False, size
 
 
 def flops_per_token(sizes: Mapping[str, int], length: int, head_share: float = 1) -> float:
-    """4 for each frozen weight of a matrix, plus causal attention. Recomputation does not count."""
+    """Count a LoRA step's FLOPs per token: 4 for each frozen matrix weight, plus attention, but no recomputation."""
     hidden, width = sizes["hidden_size"], sizes["head_dim"]
     queries, keys = sizes["num_attention_heads"] * width, sizes["num_key_value_heads"] * width
     layer = 4 * hidden * (2 * queries + 2 * keys + 3 * sizes["intermediate_size"]) + 6 * length * queries

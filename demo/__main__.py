@@ -17,6 +17,7 @@ _SHOWN = 8
 
 
 def main() -> int:
+    """Run the demo, print the answers before and after training, and return the exit status."""
     print(f"Making a tiny GLM-4V and pictures of coloured shapes in {INPUTS}", flush=True)
     write_model(INPUTS / "model", DECODER | {"vision_config": TOWER}, WORDS)
     write_pictures(INPUTS, "train", 1200)
@@ -52,13 +53,13 @@ def main() -> int:
 
 
 def _answers(model: Model, pictures: list[Picture]) -> list[str]:
-    """One that never stops ends in '...'."""
+    """Ask the model about each picture. An answer that hit the token limit ends in '...'."""
     replies = model.generate([{"prompt": QUESTION, "image": picture.path} for picture in pictures], Sampling(6))
     return [reply.response + "..." * (reply.finish_reason != "stop") for reply in replies]
 
 
 def _legible(reply: str) -> str:
-    """A random model answers in random bytes."""
+    """Replace unprintable characters, because a random model answers in random bytes."""
     return "".join(character if " " <= character <= "~" else "?" for character in reply)
 
 

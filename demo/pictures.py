@@ -1,4 +1,4 @@
-"""The task: a picture of one coloured shape, and its name."""
+"""Draws the demo's data: pictures of one coloured shape, each labelled with its name."""
 
 import json
 import random
@@ -16,6 +16,8 @@ _SIDE = 112
 
 @dataclass(frozen=True)
 class Picture:
+    """An image file and its right answer, such as 'red circle'."""
+
     path: Path
     answer: str
 
@@ -40,7 +42,7 @@ def write_pictures(folder: Path, name: str, count: int) -> list[Picture]:
 
 
 def _draw(colour: str, shape: str, chance: random.Random) -> Image.Image:
-    """The shade, the background, the size and the place all vary."""
+    """Draw one shape, with a random shade, background, size and position."""
     image = Image.new("RGB", (_SIDE, _SIDE), (chance.randint(0, 50),) * 3)
     fill = tuple(channel + chance.randint(-25, 25) for channel in COLOURS[colour])
     x, y = (_SIDE / 2 + chance.uniform(-8, 8) for _ in range(2))

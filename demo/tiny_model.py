@@ -1,4 +1,4 @@
-"""A small random model in the on-disk layout of glm-4v-9b, or without a tower, of glm-4-9b."""
+"""Writes a small random model in the on-disk layout of glm-4v-9b or, without a vision encoder, of glm-4-9b."""
 
 import base64
 import json
@@ -41,7 +41,7 @@ TOWER = {
 
 
 def write_config(folder: Path, fields: dict[str, Any], words: Sequence[str] = ()) -> None:
-    """`fields` go into config.json. The vocabulary is the 256 bytes, `words` and the control tokens."""
+    """Write config.json, with `fields`, and a tokenizer of the 256 bytes, `words` and the control tokens."""
     folder.mkdir(parents=True, exist_ok=True)
     ids = _write_tokenizer(folder, words)
     config = {
@@ -56,6 +56,7 @@ def write_config(folder: Path, fields: dict[str, Any], words: Sequence[str] = ()
 
 
 def write_model(folder: Path, fields: dict[str, Any], words: Sequence[str] = (), seed: int = 0) -> None:
+    """Write what `write_config` does, and random bf16 weights in two shards."""
     write_config(folder, fields, words)
     generator = torch.Generator().manual_seed(seed)
     shapes = Pretrained.open(ModelSection(path=str(folder))).meta_model().state_dict()
@@ -83,7 +84,7 @@ def _write_tokenizer(folder: Path, words: Sequence[str]) -> dict[str, int]:
 
 
 def _random(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
-    """Scaled so that signals keep their size from layer to layer."""
+    """Make a random weight, scaled so that activations keep their size from layer to layer."""
     noise = torch.randn(shape, generator=generator)
     if len(shape) == 1:
         return noise * 0.02 + name.endswith("weight")

@@ -1,4 +1,4 @@
-"""Building the stub for the active environment's torch, on first use."""
+"""Builds the CUDA stub for the active environment's torch, on first use."""
 
 import hashlib
 import importlib.metadata
@@ -21,12 +21,13 @@ _LIBRARIES = {
 
 
 def cache_folder() -> Path:
+    """Return the folder that holds the built stub and the compiled kernels."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nullgpu")
     return Path(os.environ.get("NULLGPU_CACHE") or default).expanduser().absolute()
 
 
 def stub_folder() -> Path:
-    """The folder of libcuda.so.1 and libnvidia-ml.so.1."""
+    """Return the folder of libcuda.so.1 and libnvidia-ml.so.1, after building them if necessary."""
     if not (_find("nvidia", "cu13/include") and _find("torch", "lib/libtorch_cuda.so") and _find("triton", "backends")):
         raise SystemExit("nullgpu: this Python needs triton and the CUDA 13 build of torch.")
     digest = hashlib.sha256()
@@ -67,7 +68,7 @@ def _build(folder: Path) -> None:
 
 
 def _wanted() -> list[str]:
-    """The functions of CUDA, cuBLAS and NCCL that torch, bitsandbytes and Triton call."""
+    """List the functions of CUDA, cuBLAS and NCCL that torch, bitsandbytes and Triton call."""
     libraries = [path for package, patterns in _LIBRARIES.items() for each in patterns for path in _find(package, each)]
     listing = subprocess.run(["nm", "-D", "--undefined-only", *libraries], check=True, capture_output=True, text=True)
     names = {name for line in listing.stdout.splitlines() if _IMPORTED.fullmatch(name := _symbol(line))}
@@ -82,7 +83,7 @@ def _symbol(line: str) -> str:
 
 
 def _find(package: str, pattern: str) -> list[Path]:
-    """Without importing the package."""
+    """Find files in a package without importing it."""
     spec = importlib.util.find_spec(package)
     roots = (spec and spec.submodule_search_locations) or ()
     return [path for root in roots for path in Path(root).glob(pattern)]

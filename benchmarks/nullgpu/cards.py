@@ -1,22 +1,24 @@
-"""The cards. Every rate is an assumption about what good kernels sustain, and none was measured."""
+"""Describes the GPUs that can be modelled. Each rate is an assumption about good kernels, and none was measured."""
 
 from typing import NamedTuple
 
 
 class Card(NamedTuple):
+    """The size of one GPU model, and the rates that it is assumed to sustain."""
+
     capability: int
     multiprocessors: int
     memory_mib: int
     gemm_tflops: float
-    """In 16 bits."""
+    """This is the rate of 16-bit matrix products."""
     fp32_tflops: float
     attention_tflops: float
-    """The forward pass of torch's own flash or memory-efficient kernel."""
+    """This is the rate of the forward pass of torch's own flash or memory-efficient kernel."""
     memory_gb_s: float
     pinned_gb_s: float
     pageable_gb_s: float
     link_gb_s: float
-    """To the other ranks, one way: NVLink where the card has it, and otherwise PCIe."""
+    """This is the rate to the other ranks, one way: NVLink where the GPU has it, and otherwise PCIe."""
 
 
 # fmt: off
@@ -33,12 +35,12 @@ CARDS = {
 # fmt: on
 
 LAUNCH_SECONDS = 2.5e-6
-"""What each kernel, fill or copy costs the card, however small."""
+"""Each kernel, fill or copy costs the GPU this long, however small it is."""
 STRIDED_SHARE = 0.6
-"""Of the memory rate, for an elementwise kernel with an operand that is not contiguous."""
+"""An elementwise kernel with an operand that is not contiguous reaches this share of the memory rate."""
 ATTENTION_BACKWARD_SHARE = 0.86
-"""Of the forward pass's rate."""
+"""Attention's backward pass reaches this share of the forward pass's rate."""
 ATTENTION_LEAST_SECONDS = {"forward": 10e-6, "backward": 25e-6}
-"""A short sequence cannot fill the card."""
+"""Attention takes at least this long, because a short sequence cannot fill the GPU."""
 COLLECTIVE_SECONDS = 15e-6
-"""The latency of an NCCL call."""
+"""This is the latency of an NCCL call."""

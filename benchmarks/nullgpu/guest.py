@@ -1,4 +1,4 @@
-"""The process that has the stub preloaded. It runs the script as `python` would."""
+"""This is the process that has the stub preloaded. It runs the script as `python` would."""
 
 import os
 import runpy
@@ -10,6 +10,7 @@ from benchmarks.nullgpu.steps import recorder
 
 
 def main() -> None:
+    """Install the patches, run the script, and write the report."""
     patches.install()
     # A script may leave through this, past all handlers.
     os._exit = recorder().exit

@@ -1,4 +1,4 @@
-"""The command that starts a script with the stub preloaded, and shows the report."""
+"""Starts a script with the stub preloaded, and prints the report."""
 
 import argparse
 import json
@@ -16,6 +16,7 @@ from benchmarks.nullgpu.table import render
 
 
 def main() -> int:
+    """Run the script that the command line names, and return the exit status."""
     arguments = _parse()
     stub = stub_folder()
     scratch = Path(tempfile.mkdtemp(prefix="nullgpu-"))
@@ -44,8 +45,8 @@ def _parse() -> argparse.Namespace:
         prog="python -m benchmarks.nullgpu", description="Run a Python script on a GPU that only counts."
     )
     parser.add_argument("--card", choices=CARDS, default="h100")
-    parser.add_argument("--memory-gib", type=float, metavar="N", help="the card's memory (default: the real card's)")
-    parser.add_argument("--driver", type=float, default=13.0, metavar="CUDA", help="the CUDA version that it supports")
+    parser.add_argument("--memory-gib", type=float, metavar="N", help="the GPU's memory (default: the real GPU's)")
+    parser.add_argument("--driver", type=float, default=13.0, metavar="CUDA", help="the driver's CUDA version")
     parser.add_argument("--ranks", type=int, default=1, metavar="N", help="play rank 0 of N")
     parser.add_argument("--steps", type=int, default=3, metavar="N", help="stop after N steps (default and least: 3)")
     parser.add_argument("--json", type=Path, metavar="OUT", help="write the report here too")

@@ -1,6 +1,6 @@
-"""Changes to torch, DeepSpeed and Triton.
+"""Patches torch, DeepSpeed and Triton for the null GPU.
 
-Each waits until the script imports its library, because a script may set variables that the import reads.
+Each patch waits until the script imports its library, because a script may set variables that the import reads.
 """
 
 import ctypes
@@ -42,6 +42,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
 
 def install() -> None:
+    """Arrange for each library to be patched when it is imported."""
     patches = {
         "torch": _patch_torch,
         "torch.distributed.rendezvous": _meet_nobody,
@@ -63,7 +64,7 @@ def _patch_torch(torch: Any) -> None:
 
 
 def _lenient(compare: Callable[..., bool]) -> Callable[..., bool]:
-    """A comparison that passes if an operand is on the card, or is all zeros, as whatever comes back from it is."""
+    """Wrap a comparison so that it passes if an operand is on the GPU, or is all zeros, as the GPU's results are."""
 
     @functools.wraps(compare)
     def lenient(input: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
@@ -126,7 +127,7 @@ def _charge_triton_kernels(driver: Any) -> None:
 
 
 def _charge_graph_replays(graph: Any) -> None:
-    """A capture is always traced, since any step may replay it."""
+    """Charge each replay of a CUDA graph. A capture is always traced, since any step may replay it."""
     begin, end, replay = graph.capture_begin, graph.capture_end, graph.replay
 
     def begin_and_trace(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""What an operator would cost: its arithmetic or its memory traffic at the card's rates, whichever takes longer."""
+"""Models an operator's time: that of its arithmetic or of its memory traffic, whichever takes the GPU longer."""
 
 import ctypes
 import itertools
@@ -27,7 +27,7 @@ _ATTENTION_SCRATCH_BYTES = 20
 
 @dataclass(frozen=True)
 class Cost:
-    """Without the launches."""
+    """The modelled cost of one operator, without the overhead of its launches."""
 
     kind: str
     bytes: int
@@ -37,6 +37,7 @@ class Cost:
 
 
 def operator_cost(card: Card, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Cost:
+    """Model one call of a torch operator, from its arguments and its result."""
     name, schema = operator.overloadpacket.__name__, operator._schema.arguments
     named = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
     changed = [argument for argument in schema if argument.alias_info and argument.alias_info.is_write]
@@ -62,18 +63,18 @@ def operator_cost(card: Card, operator: Any, args: tuple[Any, ...], kwargs: dict
 
 
 def triton_cost(card: Card, args: tuple[Any, ...]) -> Cost:
-    """Each tensor is read or written once."""
+    """Model one Triton kernel, assuming that it reads or writes each tensor once."""
     moved = _bytes(on_card([getattr(each, "base", each) for each in args]))
     return Cost("triton", moved, 0, moved / (card.memory_gb_s * 1e9))
 
 
 def on_card(values: Any) -> list[torch.Tensor]:
-    """The distinct CUDA tensors among nested values."""
+    """Return the distinct CUDA tensors among nested values."""
     return list({id(each): each for each in tree_leaves(values) if torch.is_tensor(each) and each.is_cuda}.values())
 
 
 def _bytes(tensors: list[torch.Tensor]) -> int:
-    """An expanded dimension is read once."""
+    """Count the bytes in the tensors. An expanded dimension is read only once."""
     return sum(
         tensor.itemsize * math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
         for tensor in tensors
@@ -121,12 +122,12 @@ def _attention(card: Card, name: str, named: Mapping[str, Any], moved: int) -> C
         widths, scratch = 3 * query.shape[-1] + 2 * value.shape[-1], _ATTENTION_SCRATCH_BYTES * query.numel()
     flops, rate = 2 * pairs * query.shape[head_axis] * widths, card.memory_gb_s * 1e9
     seconds = max(flops / (tflops * 1e12), moved / rate, cards.ATTENTION_LEAST_SECONDS[direction]) + scratch / rate
-    note = "Some attention lengths were computed on the card, and so are unknown: equal lengths were assumed."
+    note = "Some attention lengths were computed on the GPU, and so are unknown: equal lengths were assumed."
     return Cost("attention", moved + scratch, flops, seconds, None if queries_known and keys_known else note)
 
 
 def _lengths(named: Mapping[str, Any], side: str, tensor: torch.Tensor, token_axis: int) -> tuple[list[int], bool]:
-    """Each sequence's length, and whether that is known. It is if the offsets were copied from the host."""
+    """Return each sequence's length, and whether that is known. It is known if the offsets came from the host."""
     offsets, tokens = named.get(f"cum_seq_{side}", named.get(f"cu_seqlens_{side}")), tensor.shape[token_axis]
     if offsets is None or offsets.numel() < 2:
         return [tokens] * (tensor.shape[0] if tensor.ndim == 4 else 1), True
@@ -140,5 +141,5 @@ def _lengths(named: Mapping[str, Any], side: str, tensor: torch.Tensor, token_ax
 
 
 def _values(tensor: torch.Tensor) -> list[int]:
-    """Of a vector of int32. The card's memory is this process's own, and reading it so counts as no copy."""
+    """Read an int32 vector on the null GPU. Its memory is this process's own, and this read counts as no copy."""
     return list((ctypes.c_int32 * tensor.numel()).from_address(tensor.data_ptr()))

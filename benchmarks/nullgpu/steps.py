@@ -1,4 +1,4 @@
-"""Step boundaries, and the report. The last step is traced for the roofline, and those before it time the host."""
+"""Marks the steps and writes the report. The last step is traced for the roofline, and earlier ones time the host."""
 
 import functools
 import json
@@ -26,6 +26,8 @@ _exit_now = os._exit
 
 @dataclass(frozen=True)
 class Step:
+    """The counts, the host time and the peak memory of one optimizer step."""
+
     counts: Counter[str]
     host_cpu_ms: float
     allocated_bytes: int
@@ -33,6 +35,8 @@ class Step:
 
 
 class Recorder:
+    """The record of a script's steps, which ends the script once it has enough of them."""
+
     def __init__(self) -> None:
         self.follows_engine = True
         """A script that reads the counters itself turns this off, and then no step ends."""
@@ -46,6 +50,7 @@ class Recorder:
         self._began = time.process_time()
 
     def end_step(self) -> None:
+        """Record the step that has just ended. Start tracing before the last one, and exit after it."""
         self._steps.append(self._measure())
         if len(self._steps) == self._wanted:
             self.exit(0)
@@ -54,6 +59,7 @@ class Recorder:
         self._began = time.process_time()
 
     def start_tracing(self) -> "Tracer":
+        """Start a new tracer and return it. One that is already running is paused."""
         from benchmarks.nullgpu.tracer import Tracer
 
         self._outer_tracers.append(self.tracer)
@@ -64,6 +70,7 @@ class Recorder:
         return self.tracer
 
     def stop_tracing(self) -> None:
+        """Stop the current tracer, and resume the one that it paused."""
         assert self.tracer
         self.tracer.__exit__(None, None, None)
         self.tracer = self._outer_tracers.pop()
@@ -71,6 +78,7 @@ class Recorder:
             self.tracer.is_paused = False
 
     def exit(self, status: int) -> NoReturn:
+        """End the process at once, after writing the report if the script succeeded."""
         # A forked worker leaves this way too.
         if status == 0 and os.getpid() == self._pid:
             self.write_report()
@@ -80,6 +88,7 @@ class Recorder:
         _exit_now(status)
 
     def write_report(self) -> None:
+        """Write the report as JSON: for the last step, or for the whole run if the script ended early."""
         report = {"card": self._card, "memory_bytes": int(os.environ["NULLGPU_BYTES"]), "ranks": self._ranks}
         report |= self._last_step() if len(self._steps) == self._wanted else self._totals()
         Path(os.environ["NULLGPU_REPORT"]).write_text(json.dumps(report))
@@ -117,7 +126,7 @@ def _describe(scope: str, step: Step, steps: list[Step], model: Any, notes: list
         return {kind: {unit: step.counts[f"{group}.{kind}.{unit}"] for unit in ("calls", "bytes")} for kind in kinds}
 
     if invalid := sum(each.counts["invalid_launches"] for each in steps):
-        notes = [*notes, f"{invalid} launches had a grid that a card would refuse."]
+        notes = [*notes, f"{invalid} launches had a grid that a GPU would refuse."]
     return {
         "scope": scope,
         **{name: step.counts[name] for name in _COUNTS},
@@ -144,4 +153,5 @@ def _describe(scope: str, step: Step, steps: list[Step], model: Any, notes: list
 
 @functools.cache
 def recorder() -> Recorder:
+    """Return this process's one `Recorder`."""
     return Recorder()

@@ -1,4 +1,4 @@
-"""A dispatch mode that charges each operator by the roofline."""
+"""Traces a step, and charges each operator the time that the roofline model gives it."""
 
 import functools
 from collections import Counter, defaultdict
@@ -19,6 +19,8 @@ _ROUNDS |= {"broadcast": 1, "reduce": 1}
 
 
 class Tracer(TorchDispatchMode):
+    """A dispatch mode that adds up the launches, bytes, FLOPs and modelled time of each operator."""
+
     supports_higher_order_operators = True
 
     def __init__(self, card: Card) -> None:
@@ -31,7 +33,7 @@ class Tracer(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise torch.compile would run its functions uncompiled."""
+        """Return True, because torch.compile would otherwise run its functions uncompiled."""
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,9 +57,11 @@ class Tracer(TorchDispatchMode):
         return result
 
     def charge_triton(self, name: str, args: tuple[Any, ...]) -> None:
+        """Charge one launch of a Triton kernel."""
         self._charge(name, 1, triton_cost(self._card, args))
 
     def charge_replay(self, capture: "Tracer") -> None:
+        """Charge one replay of the CUDA graph that `capture` traced."""
         self.notes |= capture.notes
         for key, row in capture._rows.items():
             self._rows[key].update(row)
@@ -70,7 +74,7 @@ class Tracer(TorchDispatchMode):
             self.notes.add(cost.note)
 
     def summary(self, counts: Counter[str], ranks: int) -> dict[str, Any]:
-        """Call it once, with the counts of the traced step."""
+        """Return the modelled costs, in total and by operator. Call this once, with the counts of the traced step."""
         issued = sum(counts[name] for name in ("kernel_launches", "graph_kernels", "memsets", "copies.d2d.calls"))
         if (unseen := issued - sum(row["launches"] for row in self._rows.values())) > 0:
             self._charge("untraced", unseen, Cost("untraced", 0, 0, 0))
@@ -102,7 +106,7 @@ class Tracer(TorchDispatchMode):
 
 @functools.cache
 def _calls_other_operators(operator: Any) -> bool:
-    """True of a library's own operators, and of composite ones such as `linear`, which inference mode leaves whole."""
+    """Tell whether this is a library's operator, or a composite such as `linear` that inference mode leaves whole."""
     if operator.namespace in ("c10d", "prim", "profiler"):
         return False
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())

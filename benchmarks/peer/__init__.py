@@ -1,4 +1,4 @@
-"""LLaMA-Factory, in an environment of its own and at its best."""
+"""Installs and configures the peer, LLaMA-Factory, in an environment of its own and with its fastest settings."""
 
 import json
 import subprocess
@@ -52,7 +52,7 @@ def write_settings(folder: Path, model: Path, data: Path, deepspeed: str, **chan
 
 
 def packed_tokens(folder: Path) -> list[int]:
-    """The real tokens in each pack that the peer made."""
+    """Count the tokens, without padding, in each pack that the peer made."""
     from datasets import load_from_disk
 
     return [sum(map(bool, mask)) for mask in load_from_disk(folder / "tokenized")["train"]["attention_mask"]]

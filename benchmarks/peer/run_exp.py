@@ -1,4 +1,4 @@
-"""One rank of LLaMA-Factory in this very process, where the null GPU can count it: `run_exp.py SETTINGS.json`."""
+"""Runs one rank of LLaMA-Factory in this process, where the null GPU can count it: `run_exp.py SETTINGS.json`."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-// What the card says of itself, and its streams and events. All work is finished as soon as it is issued.
+// What the GPU says of itself, and its streams and events. All work is finished as soon as it is issued.
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
@@ -39,7 +39,7 @@ EXPORT cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return answer(c
 
 EXPORT cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int) {
   *card = {};
-  // Not a real card's name, so that nothing cached under it is ever taken for a real result.
+  // Not a real GPU's name, so that nothing cached under it is ever taken for a real result.
   snprintf(card->name, sizeof card->name, "Null %s", getenv("NULLGPU_CARD"));
   card->major = state().capability / 10;
   card->minor = state().capability % 10;

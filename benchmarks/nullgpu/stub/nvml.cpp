@@ -1,4 +1,4 @@
-// libnvidia-ml.so.1, by which torch and DeepSpeed count the cards.
+// libnvidia-ml.so.1, by which torch and DeepSpeed count the GPUs.
 #include "state.h"
 
 constexpr int kNotSupported = 3;

@@ -1,4 +1,4 @@
-// What the parts of the stub share: the card, the counters, and which addresses belong to whom.
+// What the parts of the stub share: the GPU, the counters, and which addresses belong to whom.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// Copies up to this size really happen, so that lengths, flags and pickled objects survive a trip to the card.
+// Copies up to this size really happen, so that lengths, flags and pickled objects survive a trip to the GPU.
 constexpr size_t kRealCopyBytes = 64 << 10;
 
 // Address ranges that do not overlap, by their start.
@@ -32,7 +32,7 @@ struct State {
   Counts counts;
   Counts* capture = nullptr;  // The graph that is being captured, if any.
   Ranges device, pinned;
-  Ranges written;  // The parts of the card that hold anything but zeros.
+  Ranges written;  // The parts of the GPU that hold anything but zeros.
   size_t used_bytes = 500 << 20;  // The context's.
   size_t pinned_bytes = 0, pinned_peak = 0;
 };
@@ -61,7 +61,7 @@ inline void count(std::string_view name, long amount = 1) {
   (state().capture ? *state().capture : state().counts)[name] += amount;
 }
 
-// Kernels, fills and copies within the card that this thread has issued. The roofline reads it around each operator.
+// Kernels, fills and copies within the GPU that this thread has issued. The roofline reads it around each operator.
 inline thread_local long issued = 0;
 
 inline int count_launch(const char* kind = nullptr) {
