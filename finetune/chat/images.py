@@ -13,57 +13,67 @@ from finetune.chat.messages import RowError
 
 
 class Pixels(NamedTuple):
+    """One image, preprocessed for the vision encoder."""
+
     values: np.ndarray
-    """Those of several images are joined along the first axis."""
+    """The pixel values, in the family's own layout. Those of several images are concatenated along the first axis."""
     grid: tuple[int, int, int]
-    """Patches in time, height and width."""
+    """The number of patches in time, height and width, which transformers calls `image_grid_thw`."""
     positions: np.ndarray
-    """[axes, vectors], counted from where the middle id stands."""
+    """The position ids of the embeddings, [axes, vectors], relative to the position of the placeholder token."""
 
 
 class ImageInput(Protocol):
-    @property
-    def token(self) -> int:
-        """The middle id."""
+    """A family's image preprocessing.
+
+    In `input_ids` an image is three tokens: begin-of-image, a placeholder and end-of-image. Collation repeats the
+    placeholder once for each embedding that the vision encoder makes of the image.
+    """
 
     @property
-    def most(self) -> int:
-        """Images in a conversation."""
+    def token_id(self) -> int:
+        """The id of the placeholder token."""
+
+    @property
+    def max_images(self) -> int:
+        """The most images that the model takes in one conversation."""
 
     @property
     def axes(self) -> int:
-        """Numbers in a position."""
+        """The number of axes in a position id: 1 for ordinary RoPE, and 3 for time, row and column."""
 
     @property
     def margin(self) -> int:
-        """1 if the tower also gives the vectors of the two outer ids."""
+        """This is 1 if the vision encoder also embeds the begin-of-image and end-of-image tokens, and otherwise 0."""
 
-    def vectors(self, path: Path) -> int: ...
+    def vectors(self, path: Path) -> int:
+        """Return how many embeddings replace the image's placeholder token."""
 
     def pixels(self, path: Path | None) -> Pixels:
-        """None gives the cheapest blank image."""
+        """Preprocess an image. None gives the cheapest blank image, for a rank that has none but must run along."""
 
 
 MAX_PIXELS = 120_000_000
+# The values of the EXIF orientation tag that swap the width and the height.
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
 def open_image(path: Path, name: str | None = None) -> Image.Image:
-    """Upright, in 8-bit RGB, and on white where it is transparent. `name` is what an error calls it."""
+    """Load an image upright and in 8-bit RGB, on white where it is transparent. Errors call it by `name`."""
     with _opened(path, name) as stored:
         ImageOps.exif_transpose(stored, in_place=True)
         image = _in_8_bits(stored) if stored.mode.startswith(("I", "F")) else stored
         if not image.has_transparency_data:
             return image.convert("RGB")
-        image, page = image.convert("RGBA"), Image.new("RGB", image.size, "white")
-        page.paste(image, mask=image)
-        return page
+        image, background = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        background.paste(image, mask=image)
+        return background
 
 
 def image_size(path: Path) -> tuple[int, int]:
-    """The width and height that `open_image` gives."""
+    """Return the width and height that `open_image` would give, in most formats without decoding the pixels."""
     with _opened(path) as stored:
-        # Pillow turns a TIFF by itself when it loads it, and then removes the tag.
+        # Pillow rotates a TIFF by itself when it loads it, and then removes the orientation tag.
         if stored.format == "TIFF":
             stored.load()
         is_turned = stored.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
@@ -72,12 +82,11 @@ def image_size(path: Path) -> tuple[int, int]:
 
 @contextmanager
 def _opened(path: Path, name: str | None = None) -> Iterator[Image.Image]:
+    """Open an image lazily, and turn any failure to read it inside the block into a `RowError`."""
     name = name or f"the image {str(path)!r}"
     try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path) as stored,
-        ):
+        no_size_warning = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
+        with no_size_warning, Image.open(path) as stored:
             # So far only the header has been read.
             if stored.width * stored.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -91,7 +100,10 @@ def _opened(path: Path, name: str | None = None) -> Iterator[Image.Image]:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep values instead of scaling them. 32-bit files do not state their range."""
+    """Scale a 16-bit or 32-bit greyscale image to 8 bits, where Pillow's own conversion would clip it.
+
+    32-bit files do not state their range, so it is guessed from the largest value.
+    """
     values = np.nan_to_num(np.asarray(image))
     if image.mode.startswith("I;16") or values.max() > 255:
         values = values // 256

@@ -1,4 +1,9 @@
-"""Rendering a model's Jinja chat template into text and control tokens, with users' text kept as text."""
+"""Renders a model's Jinja chat template into text and special tokens, while a user's text stays text.
+
+A template returns one string, in which a `<|user|>` that it wrote looks like one that was in the data. So each spelling
+of a special token in the data gets a random marker after its first character on the way in, and loses it on the way
+out. What a template supports, such as tool calls or reasoning, is read from its source and not from the model's name.
+"""
 
 import re
 import secrets
@@ -17,19 +22,19 @@ from finetune.config.schema import Thinking
 from finetune.errors import UserError
 from finetune.storage.text import read_json, read_text
 
-# Put inside any control token's spelling in users' text while it passes through the template.
-_BREAK = secrets.token_hex(8)
-# In a reply these are structure: templates look for them there.
-_REPLY_TAGS = re.compile(f"<{_BREAK}(?=/?(?:think|answer)>)")
-_BOX_TAGS = re.compile(rf"<{_BREAK}(?=\|(?:begin|end)_of_box\|>)")
-# At the end of a question, this is how GLM-4.5 is told not to think.
-_NO_THINK = re.compile(rf"/{_BREAK}nothink\Z")
+_MARKER = secrets.token_hex(8)
+# In a reply these tags are meant as special tokens, and templates look for them, so their markers are taken out again.
+_REPLY_TAGS = re.compile(f"<{_MARKER}(?=/?(?:think|answer)>)")
+_BOX_TAGS = re.compile(rf"<{_MARKER}(?=\|(?:begin|end)_of_box\|>)")
+# The same goes for /nothink at the end of a user turn, which turns thinking off in models such as GLM-4.5.
+_NO_THINK = re.compile(rf"/{_MARKER}nothink\Z")
 
 Turn = dict[str, Any]
-"""A message as templates take it."""
+"""A turn is a message in the form that templates take: a dict with `role`, `content` and optional keys."""
 
 
 def find_template(folder: Path, override: Path | None) -> str | None:
+    """Return the text of the `override` file, or else of the chat template in a model's folder, if it has one."""
     if override:
         return read_text(override)
     if (folder / "chat_template.jinja").is_file():
@@ -42,37 +47,38 @@ def find_template(folder: Path, override: Path | None) -> str | None:
 
 
 class Template:
+    """A chat template. A conversation goes through `adapt`, `turn`, `render` and `pieces`, in that order."""
+
     def __init__(self, tokenizer: Tokenizer, source: str, thinking: Thinking) -> None:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self._render_jinja = render_jinja_template
         self._tokenizer, self._source = tokenizer, source
-        self.has_switch = "enable_thinking" in source
-        # GLM-4.1V's template knows nothing of reasoning. The model writes it into the reply, in tags.
+        self.has_thinking_switch = "enable_thinking" in source
+        # Some templates, such as GLM-4.1V's, know nothing of reasoning. The model writes it into the reply, in tags.
         self._answers_in_tags = "<answer>" in tokenizer.special_tokens and "reasoning_content" not in source
         self._never_thinks = thinking is False
         self.keeps_reasoning = bool(thinking) and ("reasoning_content" in source or self._answers_in_tags)
         self._takes_calls = "tool_calls" in source
         self.names_calls = "metadata" in source and not self._takes_calls
-        # GLM-4-9B's template reads tools from a message, and later ones from an argument.
+        # Older templates, such as GLM-4-9B's, read the tools from a message, and later ones from an argument.
         self._tools_on_message = bool(re.search(r"""\.tools\b|[\[(]['"]tools['"]""", source))
+        # The longest spelling comes first, in case one begins with another. "(?!)" never matches.
         spellings = "|".join(map(re.escape, sorted(tokenizer.special_tokens, key=len, reverse=True))) or "(?!)"
-        self._control = re.compile(f"({spellings})")
+        self._special_token = re.compile(f"({spellings})")
 
     def adapt(self, messages: Sequence[Message]) -> list[Message]:
-        """With reasoning and tool calls in the form that this template reads."""
+        """Return the messages with their reasoning and tool calls in the form that this template reads."""
         messages = [self._with_reasoning(each) if each.role == "assistant" else each for each in messages]
-        return as_calls(messages) if self._takes_calls else as_named_turns(messages, "json")
+        return as_calls(messages) if self._takes_calls else as_named_turns(messages)
 
     def _with_reasoning(self, reply: Message) -> Message:
-        splits = "</think>" in self._source
-        if splits and reply.content.count("</think>") > 1 and not reply.reasoning:
+        """Keep a reply's reasoning, drop it or move it into tags, as the template and `model.thinking` require."""
+        splits_at_tag = "</think>" in self._source
+        if splits_at_tag and reply.content.count("</think>") > 1 and not reply.reasoning:
             raise RowError("a reply has </think> twice, and the template would lose the text between. Remove one.")
-        if (
-            self._never_thinks
-            and (splits or reply.content.lstrip().startswith("<think>"))
-            and "</think>" in reply.content
-        ):
+        tag_ends_reasoning = splits_at_tag or reply.content.lstrip().startswith("<think>")
+        if self._never_thinks and tag_ends_reasoning and "</think>" in reply.content:
             return replace(reply, content=reply.content.rpartition("</think>")[2].lstrip("\n"), reasoning="")
         if not reply.reasoning:
             return reply
@@ -84,8 +90,9 @@ class Template:
         return reply
 
     def turn(self, message: Message) -> Turn:
+        """Convert a message to a dict for the template, with the special tokens' spellings in it escaped."""
         role = "tool" if self._takes_calls and message.role == "observation" else message.role
-        content = self._protect(message.content)
+        content = self._escape(message.content)
         extras = {
             "metadata": message.metadata,
             "tools": list(message.tools),
@@ -93,25 +100,30 @@ class Template:
             "reasoning_content": message.reasoning,
         }
         # Templates print a null as "None", and test only whether a key is defined.
-        turn = {key: self._protect(value) for key, value in extras.items() if value}
+        turn = {key: self._escape(value) for key, value in extras.items() if value}
         if "reasoning_content" in turn:
             turn["reasoning_content"] = _BOX_TAGS.sub("<", turn["reasoning_content"])
         if role == "assistant":
             content = _BOX_TAGS.sub("<", _REPLY_TAGS.sub("<", content))
         elif role == "user":
             content = _NO_THINK.sub("/nothink", content)
-        return turn | {"role": role, "content": self._parts(message) if message.images else content}
+        return turn | {"role": role, "content": self._content_parts(message) if message.images else content}
 
-    def _parts(self, message: Message) -> list[dict[str, str]]:
+    def _content_parts(self, message: Message) -> list[dict[str, str]]:
+        """Split the content of a message into the list of text and image parts that vision templates take."""
         parts = []
         for start, stop in pairwise([0, *(image.offset for image in message.images), len(message.content)]):
-            text = _NO_THINK.sub("/nothink", self._protect(message.content[start:stop]))
-            parts += [{"type": "text", "text": text}] * bool(text) + [{"type": "image"}]
+            if text := _NO_THINK.sub("/nothink", self._escape(message.content[start:stop])):
+                parts.append({"type": "text", "text": text})
+            parts.append({"type": "image"})
+        # No image follows the last stretch of text.
         return parts[:-1]
 
     def render(self, turns: list[Turn], *, thinks: bool = True, generation_prompt: bool = False) -> str:
+        """Run the template. The result still has the markers in it, which `pieces` removes."""
         tools = [] if self._tools_on_message else [tool for turn in turns for tool in turn.get("tools", ())]
         if tools:
+            # A turn that was there only to carry the tools would be rendered as an empty one.
             turns = [turn for turn in turns if turn["content"] or "tools" not in turn]
         try:
             rendered, _ = self._render_jinja(
@@ -123,22 +135,22 @@ class Template:
                 **self._tokenizer.template_variables() | ({} if thinks else {"enable_thinking": False}),
             )
         except jinja2.TemplateSyntaxError as error:
-            raise UserError(f"The chat template is not valid Jinja, at its line {error.lineno}: {error}") from error
+            raise UserError(f"The chat template is not valid Jinja. Fix its line {error.lineno}: {error}") from error
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
             raise RowError(f"the model's chat template rejects this conversation: {error}") from error
         return rendered[0]
 
     def pieces(self, rendered: str) -> list[Piece]:
-        # Splitting on a pattern with one group puts the control tokens at the odd places.
-        parts = self._control.split(rendered)
-        special_tokens = self._tokenizer.special_tokens
-        return [
-            special_tokens[part] if index % 2 else part.replace(_BREAK, "") for index, part in enumerate(parts) if part
-        ]
+        """Split a rendering into plain texts and the ids of the special tokens that the template wrote."""
+        # Splitting on a pattern with one group puts the special tokens at the odd indices.
+        parts = self._special_token.split(rendered)
+        ids = self._tokenizer.special_tokens
+        return [ids[part] if index % 2 else part.replace(_MARKER, "") for index, part in enumerate(parts) if part]
 
-    def _protect(self, value: Any) -> Any:
+    def _escape(self, value: Any) -> Any:
+        """Put the marker into every special token's spelling, in a string or anywhere inside a JSON value."""
         if isinstance(value, str):
-            return self._control.sub(lambda found: found[0][0] + _BREAK + self._protect(found[0][1:]), value)
+            return self._special_token.sub(lambda found: found[0][0] + _MARKER + self._escape(found[0][1:]), value)
         if isinstance(value, dict):
-            return {self._protect(key): self._protect(item) for key, item in value.items()}
-        return [self._protect(item) for item in value] if isinstance(value, list | tuple) else value
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        return [self._escape(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,4 +1,4 @@
-"""From what a model writes to its text, its reasoning and its tool calls."""
+"""Parses the tokens that a model generated into its text, its reasoning and its tool calls."""
 
 import json
 import re
@@ -17,6 +17,7 @@ _STRUCTURE = re.compile(r"</?(think|answer|tool_call|arg_key|arg_value)>|<\|(ass
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _ARGUMENT = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
 _TOOL_NAME = re.compile(r"[^\W\d][\w.-]*")
+# How many tokens at the end of a prompt are searched for an open <think>.
 _PROMPT_TAIL = 8
 
 Tools = Sequence[dict[str, Any]]
@@ -24,7 +25,7 @@ Tools = Sequence[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Answer:
-    """An assistant's turn, taken apart."""
+    """An assistant's reply, split into its text, its reasoning and its tool calls."""
 
     content: str
     reasoning: str = ""
@@ -32,33 +33,37 @@ class Answer:
 
     @classmethod
     def of(cls, turns: Sequence[Message]) -> "Answer":
-        texts: list[str] = []
-        reasoning, calls = "", []
+        """Join the assistant turns of a dataset's reply, so that a generated reply can be compared with it."""
+        texts, reasoning, calls = [], "", []
         for turn in turns:
             if turn.metadata:
                 calls.append(_named_call(turn.metadata, turn.content))
             else:
                 thought, text = _split_reasoning(turn.content)
-                texts, reasoning = [*texts, text.strip()], reasoning + (turn.reasoning or thought)
+                texts.append(text.strip())
+                reasoning += turn.reasoning or thought
             calls += turn.calls
         return cls("\n".join(filter(None, texts)), reasoning, calls)
 
 
 class ReplyReader:
+    """Decodes and parses the tokens that one model generates."""
+
     def __init__(self, processor: Processor) -> None:
         self._processor, special_tokens = processor, processor.tokenizer.special_tokens
         self._tags = {token: spelling for spelling, token in special_tokens.items() if _STRUCTURE.fullmatch(spelling)}
 
     def text(self, ids: Sequence[int]) -> str:
-        """With the tags that give a reply its structure, and without other control tokens or the stop token."""
+        """Decode a reply. Tags such as `<think>` are kept, and the stop token and other special tokens are dropped."""
         ids = ids[:-1] if ids and ids[-1] in self._processor.stop_ids else ids
         runs = groupby(ids, self._tags.__contains__)
         decode = self._processor.tokenizer.decode
         return "".join("".join(map(self._tags.__getitem__, run)) if is_tag else decode(run) for is_tag, run in runs)
 
     def answer(self, prompt: Tokens, ids: Sequence[int], tools: Tools = ()) -> Answer:
-        # GLM-4.7's prompt opens the reasoning.
-        opening = "<think>" * self.text(prompt.input_ids[-_PROMPT_TAIL:]).rstrip().endswith("<think>")
+        """Parse the `ids` that the model wrote after `prompt`. The schemas in `tools` give the arguments' types."""
+        # The generation prompt may already have opened the reasoning, as GLM-4.7's does.
+        opening = "<think>" if self.text(prompt.input_ids[-_PROMPT_TAIL:]).rstrip().endswith("<think>") else ""
         reasoning, text = _split_reasoning(opening + self.text(ids))
         if self._processor.format and self._processor.format.names_calls:
             awaits_result = bool(ids) and ids[-1] == self._processor.tokenizer.special_tokens.get("<|observation|>")
@@ -69,7 +74,7 @@ class ReplyReader:
 
 
 def _split_reasoning(text: str) -> tuple[str, str]:
-    """The rest keeps its opening line break, which tells text from a call."""
+    """Return the reasoning and the rest. The rest keeps its first line break, which tells text from a named turn."""
     thought, tag, rest = text.partition("</think>")
     if not tag and not text.lstrip().startswith("<think>"):
         thought, rest = "", text
@@ -79,6 +84,10 @@ def _split_reasoning(text: str) -> tuple[str, str]:
 
 
 def _read_named_turns(turns: list[str], awaits_result: bool) -> tuple[str, list[Call]]:
+    """Return the text and the calls of a reply in which a call is a turn with the tool's name on its first line.
+
+    If the model stopped to wait for a tool's result, its last turn is a call even if the body holds no arguments.
+    """
     texts, calls = [], []
     for number, turn in enumerate(turns, 1):
         name, newline, body = turn.partition("\n")
@@ -91,12 +100,13 @@ def _read_named_turns(turns: list[str], awaits_result: bool) -> tuple[str, list[
 
 
 def _named_call(name: str, body: str) -> Call:
-    """ChatGLM3's interpreter and GLM-4's browser take code, not arguments."""
+    """Make a call of a named turn. Built-in tools, such as an interpreter or a browser, take code as the body."""
     arguments = read_arguments(body)
     return Call(name, {"code": body.strip()} if arguments is None else arguments)
 
 
 def _read_tagged_calls(text: str, tools: Tools) -> tuple[str, list[Call]]:
+    """Take the `<tool_call>` blocks out of a reply. A block that does not parse stays in the text."""
     calls = []
 
     def take(found: re.Match[str]) -> str:
@@ -109,6 +119,7 @@ def _read_tagged_calls(text: str, tools: Tools) -> tuple[str, list[Call]]:
 
 
 def _tagged_call(body: str, tools: Tools) -> Call | None:
+    """Parse the inside of a `<tool_call>` block: a JSON object, or a name followed by tagged keys and values."""
     if (whole := read_arguments(body)) is not None:
         name, arguments = whole.get("name"), whole.get("arguments", {})
         return Call(name, arguments) if isinstance(name, str) and isinstance(arguments, dict) else None
@@ -118,16 +129,17 @@ def _tagged_call(body: str, tools: Tools) -> Call | None:
 
 
 def _value(text: str, tool: str, key: str, tools: Tools) -> Any:
-    """Strings are written raw and all else as JSON, so only the tool's schema tells 42 from "42"."""
+    """Parse one argument. Strings are written raw and all else as JSON, so only the schema tells 42 from "42"."""
     for function in (each.get("function", each) for each in tools):
         with suppress(KeyError, TypeError, AttributeError):
-            # Some data sets list the parameters without JSON Schema's wrapper, and with Python's types.
+            # Some datasets list the parameters without JSON Schema's wrapper, and with Python's types.
             schema = function["parameters"]
             kind = schema.get("properties", schema)[key]["type"]
             if function["name"] == tool and ("string" in kind or str(kind).partition(",")[0] == "str"):
                 return text
     with suppress(ValueError, RecursionError):
         if not isinstance(value := json.loads(text), str):
+            # This raises for what strict JSON cannot hold, such as NaN, which then stays a string.
             json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
             return value
     return text
@@ -138,11 +150,14 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Reply:
+    """One generated reply, both as the model wrote it and parsed."""
+
     response: str
-    """All that the model wrote."""
+    """Everything that the model wrote, with its reasoning and its tool calls."""
     token_ids: list[int]
-    """The new tokens, with the stop id if one came."""
+    """The generated tokens, including the stop token if the model wrote one."""
     finish_reason: FinishReason
+    """This is `stop` if the model wrote a stop token, and `length` if it ran out of tokens first."""
     content: str
     """The response without its reasoning and its tool calls."""
     reasoning: str
@@ -150,4 +165,5 @@ class Reply:
 
     @property
     def answer(self) -> Answer:
+        """The parsed parts alone, which metrics compare with the dataset's reply."""
         return Answer(self.content, self.reasoning, self.tool_calls)

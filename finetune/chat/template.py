@@ -1,147 +1,186 @@
-"""Labels for a conversation that a template renders, which match what generation will do."""
+"""The loss mask of a conversation that a Jinja chat template renders: which tokens get labels, and which are masked.
+
+The loss is computed on exactly what the model would write at generation time: everything after the generation prompt,
+up to and including the token at which it stops. There `labels[i]` is `input_ids[i]`. Every other token is masked with
+the label `IGNORE_INDEX` (-100). For example, with `-` for a masked token:
+
+    input_ids   <|user|>  Hi  <|assistant|>  Hello  <|user|>  Bye  <|assistant|>  Ciao  <|user|>
+    labels      -         -   -              Hello  <|user|>  -    -              Ciao  <|user|>
+
+GLM templates have no end-of-turn token. The model stops by opening the next speaker's turn, so `<|user|>` gets loss.
+
+A template does not say where a reply is, so the mask is found by comparing renderings:
+
+1. `_label_last_reply` renders the conversation up to a reply twice: with the reply, and with the generation prompt in
+   its place. The tokens that they share at the start are masked, and the rest gets labels, up to the stop token.
+2. `_copy_labels` copies those labels into the whole conversation, if the same tokens are still there.
+3. If they are not, the template has rewritten the reply now that it is history, for example by dropping its reasoning.
+   Loss on the rewritten text would teach something that the model never writes, so the conversation is split into
+   several sequences. Each reply gets loss in exactly one of them.
+"""
 
 from collections.abc import Collection, Sequence
 from itertools import accumulate, groupby
 
 from finetune.chat.jinja import Template, Turn
 from finetune.chat.messages import IGNORE_INDEX, UNLIMITED, Message, RowError, Tokens
-from finetune.chat.tokenizer import Memo, Tokenizer
+from finetune.chat.tokenizer import EncodeCache, Tokenizer
 from finetune.config.schema import Thinking
 from finetune.errors import brief
 
-_PARTS = {"content": "text", "metadata": "tool call", "tool_calls": "tool call", "tools": "tools"}
+# The keys of a turn that a template must not drop, each with what an error message calls it.
+_REQUIRED_KEYS = {"content": "text", "metadata": "tool call", "tool_calls": "tool call", "tools": "tools"}
 
 
 class TemplateFormat:
-    """A reply is everything after the generation prompt, up to and including the token that ends the turn."""
+    """The `ChatFormat` of a model with a Jinja template. `source` is the template's text."""
 
     def __init__(self, tokenizer: Tokenizer, source: str, stop_ids: Sequence[int], thinking: Thinking = True) -> None:
         self._tokenizer, self._template, self._thinking = tokenizer, Template(tokenizer, source, thinking), thinking
-        # GLM-4.1V also stops at </answer>. A server that knows only the usual stop tokens needs one after it.
+        # A model may also stop at </answer>, as GLM-4.1V does. That must not end a reply's labels, because a server
+        # that knows only the usual stop tokens needs the model to write one of those after it.
         self._stop_ids = [token for token in stop_ids if token != tokenizer.special_tokens.get("</answer>")] or stop_ids
         self._known_to_render: set[tuple[str, str]] = set()
         self.keeps_reasoning, self.names_calls = self._template.keeps_reasoning, self._template.names_calls
 
     @property
     def teaches_thinking_off(self) -> bool:
-        if not (self._thinking and self._template.has_switch):
+        """Whether a reply without reasoning is trained after the thinking-off prompt, while generation has it on."""
+        if not (self._thinking and self._template.has_thinking_switch):
             return False
         turns = [self._template.turn(Message(role, "?")) for role in ("user", "assistant")]
         on, off = (self._template.render(turns, thinks=thinks) for thinks in (self._thinking is True, False))
         return on == off and not on.startswith(self._template.render(turns[:1], thinks=True, generation_prompt=True))
 
     def prompt(self, messages: Sequence[Message]) -> Tokens:
+        """Return the conversation followed by the generation prompt, with every label masked."""
         turns = [self._template.turn(message) for message in self._template.adapt(messages)]
-        tokens = Tokens()
-        tokens.add(self._ids(turns, {}, thinks=bool(self._thinking), generation_prompt=True))
-        return tokens
+        return Tokens.masked(self._tokenize(turns, {}, thinks=bool(self._thinking), generation_prompt=True))
 
     def encode(self, messages: Sequence[Message], limit: int = UNLIMITED) -> list[Tokens]:
-        """One sequence if the template leaves every reply as the model wrote it. Otherwise, one for each user turn."""
+        """Tokenize a conversation, with labels on the supervised replies and everything else masked.
+
+        The result is one sequence if the template leaves every reply as the model wrote it. Otherwise there is one for
+        each round, which is a user turn with the replies to it. Labelling stops after a reply that passes `limit`.
+        """
         messages = self._template.adapt(messages)
         turns = [self._template.turn(message) for message in messages]
         self._check_nothing_is_dropped(turns)
-        memo: Memo = {}
+        cache: EncodeCache = {}
         replies = [index for index, message in enumerate(messages) if message.supervised]
-        questions = list(accumulate(message.role == "user" for message in messages))
-        rounds = [list(group) for _, group in groupby(replies, questions.__getitem__)]
+        round_numbers = list(accumulate(message.role == "user" for message in messages))
+        rounds = [list(indices) for _, indices in groupby(replies, round_numbers.__getitem__)]
 
         def thinks(indices: list[int]) -> bool:
             return any(messages[index].thinks for index in indices) if self._thinking == "mixed" else self._thinking
 
+        # Thinking is on or off for a whole rendering, so rounds that differ in it cannot share a sequence.
         if len(set(map(thinks, rounds))) == 1:
-            whole = self._sequences(turns, replies, thinks(replies), memo, limit)
-            if len(whole) == 1 or len(rounds) == 1:
-                return whole
+            sequences = self._label_replies(turns, replies, thinks(replies), cache, limit)
+            if len(sequences) == 1 or len(rounds) == 1:
+                return sequences
         sequences = []
         for indices in rounds:
-            sequences += self._sequences(turns[: indices[-1] + 1], indices, thinks(indices), memo, limit)
+            sequences += self._label_replies(turns[: indices[-1] + 1], indices, thinks(indices), cache, limit)
             if len(sequences[-1].input_ids) > limit:
                 break
         return sequences
 
-    def _sequences(self, turns: list[Turn], replies: list[int], thinks: bool, memo: Memo, limit: int) -> list[Tokens]:
-        """All the turns with loss on `replies`, after a sequence for each of those that the template rewrites there."""
+    def _label_replies(
+        self, turns: list[Turn], replies: list[int], thinks: bool, cache: EncodeCache, limit: int
+    ) -> list[Tokens]:
+        """Give labels to the turns whose indices are in `replies`, and mask the others.
+
+        The last sequence of the result is the whole of `turns`, unless none of it gets loss. Before it comes a sequence
+        for each reply that the template rewrites there.
+        """
         if replies[-1] == len(turns) - 1:
-            shared, replies = self._ending_in_reply(turns, memo, thinks), replies[:-1]
+            whole, replies = self._label_last_reply(turns, cache, thinks), replies[:-1]
         else:
-            shared = Tokens()
-            shared.add(self._ids(turns, memo, thinks=thinks))
-        apart = []
+            whole = Tokens.masked(self._tokenize(turns, cache, thinks=thinks))
+        rewritten = []
         for index in replies:
-            turn = self._ending_in_reply(turns[: index + 1], memo, thinks)
-            goes_on = turns[index + 1]["role"] == "assistant"
-            # GLM-5.1 writes an earlier reply that has no reasoning as it would with thinking off. That loses nothing.
-            if not self._mark(turn, shared, goes_on) and not (
-                self._template.has_switch
-                and self._mark(self._ending_in_reply(turns[: index + 1], memo, False), shared, goes_on)
-            ):
-                apart.append(turn)
-            if len(turn.input_ids) > limit:
+            so_far, reply_follows = turns[: index + 1], turns[index + 1]["role"] == "assistant"
+            as_written = self._label_last_reply(so_far, cache, thinks)
+            is_copied = self._copy_labels(as_written, whole, reply_follows)
+            if not is_copied and self._template.has_thinking_switch:
+                # A template may render an earlier reply without reasoning as it would with thinking off, as GLM-5.1's
+                # does. Nothing of the reply is lost by that, so it can stay in the whole conversation.
+                is_copied = self._copy_labels(self._label_last_reply(so_far, cache, thinks=False), whole, reply_follows)
+            if not is_copied:
+                rewritten.append(as_written)
+            if len(as_written.input_ids) > limit:
                 break
-        return [*apart, shared] if shared.supervised else apart
+        return [*rewritten, whole] if whole.supervised else rewritten
 
-    def _check_nothing_is_dropped(self, turns: list[Turn]) -> None:
-        """A template passes over the roles and keys that it does not know. Each pair of them is tried once."""
-        render = self._template.render
-        for index, turn in enumerate(turns):
-            role, before, after = turn["role"], turns[:index], turns[index + 1 :]
-            if role in ("tool", "observation") and not turn["content"] and render(before + after) == render(turns):
-                raise RowError('the chat template leaves out an empty tool result. Give it some text, such as "ok".')
-            for key, wording in _PARTS.items():
-                if (value := turn.get(key)) and (role, key) not in self._known_to_render:
-                    changed = turn | {key: f"{value}." if isinstance(value, str) else value * 2}
-                    if render([*before, changed, *after]) == render(turns):
-                        raise RowError(
-                            f"the model's chat template leaves out the {wording} of a turn "
-                            f"({role}: {brief(value, 40)}). Remove that, or set model.chat_template to another."
-                        )
-                    self._known_to_render.add((role, key))
-
-    def _ending_in_reply(self, turns: list[Turn], memo: Memo, thinks: bool) -> Tokens:
-        """A conversation that ends in an assistant turn, with that turn supervised."""
-        ids = self._ids(turns, memo, thinks=thinks)
-        prompt = self._ids(turns[:-1], memo, thinks=thinks, generation_prompt=True)
-        if ids[: len(prompt)] != prompt and self._template.has_switch:
-            # GLM-4.7 writes a reply that has no reasoning after the prompt that turns thinking off.
-            other = self._ids(turns[:-1], memo, thinks=False, generation_prompt=True)
-            prompt = other if ids[: len(other)] == other else prompt
-        if (start := _common_start(prompt, ids)) in (0, len(ids)):
-            raise RowError("the model's chat template gives a reply no place after its prompt. Check the roles' order.")
+    def _label_last_reply(self, turns: list[Turn], cache: EncodeCache, thinks: bool) -> Tokens:
+        """Tokenize a conversation that ends in an assistant turn, and mask all but that reply and its stop token."""
+        ids = self._tokenize(turns, cache, thinks=thinks)
+        prompt = self._tokenize(turns[:-1], cache, thinks=thinks, generation_prompt=True)
+        if ids[: len(prompt)] != prompt and self._template.has_thinking_switch:
+            # A template may put a reply without reasoning after the prompt that turns thinking off, as GLM-4.7's does.
+            thinking_off = self._tokenize(turns[:-1], cache, thinks=False, generation_prompt=True)
+            prompt = thinking_off if ids[: len(thinking_off)] == thinking_off else prompt
+        if (start := _common_prefix_length(prompt, ids)) in (0, len(ids)):
+            raise RowError("the chat template puts no reply after its generation prompt. Check the order of the roles.")
         end = min((ids.index(stop, start) + 1 for stop in set(self._stop_ids).intersection(ids[start:])), default=None)
         if end is None:
-            ids.append(self._closing_token(turns[-1]))
+            ids.append(self._stop_token_after(turns[-1]))
             end = len(ids)
-        return Tokens(ids, [IGNORE_INDEX] * start + ids[start:end] + [IGNORE_INDEX] * (len(ids) - end))
+        # This is the loss mask. Both the prompt and whatever the template writes after the stop token are masked.
+        return Tokens(ids, labels=[IGNORE_INDEX] * start + ids[start:end] + [IGNORE_INDEX] * (len(ids) - end))
 
-    def _mark(self, turn: Tokens, shared: Tokens, goes_on: bool) -> bool:
-        """Supervise an earlier turn inside the whole conversation, if the template left it there as it was."""
-        last = next(index for index in reversed(range(len(turn.labels))) if turn.labels[index] != IGNORE_INDEX)
-        start = last + 1 - turn.supervised
-        # The role that follows decides which token ends the turn, and a second reply follows with no stop at all.
-        endings: Collection[int] = self._tokenizer.special_tokens.values() if goes_on else self._stop_ids
-        if (
-            shared.input_ids[:last] != turn.input_ids[:last]
-            or last >= len(shared.input_ids)
-            or shared.input_ids[last] not in endings
-        ):
+    def _copy_labels(self, as_written: Tokens, whole: Tokens, reply_follows: bool) -> bool:
+        """Unmask the reply that `as_written` ends in, inside the `whole` conversation.
+
+        If the template has changed the reply or anything before it, this changes nothing and returns False.
+        """
+        labels, ids = as_written.labels, whole.input_ids
+        last = next(index for index in reversed(range(len(labels))) if labels[index] != IGNORE_INDEX)
+        start = last + 1 - as_written.supervised
+        # Only the last token may differ, because it depends on who speaks next. If that is the assistant again, it is
+        # a role token at which generation does not stop.
+        endings: Collection[int] = self._tokenizer.special_tokens.values() if reply_follows else self._stop_ids
+        if ids[:last] != as_written.input_ids[:last] or last >= len(ids) or ids[last] not in endings:
             return False
-        shared.labels[start : last + 1] = shared.input_ids[start : last + 1]
+        whole.labels[start : last + 1] = ids[start : last + 1]
         return True
 
-    def _closing_token(self, reply: Turn) -> int:
-        """GLM templates have no end-of-turn token: the model stops by opening the next speaker's turn."""
+    def _stop_token_after(self, reply: Turn) -> int:
+        """Choose the stop token for a reply that the template left open: the next speaker's role, or else EOS."""
         is_call = "metadata" in reply or "tool_calls" in reply
         next_role = self._tokenizer.special_tokens.get("<|observation|>" if is_call else "<|user|>")
         candidates = [next_role, self._tokenizer.eos, *self._stop_ids]
         return next(token for token in candidates if token is not None and token in self._stop_ids)
 
-    def _ids(self, turns: list[Turn], memo: Memo, *, thinks: bool, generation_prompt: bool = False) -> list[int]:
-        text = self._template.render(turns, thinks=thinks, generation_prompt=generation_prompt)
-        return self._tokenizer.encode_pieces(self._template.pieces(text), memo)
+    def _tokenize(self, turns: list[Turn], cache: EncodeCache, **options: bool) -> list[int]:
+        """Render the turns with the options of `Template.render`, and return the token ids."""
+        return self._tokenizer.encode_pieces(self._template.pieces(self._template.render(turns, **options)), cache)
+
+    def _check_nothing_is_dropped(self, turns: list[Turn]) -> None:
+        """Refuse a conversation of which the template would silently leave something out.
+
+        Templates skip the roles and keys that they do not know. A value was skipped if changing it leaves the rendering
+        as it was. Each combination of a role and a key is tried only once.
+        """
+        render = self._template.render
+        for index, turn in enumerate(turns):
+            role, before, after = turn["role"], turns[:index], turns[index + 1 :]
+            if role in ("tool", "observation") and not turn["content"] and render(before + after) == render(turns):
+                raise RowError('the chat template leaves out an empty tool result. Give it some text, such as "ok".')
+            for key, description in _REQUIRED_KEYS.items():
+                if (value := turn.get(key)) and (role, key) not in self._known_to_render:
+                    changed = turn | {key: f"{value}." if isinstance(value, str) else value * 2}
+                    if render([*before, changed, *after]) == render(turns):
+                        raise RowError(
+                            f"the chat template leaves out the {description} of a turn ({role}: {brief(value, 40)}). "
+                            "Remove that from the row, or set model.chat_template to a template that renders it."
+                        )
+                    self._known_to_render.add((role, key))
 
 
-def _common_start(first: list[int], second: list[int]) -> int:
+def _common_prefix_length(first: list[int], second: list[int]) -> int:
+    # Comparing slices is much faster than the loop, and settles nearly every case.
     if second[: len(first)] == first:
         return len(first)
     return next((index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))

@@ -1,4 +1,4 @@
-"""Three kinds of tokenizer files behind one interface, in which text never turns into a control token."""
+"""The interface of every family's tokenizer, in which a user's text never turns into a special token."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -7,49 +7,54 @@ from typing import Any
 from finetune.errors import UserError
 
 Piece = str | int
-"""Plain text, or the id of a control token."""
-Memo = dict[tuple[Piece, ...], list[int]]
-"""Ids by the pieces that they came from. A conversation is rendered once for each reply, but tokenized once."""
+"""A piece of a rendered conversation is either plain text or the id of a special token."""
+EncodeCache = dict[tuple[Piece, ...], list[int]]
+"""This maps texts to their token ids. A conversation is rendered once for each reply, but tokenized only once."""
 
 
 class Tokenizer(ABC):
+    """Converts between text and token ids. Special tokens go in only by their ids, and never come out as text."""
+
     special_tokens: dict[str, int]
-    """Control tokens by their spelling."""
+    """The id of each special token, by its spelling."""
     eos: int | None
     prefix: list[int]
-    """What opens a sequence of plain text."""
+    """The tokens that open a sequence of plain text, such as BOS."""
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """The ids of plain text, whatever it spells."""
+        """Return the ids of plain text. A special token's spelling, such as `<|user|>`, is ordinary text here."""
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, without control tokens or the padding beyond the vocabulary."""
+        """Return the text of `ids`, leaving out special tokens and the ids that only pad the vocabulary."""
 
-    def encode_pieces(self, pieces: Sequence[Piece], memo: Memo) -> list[int]:
+    def encode_pieces(self, pieces: Sequence[Piece], cache: EncodeCache) -> list[int]:
+        """Return the ids of a mix of texts and special tokens, and remember those of each text in `cache`."""
         ids = []
         for index, piece in enumerate(pieces):
             if isinstance(piece, int):
                 ids.append(piece)
                 continue
-            if (key := self._surroundings(pieces, index)) not in memo:
-                memo[key] = self._encode_among(key)
-            ids += memo[key]
+            if (key := self._with_neighbours(pieces, index)) not in cache:
+                cache[key] = self._encode_with_neighbours(key)
+            ids += cache[key]
         return ids
 
-    def _surroundings(self, pieces: Sequence[Piece], index: int) -> tuple[Piece, ...]:
-        """A text, with any neighbours on which its ids depend."""
+    def _with_neighbours(self, pieces: Sequence[Piece], index: int) -> tuple[Piece, ...]:
+        """Return the text at `index`, with those special tokens beside it that can change its ids."""
         return (pieces[index],)
 
-    def _encode_among(self, pieces: tuple[Piece, ...]) -> list[int]:
+    def _encode_with_neighbours(self, pieces: tuple[Piece, ...]) -> list[int]:
+        """Return the ids of the one text in a result of `_with_neighbours`."""
         return self.encode(str(pieces[0]))
 
     def special_token_id(self, spelling: str) -> int:
+        """Return the id of a special token that the model must have."""
         if spelling not in self.special_tokens:
             raise UserError(f"The tokenizer has no {spelling} token. Check model.path, and model.family if it is set.")
         return self.special_tokens[spelling]
 
     def template_variables(self) -> dict[str, Any]:
-        """What a chat template may use besides the messages: `bos_token` and the like."""
+        """Return what a chat template may use besides the messages, such as `bos_token`."""
         return {}

@@ -1,86 +1,86 @@
-"""The three ways in which models write a tool call, and the conversions between them.
+"""Converts between the three ways to write a tool call. Data in any of them can train any model.
 
-| Models | A call |
-|---|---|
-| ChatGLM3 | An assistant turn with the name as metadata, and `tool_call(city='Oslo')` in a Python block |
-| GLM-4 | The same, with `{"city": "Oslo"}` |
-| Later ones | An entry in the turn's `tool_calls`, which the template spells |
+| Form | A call is | Written by |
+|---|---|---|
+| Named turn, JSON | An assistant turn with the tool's name as metadata, and `{"city": "Oslo"}` as content | GLM-4 |
+| Named turn, Python | The same, with `tool_call(city='Oslo')` in a Python code block | ChatGLM3 |
+| Structured | An entry in the turn's `tool_calls`, which the template renders | Later models |
 """
 
 import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from finetune.chat.messages import Call, Message, RowError
 from finetune.errors import brief
 
-Spelling = Literal["json", "python"]
+Arguments = dict[str, Any]
 _PYTHON_BLOCK = re.compile(r"```python\s*(tool_call\(.*\))\s*```", re.DOTALL)
 # Python's parser takes a hundred times its input in memory.
 _LONGEST_PYTHON = 1 << 20
 
 
-def as_named_turns(messages: Sequence[Message], spelling: Spelling) -> list[Message]:
-    """Each call as an assistant turn of its own. One that is already spelt that way stays as it was written."""
+def as_named_turns(messages: Sequence[Message], to_python: Callable[[Arguments], str] | None = None) -> list[Message]:
+    """Turn each tool call into an assistant turn of its own, with the tool's name as its metadata.
+
+    The arguments are written as JSON, or by `to_python` for a model that takes the Python form. A turn that is
+    already in the right form stays exactly as it was written.
+    """
+    read_other_form, write = (_from_json, to_python) if to_python else (_from_python, _to_json)
     turns = []
     for message in messages:
         if message.role == "assistant" and message.metadata:
-            arguments = (_from_python if spelling == "json" else _from_json)(message.content)
-            turns.append(message if arguments is None else replace(message, content=_spell(arguments, spelling)))
+            arguments = read_other_form(message.content)
+            turns.append(message if arguments is None else replace(message, content=write(arguments)))
         elif message.content.strip() or not message.calls:
             turns.append(replace(message, calls=()) if message.calls else message)
-        turns += [
-            Message("assistant", _spell(call.arguments, spelling), call.name, has_loss=message.has_loss)
-            for call in message.calls
-        ]
+        for call in message.calls:
+            turns.append(Message("assistant", write(call.arguments), call.name, has_loss=message.has_loss))
     return turns
 
 
 def as_calls(messages: Sequence[Message]) -> list[Message]:
-    """Each named turn as a call, on the assistant turn before it if there is one."""
+    """Turn each named turn into a structured call, and attach it to the assistant turn before it if there is one."""
     turns: list[Message] = []
     for message in messages:
         if message.role == "assistant" and message.metadata:
             if (arguments := read_arguments(message.content)) is None:
                 raise RowError(
                     f"the call to {brief(message.metadata)} holds {brief(message.content)}, "
-                    "but this model takes named arguments. Write them as a JSON object."
+                    'but this model takes named arguments. Write them as a JSON object, such as {"city": "Oslo"}.'
                 )
-            message = replace(
-                message, content="", metadata="", calls=(Call(message.metadata, arguments), *message.calls)
-            )
-        goes_on = turns and turns[-1].role == "assistant" and turns[-1].has_loss == message.has_loss
-        if goes_on and message.calls and not (message.content or message.reasoning):
+            calls = (Call(message.metadata, arguments), *message.calls)
+            message = replace(message, content="", metadata="", calls=calls)
+        follows_reply = turns and turns[-1].role == "assistant" and turns[-1].has_loss == message.has_loss
+        if follows_reply and message.calls and not (message.content or message.reasoning):
             turns[-1] = replace(turns[-1], calls=(*turns[-1].calls, *message.calls))
         else:
             turns.append(message)
     return turns
 
 
-def read_arguments(text: str) -> dict[str, Any] | None:
-    """Of a named turn, in either spelling."""
+def read_arguments(text: str) -> Arguments | None:
+    """Parse the arguments in a named turn's content, as JSON or as Python. Return None if it is neither."""
     arguments = _from_json(text)
     return _from_python(text) if arguments is None else arguments
 
 
-def _spell(arguments: dict[str, Any], spelling: Spelling) -> str:
-    if spelling == "json":
-        return json.dumps(arguments, ensure_ascii=False)
-    return f"```python\ntool_call({', '.join(f'{name}={value!r}' for name, value in arguments.items())})\n```"
+def _to_json(arguments: Arguments) -> str:
+    return json.dumps(arguments, ensure_ascii=False)
 
 
-def _from_json(text: str) -> dict[str, Any] | None:
+def _from_json(text: str) -> Arguments | None:
     try:
         return _checked(json.loads(text))
     except (ValueError, RecursionError):
         return None
 
 
-def _from_python(text: str) -> dict[str, Any] | None:
-    """Parsed, never run."""
+def _from_python(text: str) -> Arguments | None:
+    """Read the keyword arguments of a `tool_call(...)` block. The code is parsed, and never run."""
     if len(text) > _LONGEST_PYTHON or not (block := _PYTHON_BLOCK.fullmatch(text.strip())):
         return None
     try:
@@ -92,7 +92,7 @@ def _from_python(text: str) -> dict[str, Any] | None:
         return None
 
 
-def _checked(arguments: Any) -> dict[str, Any] | None:
-    """Raises unless the arguments are plain JSON, with no half of a surrogate pair."""
+def _checked(arguments: Any) -> Arguments | None:
+    """Return the value if it is a dict. Raise if it is not strict JSON, such as NaN or half of a surrogate pair."""
     json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
     return arguments if isinstance(arguments, dict) else None

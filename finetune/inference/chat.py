@@ -45,7 +45,7 @@ class ChatSession:
         """To the next message."""
         if not (images := self._model.processor.images):
             raise UserError("This model takes only text.")
-        if len(self._images) + sum(len(turn.images) for turn in self._turns) >= images.most:
+        if len(self._images) + sum(len(turn.images) for turn in self._turns) >= images.max_images:
             raise UserError("This model takes one image in a conversation. /clear begins another.")
         open_image(path)
         images.vectors(path)

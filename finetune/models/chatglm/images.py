@@ -8,24 +8,28 @@ from PIL import Image
 
 from finetune.chat.images import Pixels, open_image
 
+# These are CLIP's mean and standard deviation for each channel.
 _MEAN = np.array([0.48145466, 0.4578275, 0.40821073], dtype=np.float32)
 _STD = np.array([0.26862954, 0.26130258, 0.27577711], dtype=np.float32)
 
 
 @dataclass(frozen=True)
 class SquareImages:
-    """glm-4v-9b: every image is resized to one square, and all its vectors share one position."""
+    """The `ImageInput` of glm-4v-9b. Every image is resized to one square, and its embeddings share one position."""
 
-    token: int
+    token_id: int
     size: int
+    """The length of the square's edge, in pixels."""
     side: int
-    """Vectors along each edge."""
-    most = axes = margin = 1
+    """The number of embeddings along each edge."""
+    max_images = axes = margin = 1
 
     def vectors(self, path: Path) -> int:
+        """Return the number of embeddings, which is the same for every image."""
         return self.side**2
 
     def pixels(self, path: Path | None) -> Pixels:
+        """Resize and normalise an image to values of [1, 3, size, size]. None gives zeros."""
         values: np.ndarray = np.zeros((self.size, self.size, 3), dtype=np.float32)
         if path:
             image = open_image(path).resize((self.size, self.size), Image.Resampling.BICUBIC)

@@ -13,26 +13,27 @@ from finetune.chat.messages import UNLIMITED, RowError
 
 @dataclass(frozen=True)
 class GridImages:
-    """GLM-4.1V and later: an image keeps its shape, and a vector's position is its time, row and column."""
+    """The `ImageInput` of GLM-4.1V and later.
 
-    token: int
+    An image keeps its aspect ratio, and the position of each of its embeddings is a time, a row and a column.
+    """
+
+    token_id: int
     image_processor: Any
-    """transformers' image processor."""
-    most, axes, margin = UNLIMITED, 3, 0
+    """This is transformers' image processor."""
+    max_images, axes, margin = UNLIMITED, 3, 0
 
     def vectors(self, path: Path) -> int:
+        """Return the number of embeddings for an image of this size. Each merges a square of patches."""
         width, height = image_size(path)
         try:
-            return (
-                self.image_processor.get_number_of_image_patches(height, width, {})
-                // self.image_processor.merge_size**2
-            )
-        except ValueError as error:
-            raise RowError(
-                f"the model cannot take an image of {width} x {height} pixels ({error}). Crop it."
-            ) from error
+            patches = self.image_processor.get_number_of_image_patches(height, width, {})
+        except ValueError as cause:
+            raise RowError(f"the model cannot take a {width} x {height} pixel image ({cause}). Crop it.") from cause
+        return patches // self.image_processor.merge_size**2
 
     def pixels(self, path: Path | None) -> Pixels:
+        """Cut an image into values of [patches, values in a patch]. None gives a black image of one embedding."""
         merge = self.image_processor.merge_size
         image = open_image(path) if path else Image.new("RGB", (merge * self.image_processor.patch_size,) * 2)
         found = self.image_processor(images=[image], return_tensors="np", **({} if path else {"do_resize": False}))

@@ -14,7 +14,10 @@ _REPLY_TAGS = "<think></think><answer></answer>"
 
 
 class HFTokenizer(Tokenizer):
-    """Whatever transformers loads without remote code."""
+    """Wraps any tokenizer that transformers loads without remote code.
+
+    `template` is the chat template's text, which tells which of the added tokens are special in effect.
+    """
 
     def __init__(self, folder: Path, template: str = "") -> None:
         from transformers import AutoTokenizer
@@ -29,51 +32,55 @@ class HFTokenizer(Tokenizer):
         self.eos = loaded.eos_token_id
         self._variables = dict(loaded.special_tokens_map)
         added = self._backend.get_added_tokens_decoder()
-        special = {index: token for index, token in added.items() if _is_control(token, template)}
+        special = {index: token for index, token in added.items() if _is_special(token, template)}
         self.special_tokens = {token.content: index for index, token in special.items()}
-        self._backend.add_special_tokens(
-            [_like(token, token.content) for token in special.values() if not token.special]
-        )
-        # A control token's real spelling now encodes as text, and a secret alias stands for the token. Unlike
-        # encoding piece by piece, that keeps the tokenizer's own handling of the spaces around it.
+        unmarked = [_respelt(token, token.content) for token in special.values() if not token.special]
+        self._backend.add_special_tokens(unmarked)
+        # From here on, a special token's real spelling encodes as ordinary text, and a random alias stands for the
+        # token. Unlike encoding each text alone, that keeps the tokenizer's own handling of the spaces around it.
         secret = secrets.token_hex(8)
         self._aliases = {index: f"<{secret}:{index}>" for index in special}
-        self._backend.add_tokens([_like(token, self._aliases[index]) for index, token in special.items()])
+        self._backend.add_tokens([_respelt(token, self._aliases[index]) for index, token in special.items()])
         self._backend.encode_special_tokens = True
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._real_ids = {self._backend.token_to_id(alias): index for index, alias in self._aliases.items()}
+        self._alias_ids = {self._backend.token_to_id(alias) for alias in self._aliases.values()}
         self._strip_left = {index for index, token in special.items() if token.lstrip}
+        # The prefix is whatever special tokens the tokenizer puts before a text by default.
         probe = self._backend.encode("a")
         self.prefix = probe.ids[: probe.special_tokens_mask.index(0)] if 0 in probe.special_tokens_mask else []
 
     def encode(self, text: str) -> list[int]:
+        """Return the ids of plain text, in which no spelling becomes a special token."""
         return self._backend.encode(text, add_special_tokens=False).ids
 
-    def _surroundings(self, pieces: Sequence[Piece], index: int) -> tuple[Piece, ...]:
-        """A control token may swallow the spaces beside it, and a text's first word may get one."""
-        # The end of a sequence is like a token that swallows nothing, which saves encoding each reply twice.
+    def _with_neighbours(self, pieces: Sequence[Piece], index: int) -> tuple[Piece, ...]:
+        """Keep a text's neighbours: a special token may strip spaces, and only a first text may get a leading one."""
+        # A following token that strips nothing acts like the end of the sequence. Leaving it out of the cache's key
+        # saves encoding each reply twice.
         after = [piece for piece in pieces[index + 1 : index + 2] if piece in self._strip_left]
         return (*pieces[max(index - 1, 0) : index + 1], *after)
 
-    def _encode_among(self, pieces: tuple[Piece, ...]) -> list[int]:
+    def _encode_with_neighbours(self, pieces: tuple[Piece, ...]) -> list[int]:
         ids = self.encode("".join(piece if isinstance(piece, str) else self._aliases[piece] for piece in pieces))
-        return [token for token in ids if token not in self._real_ids]
+        return [token for token in ids if token not in self._alias_ids]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._backend.decode(
-            [token for token in ids if token not in self._real_ids and token not in self._aliases]
-        )
+        """Return the text of `ids`, leaving out special tokens and the ids that only pad the vocabulary."""
+        ordinary = [token for token in ids if token not in self._alias_ids and token not in self._aliases]
+        return self._backend.decode(ordinary)
 
     def template_variables(self) -> dict[str, Any]:
+        """Return the named special tokens that a chat template may use, such as `bos_token`."""
         return self._variables
 
 
-def _is_control(token: AddedToken, template: str) -> bool:
-    """GLM-4.5 does not mark `<|image|>` or `<tool_call>` as special, although they are structure."""
+def _is_special(token: AddedToken, template: str) -> bool:
+    """Tell whether a token is special in effect. GLM-4.5 does not mark `<|image|>` or `<tool_call>` as special."""
     is_tag = token.content.startswith("<") and token.content.endswith(">")
     return token.special or (is_tag and (token.content.startswith("<|") or token.content in template + _REPLY_TAGS))
 
 
-def _like(token: AddedToken, spelling: str) -> AddedToken:
+def _respelt(token: AddedToken, spelling: str) -> AddedToken:
+    """Return a token with this spelling that treats the spaces around it as `token` does."""
     return AddedToken(spelling, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)
