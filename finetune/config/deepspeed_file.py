@@ -1,12 +1,13 @@
-"""A DeepSpeed file: checked against the recipe, then completed into the engine's config.
+"""Checks a DeepSpeed config file against the recipe, and completes it into the config that the engine gets.
 
-The file owns partitioning and offload. The recipe owns batch, precision, optimizer and schedule, so the file may
-leave those out, say "auto" or agree, but not differ.
+The file decides partitioning and offload. The recipe decides the batch, the precision, the optimizer and the schedule.
+The file may leave those out, set them to "auto" or repeat the recipe's values, but it may not contradict them.
 """
 
 import copy
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -18,45 +19,53 @@ from finetune.config.settings import refuse
 from finetune.errors import UserError, brief
 from finetune.storage.text import read_json
 
+# The top-level keys that reach the engine.
 _PASSED_ON = (
     *("zero_optimization", "fp16", "data_types", "communication_data_type", "aio"),
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "comms_logger"),
 )
-_REPLACED = (
-    *("bf16", "bfloat16", "optimizer", "scheduler", "gradient_clipping"),
+# Those, and the top-level keys whose values come from the recipe.
+_KNOWN = (
+    *(*_PASSED_ON, "bf16", "bfloat16", "optimizer", "scheduler", "gradient_clipping"),
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
     *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
 )
+# The keys that must hold a JSON object.
 _SECTIONS = (
     *("fp16", "bf16", "bfloat16", "optimizer", "optimizer.params", "scheduler", "scheduler.params", "data_types"),
     *("zero_optimization.offload_optimizer", "zero_optimization.offload_param"),
 )
+# The prefixes of the keys in zero_optimization by which a user takes charge of gathering, or of the partitioning.
 _GATHERING_KEYS = ("stage3_param_persistence", "stage3_model_persistence", "stage3_max_", "stage3_module_", "zero_")
 _LAYOUT_KEYS = ("zero_", "zenflow", "mics_")
 _SIZE_KEY = re.compile(r"(bucket_size|group_size|param_persistence_threshold)$|^(stage3_max_|buffer_|max_in_cpu)")
+# Both limits are in elements.
 _LARGEST_BUCKET = 50_000_000
-_LARGEST_MESSAGE = 1_000_000_000
+_LARGEST_ALL_GATHER = 1_000_000_000
 
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """Element counts, from which "auto" buffer sizes follow."""
+    """The element counts of a model from which the buffer sizes that are "auto" follow."""
 
     trained: int
-    """Without the flat adapters, whose gradients DeepSpeed does not reduce."""
+    """The trainable elements, without the flat adapters, whose gradients DeepSpeed does not reduce."""
     largest_tensor: int
     largest_block: int
     largest_resident: int
-    """Tensors up to this size stay gathered."""
+    """Tensors up to this size stay gathered on every rank."""
 
 
 @dataclass(frozen=True)
 class DeepSpeedFile:
+    """A DeepSpeed config file that has been read. `load_deepspeed_file` makes and checks one."""
+
     path: Path
     content: dict[str, Any]
-    """The file without its "auto" values."""
+    """The file's JSON, without the keys that are "auto" or null."""
 
     def get(self, dotted_key: str) -> Any:
+        """Return the value at a key such as `optimizer.params.lr`, or None if it is absent or "auto"."""
         value: Any = self.content
         for key in dotted_key.split("."):
             value = value.get(key) if isinstance(value, dict) else None
@@ -64,15 +73,16 @@ class DeepSpeedFile:
 
     @property
     def stage(self) -> int:
+        """The ZeRO stage, which is 2 or 3."""
         return self.get("zero_optimization.stage")
 
     def offload(self, what: str) -> str | None:
-        """Where "optimizer" or "param" is offloaded to: "cpu", "nvme" or nowhere."""
+        """Return where "optimizer" or "param" is offloaded to: "cpu", "nvme", or None if it is not offloaded."""
         device = self.get(f"zero_optimization.offload_{what}.device")
         return None if device == "none" or (what == "param" and self.stage < 3) else device
 
     def leaves_gathering_open(self) -> bool:
-        """Whether the file lets us keep all weights gathered."""
+        """Tell whether the planner may keep all weights gathered, because the file does not say when to gather."""
         is_settled = any(key.startswith(_GATHERING_KEYS) for key in self.content["zero_optimization"])
         return self.stage == 3 and not self.offload("param") and not is_settled
 
@@ -84,166 +94,160 @@ class DeepSpeedFile:
         return is_whole and not has_layout and "nvme" not in (self.offload("optimizer"), self.offload("param"))
 
     def precisions(self) -> list[Precision]:
-        """The precisions that the file leaves open."""
-        said: dict[Precision, Any] = {name: self.get(f"{name}.enabled") for name in ("bf16", "fp16")}
-        if "bfloat16" in self.content:
-            said["bf16"] = self.get("bfloat16.enabled")
-        enabled = [name for name, value in said.items() if value]
-        return enabled or [*(name for name, value in said.items() if value is None), "fp32"]
+        """Return the precisions that the file enables, or if it enables none, those that it does not disable."""
+        bf16 = "bfloat16" if "bfloat16" in self.content else "bf16"
+        stated: dict[Precision, Any] = {"bf16": self.get(f"{bf16}.enabled"), "fp16": self.get("fp16.enabled")}
+        enabled = [name for name, value in stated.items() if value]
+        return enabled or [*(name for name, value in stated.items() if value is None), "fp32"]
 
     def allowed(self, recipe: Recipe) -> list[Precision]:
+        """Return the precisions that a run may choose from, given both this file and `model.dtype`."""
         return self.precisions() if recipe.model.dtype == "auto" else [recipe.model.dtype]
 
     def check_counts(self, recipe: Recipe, ranks: int, steps: int) -> None:
-        """The comparisons that have to wait until the ranks and the data are known."""
-        refuse(_contradictions(self, {"scheduler.params.total_num_steps": ("train.steps", steps)}))
-        micro, passes = self.get("train_micro_batch_size_per_gpu"), self.get("gradient_accumulation_steps")
-        if micro and passes and micro * passes * ranks != recipe.train.batch_size:
+        """Make the checks against the recipe that have to wait until the numbers of ranks and steps are known."""
+        refuse(list(_differences(self, ("scheduler.params.total_num_steps", "train.steps", steps))))
+        size, count = self.get("train_micro_batch_size_per_gpu"), self.get("gradient_accumulation_steps")
+        if size and count and size * count * ranks != recipe.train.batch_size:
             raise UserError(
-                f"{self.path}: train_micro_batch_size_per_gpu ({micro}) x gradient_accumulation_steps ({passes}) x "
+                f"{self.path}: train_micro_batch_size_per_gpu ({size}) x gradient_accumulation_steps ({count}) x "
                 f'{ranks} ranks is not train.batch_size ({recipe.train.batch_size}). Set both to "auto".'
             )
 
     def notes(self) -> list[str]:
-        """What the file says that has no effect."""
+        """Return a line for the run's summary that names the file's keys without effect, if it has any."""
         keys = ["scheduler.type", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
         if self.stage < 3:
             keys.append("zero_optimization.offload_param.device")
         unused = [key for key in keys if self.get(key) not in (None, 1, "none")]
-        unused += [key for key in self.content if key not in (*_PASSED_ON, *_REPLACED)]
+        unused += [key for key in self.content if key not in _KNOWN]
         return [f"{self.path.name}: not used: {', '.join(unused)}."] if unused else []
 
 
 def load_deepspeed_file(recipe: Recipe) -> DeepSpeedFile:
+    """Read the recipe's DeepSpeed file. Refuse one that is malformed or that contradicts the recipe."""
     path = find_file(recipe.deepspeed, "ds_configs", "deepspeed")
     file = DeepSpeedFile(path, _without_auto(read_json(path)))
     if file.stage not in (2, 3):
         raise UserError(f"{path}: zero_optimization.stage is {file.stage!r}. Set it to 2 or 3.")
-    refuse(_misplaced(file))
-    refuse(_read_sizes(file))
-    train = recipe.train
-    problems = _contradictions(
+    # These are generators, so each check runs only on a file that has passed the one before it.
+    for problems in (_misplaced_keys(file), _parse_sizes(file), _contradictions(file, recipe)):
+        refuse(list(problems))
+    return file
+
+
+def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in section.items() if value is not None and str(value).lower() != "auto"}
+    return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in given.items()}
+
+
+def _misplaced_keys(file: DeepSpeedFile) -> Iterator[str]:
+    """Yield the mistakes in the file's structure. DeepSpeed itself would silently ignore an unknown top-level key."""
+    for key in _SECTIONS:
+        if not isinstance(file.get(key), dict | None):
+            yield f"{file.path}: {key} is {brief(file.get(key))}. It should be a JSON object, in braces."
+    for key in file.content:
+        if key.startswith(("offload_", "stage")) or key.endswith("_bucket_size"):
+            yield f"{file.path}: {key} has no effect at the top level. Move it into zero_optimization."
+        elif key not in _KNOWN and (nearest := get_close_matches(key, _KNOWN, n=1, cutoff=0.85)):
+            yield f"{file.path}: unknown key {brief(key)}. Did you mean {nearest[0]}?"
+
+
+def _parse_sizes(file: DeepSpeedFile) -> Iterator[str]:
+    """Convert the buffer sizes to integers in place, and yield a message for each bad size or offload device.
+
+    The planner computes with these before DeepSpeed validates them. As in DeepSpeed, a number may be in quotes.
+    """
+    for what in ("optimizer", "param"):
+        if (device := file.offload(what)) not in (None, "cpu", "nvme"):
+            yield f'{file.path}: offload_{what}.device is {brief(device)}. Set it to "cpu", "nvme" or "none".'
+    for section in (file.content["zero_optimization"], file.get("zero_optimization.offload_param") or {}):
+        for key in filter(_SIZE_KEY.search, section):
+            try:
+                section[key] = int(float(section[key]))
+            except (TypeError, ValueError, OverflowError):
+                yield f'{file.path}: {key} is {brief(section[key])}. Set it to a number, or to "auto".'
+
+
+def _contradictions(file: DeepSpeedFile, recipe: Recipe) -> Iterator[str]:
+    """Yield a message for each thing that the recipe decides and that the file sets otherwise."""
+    train, path = recipe.train, file.path
+    yield from _differences(
         file,
-        {
-            "train_batch_size": ("train.batch_size", train.batch_size),
-            "gradient_clipping": ("train.max_grad_norm", train.max_grad_norm),
-            "optimizer.params.lr": ("train.learning_rate", train.learning_rate),
-            "optimizer.params.betas": ("train.betas", list(train.betas)),
-            "optimizer.params.eps": ("train.eps", train.eps),
-            "optimizer.params.weight_decay": ("train.weight_decay", train.weight_decay),
-            "scheduler.params.warmup_max_lr": ("train.learning_rate", train.learning_rate),
-            "scheduler.params.warmup_min_lr": ("first rate of a warmup", 0),
-            "scheduler.params.warmup_num_steps": ("train.warmup_steps", train.warmup_steps),
-        },
+        ("train_batch_size", "train.batch_size", train.batch_size),
+        ("gradient_clipping", "train.max_grad_norm", train.max_grad_norm),
+        ("optimizer.params.lr", "train.learning_rate", train.learning_rate),
+        ("optimizer.params.betas", "train.betas", list(train.betas)),
+        ("optimizer.params.eps", "train.eps", train.eps),
+        ("optimizer.params.weight_decay", "train.weight_decay", train.weight_decay),
+        ("scheduler.params.warmup_max_lr", "train.learning_rate", train.learning_rate),
+        ("scheduler.params.warmup_min_lr", "learning rate at the start of warmup", 0),
+        ("scheduler.params.warmup_num_steps", "train.warmup_steps", train.warmup_steps),
     )
     if str(file.get("optimizer.type") or "adamw").lower() not in ("adam", "adamw"):
-        problems.append(f"{path}: optimizer.type is {file.get('optimizer.type')!r}, but we use AdamW. Remove it.")
+        yield f"{path}: optimizer.type is {file.get('optimizer.type')!r}, but only AdamW is supported. Remove it."
     if file.get("optimizer.params.adam_w_mode") is False and train.weight_decay:
-        problems.append(f"{path}: optimizer.params.adam_w_mode is false, but we use AdamW. Remove it.")
+        yield f"{path}: optimizer.params.adam_w_mode is false, but only AdamW is supported. Remove it."
     if {"bf16", "fp16"} == set(file.precisions()):
-        problems.append(f'{path}: bf16.enabled and fp16.enabled are both true. Set both to "auto".')
-    elif recipe.model.dtype not in ("auto", *file.precisions()):
-        problems.append(
-            f"{path}: its bf16.enabled and fp16.enabled mean {' or '.join(file.precisions())}, but model.dtype is "
-            f'{recipe.model.dtype}. Set both to "auto".'
-        )
-    refuse(problems)
-    return file
+        yield f'{path}: bf16.enabled and fp16.enabled are both true. Set both to "auto".'
+    elif (dtype := recipe.model.dtype) not in ("auto", *file.precisions()):
+        allowed = " or ".join(file.precisions())
+        yield f'{path}: bf16.enabled and fp16.enabled allow {allowed}, but model.dtype is {dtype}. Set both to "auto".'
+
+
+def _differences(file: DeepSpeedFile, *expected: tuple[str, str, Any]) -> Iterator[str]:
+    """Yield a message for each (key in the file, name in the recipe, the recipe's value) on which the two differ."""
+    for key, name, value in expected:
+        if file.get(key) not in (None, value):
+            yield f'{file.path}: {key} is {file.get(key)!r}, but the recipe\'s {name} is {value!r}. Set it to "auto".'
 
 
 def engine_config(
     file: DeepSpeedFile, recipe: Recipe, precision: Precision, sizes: ModelSizes, ranks: int
 ) -> dict[str, Any]:
+    """Return the config for `deepspeed.initialize`: the file's keys, the recipe's, and buffers sized for the model."""
     config = {key: copy.deepcopy(value) for key, value in file.content.items() if key in _PASSED_ON}
     config.update(
-        # The loop decides how many passes a step has. DeepSpeed would still divide the gradients by its own count.
+        # The training loop decides how many micro-batches a step has. DeepSpeed would still divide the gradients by
+        # its own gradient_accumulation_steps, so that must be 1.
         managed_gradient_accumulation=False,
         gradient_accumulation_steps=1,
         train_micro_batch_size_per_gpu=1,
         gradient_clipping=recipe.train.max_grad_norm,
         zero_force_ds_cpu_optimizer=False,
-        # This timer would wait for the GPU before each micro-batch.
+        # This timer would synchronize with the GPU before each micro-batch.
         timers={"throughput": {"enabled": False}},
         bf16={"enabled": precision == "bf16", "check_grad_overflow": True},
     )
-    # A step that overflows is run again only if the loss scale falls at once.
+    # A step that overflows is run again, which helps only if the loss scale falls at once. Hence a hysteresis of 1.
     fp16 = {"enabled": precision == "fp16", "hysteresis": 1, "auto_cast": False, "fp16_master_weights_and_grads": False}
     config.setdefault("fp16", {}).update(fp16)
-    # Summed in 16 bits, the gradient would depend on the number of passes.
+    # Accumulated in 16 bits, the gradient would depend on the number of micro-batches.
     config.setdefault("data_types", {})["grad_accum_dtype"] = "fp32"
     zero = config["zero_optimization"]
     zero.setdefault("reduce_bucket_size", min(max(sizes.trained, 1), _LARGEST_BUCKET))
     if file.stage == 2:
-        # With this, DeepSpeed's own map from tensors to its fp32 buffer is wrong, and checkpoints go by that map.
+        # With round robin, DeepSpeed's map from tensors to its fp32 buffer is wrong, and checkpoints rely on that map.
         zero["round_robin_gradients"] = False
         zero.pop("offload_param", None)
         zero.setdefault("allgather_bucket_size", _LARGEST_BUCKET)
         if not sizes.trained:
             # The engine holds only the flat adapters, for which both stages mean the same. Only stage 3 can be handed
-            # a rank's share of a gradient.
+            # a rank's shard of a gradient.
             zero["stage"] = 3
     else:
         zero.setdefault("stage3_param_persistence_threshold", sizes.largest_resident)
         zero.setdefault("stage3_prefetch_bucket_size", sizes.largest_block)
         zero.setdefault("stage3_max_live_parameters", 2 * sizes.largest_block)
         zero.setdefault("stage3_max_reuse_distance", sizes.largest_block)
-        # One message for a block is unpacked into a second copy, for which a block of experts is too large.
-        zero.setdefault("stage3_allgather_sequential", sizes.largest_block > _LARGEST_MESSAGE)
+        # One all-gather of a whole block is unpacked into a second copy, and a block of experts is too large for that.
+        zero.setdefault("stage3_allgather_sequential", sizes.largest_block > _LARGEST_ALL_GATHER)
         zero.setdefault("sub_group_size", 2 * _LARGEST_BUCKET)
-    for what in ("optimizer", "param"):
-        if file.offload(what) == "nvme":
-            zero[f"offload_{what}"].setdefault("nvme_path", str(recipe.output.dir / "offload"))
+    nvme_path = {"nvme_path": str(recipe.output.dir / "offload")}
     if file.offload("optimizer") == "nvme":
-        # A checkpoint swaps one group in at a time, which the pipelined swapper's reads in flight do not allow.
-        zero["offload_optimizer"].update(pipeline_read=False, pipeline_write=False)
+        # A checkpoint swaps in one group at a time, which the pipelined swapper's reads in flight do not allow.
+        no_pipelining = {"pipeline_read": False, "pipeline_write": False}
+        zero["offload_optimizer"] = nvme_path | zero["offload_optimizer"] | no_pipelining
     if file.offload("param") == "nvme":
-        zero["offload_param"].setdefault("buffer_size", -(-sizes.largest_tensor // ranks))
+        zero["offload_param"] = nvme_path | {"buffer_size": -(-sizes.largest_tensor // ranks)} | zero["offload_param"]
     return config
-
-
-def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_auto(value) if isinstance(value, dict) else value
-        for key, value in section.items()
-        if value is not None and str(value).lower() != "auto"
-    }
-
-
-def _misplaced(file: DeepSpeedFile) -> list[str]:
-    """DeepSpeed ignores a top-level key that it does not know."""
-    problems = [
-        f"{file.path}: {key} is {brief(file.get(key))}. It should be an object, in braces."
-        for key in _SECTIONS
-        if not isinstance(file.get(key), dict | None)
-    ]
-    known = [*_PASSED_ON, *_REPLACED]
-    for key in file.content:
-        if key.startswith(("offload_", "stage")) or key.endswith("_bucket_size"):
-            problems.append(f"{file.path}: {key} has no effect at the top level. Move it into zero_optimization.")
-        elif key not in known and (nearest := get_close_matches(key, known, n=1, cutoff=0.85)):
-            problems.append(f"{file.path}: unknown key {brief(key)}. Did you mean {nearest[0]}?")
-    return problems
-
-
-def _read_sizes(file: DeepSpeedFile) -> list[str]:
-    """The planner computes with these before DeepSpeed sees them. Like DeepSpeed, it takes a number in quotes."""
-    problems = [
-        f'{file.path}: offload_{what}.device is {brief(device)}. Set it to "cpu", "nvme" or "none".'
-        for what in ("optimizer", "param")
-        if (device := file.offload(what)) not in (None, "cpu", "nvme")
-    ]
-    for section in (file.content["zero_optimization"], file.get("zero_optimization.offload_param") or {}):
-        for key in filter(_SIZE_KEY.search, section):
-            try:
-                section[key] = int(float(section[key]))
-            except (TypeError, ValueError, OverflowError):
-                problems.append(f'{file.path}: {key} is {brief(section[key])}. Set it to a number, or to "auto".')
-    return problems
-
-
-def _contradictions(file: DeepSpeedFile, owned: dict[str, tuple[str, Any]]) -> list[str]:
-    return [
-        f'{file.path}: {key} is {file.get(key)!r}, but the recipe\'s {owner} is {value!r}. Set it to "auto".'
-        for key, (owner, value) in owned.items()
-        if file.get(key) not in (None, value)
-    ]

@@ -1,4 +1,4 @@
-"""What a path in a recipe names: a file, a folder, a glob, a hub repository or a shipped file."""
+"""Resolves the paths in a recipe. A path may name a file, a folder, a glob, a Hub repository or a shipped file."""
 
 import glob
 import os
@@ -18,40 +18,40 @@ _WITH_SPLIT = re.compile(r"(.+):(\w[\w.]*)")
 
 
 @dataclass(frozen=True)
-class Found:
+class ResolvedSource:
+    """What the path of a data source turned out to name."""
+
     name: str
-    """Without any `:split`."""
+    """The path as it was written, without any `:split`."""
     split: str | None
     paths: list[Path]
-    """The file, the folder or the glob's matches. Empty for a hub data set."""
+    """The file, the folder or the glob's matches. The list is empty for a Hub dataset."""
 
 
-def find_source(source: Source) -> Found:
-    name, split = source.path, source.split
-    if not _exists(name) and (short := _WITH_SPLIT.fullmatch(name)):
-        name, split = short[1], short[2]
+def find_source(source: Source) -> ResolvedSource:
+    """Resolve a data source without reading it or going online. Local files win over a Hub dataset of the same name."""
+    name, split = _name_and_split(source)
     path = expand_home(name)
     if _exists(name):
         if not (path.is_file() or path.is_dir()):
             raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
         if path.is_file() and split:
             raise UserError(f"{path} is one file, so it has no split {split}. Remove the split.")
-        return Found(name, split, [path])
+        return ResolvedSource(name, split, [path])
     if glob.has_magic(name) and "\0" not in name:
         if matches := [Path(match) for match in glob.glob(str(path), recursive=True)]:  # noqa: PTH207
-            return Found(name, split, matches)
-        raise UserError(f"no file matches {name}. Check the pattern, and the working directory, {Path.cwd()}.")
+            return ResolvedSource(name, split, matches)
+        raise UserError(f"no file matches {name}. Check the pattern, and the working directory ({Path.cwd()}).")
     if _is_on_hub(name):
-        return Found(name, split, [])
+        return ResolvedSource(name, split, [])
     several = " Write several sources as a list: [a.jsonl,b.jsonl]." if "," in name else ""
-    raise UserError(absent("file", path) + several)
+    raise UserError(describe_missing("file", path) + several)
 
 
 def portable_source(source: Source) -> str | dict[str, Any]:
-    """As a recipe would write it, with a path that holds in any working directory."""
-    path = source.path
-    # Every checkpoint asks for this, so it must hold after the files have gone.
-    name = short[1] if not _exists(path) and (short := _WITH_SPLIT.fullmatch(path)) else path
+    """Return a source as a recipe would write it, with a path that works from any working directory."""
+    # Every checkpoint calls this, so unlike `find_source` it must not fail once the files have gone.
+    path, (name, _) = source.path, _name_and_split(source)
     if not _is_on_hub(name) and not expand_home(path).is_absolute():
         here = str(Path.cwd())
         path = str(Path(glob.escape(here) if glob.has_magic(name) and not _exists(name) else here, path))
@@ -59,7 +59,14 @@ def portable_source(source: Source) -> str | dict[str, Any]:
     return {"path": path, **settings} if settings else path
 
 
-def absent(kind: str, path: Path) -> str:
+def _name_and_split(source: Source) -> tuple[str, str | None]:
+    """Take `path:split` apart, unless a file really has that name."""
+    short = None if _exists(source.path) else _WITH_SPLIT.fullmatch(source.path)
+    return (short[1], short[2]) if short else (source.path, source.split)
+
+
+def describe_missing(kind: Literal["file", "folder"], path: Path) -> str:
+    """Return a message that says the path does not exist, and suggests a similar name beside it."""
     if _exists(path):
         return f"{path} is not a {kind}."
     try:
@@ -71,12 +78,13 @@ def absent(kind: str, path: Path) -> str:
 
 
 def _is_on_hub(name: str) -> bool:
+    """Tell a Hub id such as `owner/name` from a mistyped local path such as `data/trian.jsonl`."""
     is_file_name = name.lower().endswith((*DATA_SUFFIXES, *TEXT_SUFFIXES, *PACKED_SUFFIXES))
     return bool(HUB_ID.fullmatch(name)) and not is_file_name and not _exists(name.partition("/")[0])
 
 
 def _exists(name: str | Path) -> bool:
-    """Unlike `Path.exists`, this answers for a name that is too long."""
+    """Tell whether a path exists. `Path.exists` would raise for a name that is too long."""
     return os.path.exists(expand_home(name))  # noqa: PTH110
 
 
@@ -84,13 +92,16 @@ Kind = Literal["recipes", "ds_configs"]
 
 
 def shipped_folder(kind: Kind) -> Path:
-    """Inside the package when installed from a wheel, and beside it in a checkout."""
+    """Return the folder of the shipped files. It is inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).resolve().parent.parent
     return package / "shipped" / kind if (package / "shipped").is_dir() else package.parent / kind
 
 
 def find_file(name: str, kind: Kind, place: str, named_in: Path | None = None) -> Path:
-    """Look in the working directory, then beside the recipe that names it, then among the shipped files."""
+    """Find a recipe or a DeepSpeed file. `place` begins the error message, and says where the name was written.
+
+    The search tries the working directory, then the folder of the recipe `named_in`, and then the shipped files.
+    """
     path = expand_home(name)
     candidates = [path]
     if named_in:
@@ -103,5 +114,5 @@ def find_file(name: str, kind: Kind, place: str, named_in: Path | None = None) -
             return candidate
     names = sorted(file.name for file in shipped_folder(kind).iterdir())
     raise UserError(
-        f"{place}: there is no file {name}.{did_you_mean(path.name, names)} The shipped ones are {', '.join(names)}."
+        f"{place}: there is no file {name}.{did_you_mean(path.name, names)} The shipped files are {', '.join(names)}."
     )

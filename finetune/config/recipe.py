@@ -1,131 +1,180 @@
-"""From a recipe's name and overrides to a checked `Recipe`, and back to YAML."""
+"""Turns a recipe file and its overrides into a checked `Recipe`, and a `Recipe` back into YAML.
 
-from collections.abc import Iterator, Sequence
+The checks come in three rounds, and each reports all of its mistakes at once: unknown keys (`settings.py`), values that
+the schema refuses (`validate`), and then missing files and keys that conflict.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
 
-from finetune.config.paths import HUB_ID, absent, find_file, find_source, portable_source, shipped_folder
-from finetune.config.schema import PairMetric, Recipe, ReplyMetric, TrainSection, expand_home
+from finetune.config.paths import HUB_ID, describe_missing, find_file, find_source, portable_source, shipped_folder
+from finetune.config.schema import PairMetric, Recipe, ReplyMetric, Source, TrainSection, expand_home
 from finetune.config.settings import Setting, is_key, parse_overrides, read_settings, refuse
-from finetune.config.validation_errors import wrong_values
-from finetune.errors import UserError
+from finetune.errors import UserError, brief, did_you_mean
+
+# What to expect in place of a value, for the kinds of pydantic error whose own message would not help a user.
+_EXPECTATIONS = {
+    "dict_type": "a mapping, such as {prompt: ask}",
+    "path_type": "a path",
+    "string_pattern_mismatch": "a plain name, such as test (to read fewer rows, set the source's limit)",
+}
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    """Read a recipe, and check its keys, its values and that the files it names exist."""
+    """Read a recipe, apply `key.path=value` overrides, and check its keys, its values and the files that it names."""
     path = find_file(name, "recipes", "--recipe")
     merged = read_settings(path)
     if path.name == "recipe.yaml" and path.with_name("run.json").exists():
-        # A run's own recipe means that run, wherever its folder has been moved.
+        # The recipe in a run folder continues that run, even if the folder has been moved.
         merged["output.dir"] = Setting("output.dir", str(path.absolute().parent), str(path))
-    merged |= parse_overrides(overrides)
-    settings = {key: setting for key, setting in merged.items() if is_key(key)}
+    settings = {key: setting for key, setting in (merged | parse_overrides(overrides)).items() if is_key(key)}
     if (chosen := settings.get("deepspeed")) and isinstance(chosen.value, str):
         found = find_file(chosen.value, "ds_configs", f"{chosen.place}: deepspeed", named_in=chosen.file or path)
         is_shipped = found.resolve().parent == shipped_folder("ds_configs")
         settings["deepspeed"] = Setting("deepspeed", found.name if is_shipped else str(found.absolute()), chosen.place)
     recipe = validate(settings, path)
-    refuse([*missing_files(recipe, settings), *_source_problems(recipe, settings), *_conflicts(recipe, settings)])
+    conflicts = [f"{settings[key].place}: {key} {problem}" for key, problem in _conflicts(recipe)]
+    refuse([*missing_files(recipe, settings), *_source_problems(recipe, settings), *conflicts])
     return recipe
 
 
 def portable(recipe: Recipe) -> dict[str, Any]:
-    """Every key as plain data, with absolute paths, so that it means the same from any working directory."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
-        if isinstance(value, Path):
-            return str(value.absolute())
-        return list(value) if isinstance(value, tuple) else value
-
-    content = plain(recipe.model_dump())
+    """Return every key as plain data, with absolute paths, so that it means the same from any working directory."""
+    content = recipe.model_dump()
     for key in ("train", "eval"):
-        if sources := getattr(recipe.data, key):
-            written = [plain(portable_source(source)) for source in sources]
-            content["data"][key] = written[0] if len(written) == 1 else written
+        if sources := [portable_source(source) for source in getattr(recipe.data, key) or ()]:
+            content["data"][key] = sources[0] if len(sources) == 1 else sources
     if (folder := expand_home(recipe.model.path)).is_dir():
-        content["model"]["path"] = str(folder.absolute())
-    return content
+        content["model"]["path"] = folder
+    # The round trip through JSON turns tuples into lists, and paths into absolute ones.
+    return json.loads(json.dumps(content, default=lambda path: str(path.absolute())))
 
 
 def to_yaml(content: dict[str, Any]) -> str:
+    """Return plain data as YAML, with the keys in their given order."""
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=120)
 
 
 def validate(settings: dict[str, Setting], path: Path) -> Recipe:
+    """Check the settings against the schema. A required key that is missing is reported as missing from `path`."""
     tree: dict[str, Any] = {"model": {}, "data": {}, "output": {}}
-    # Sorted, so that `data.columns.prompt` comes after the `data.columns` that it adds to.
+    # Sorting puts `data.columns.prompt` after the `data.columns` that it adds to.
     for key, setting in sorted(settings.items()):
         *sections, leaf = key.split(".")
         branch = tree
         for section in sections:
-            inner = branch.get(section)
-            branch[section] = dict(inner) if isinstance(inner, dict) else {}
+            # This is a copy, so that adding to a mapping does not change the setting that it came from.
+            branch[section] = dict(inner) if isinstance(inner := branch.get(section), dict) else {}
             branch = branch[section]
         branch[leaf] = setting.value
     try:
         return Recipe.model_validate(tree)
     except ValidationError as error:
-        refuse(wrong_values(error, settings, path))
+        refuse(list(_describe_errors(error, settings, path)))
         raise
 
 
+def _describe_errors(error: ValidationError, settings: dict[str, Setting], path: Path) -> Iterator[str]:
+    """Reword pydantic's errors, each with the place where the value was written."""
+    # A key that allows several types fails once for each of them, and gets one message for all.
+    expected: dict[str, list[str]] = {}
+    for failure in error.errors():
+        key, part = ".".join(map(str, failure["loc"][:2])), failure["loc"][2:]
+        setting = settings.get(f"{key}.{part[0]}", settings.get(key)) if part else settings.get(key)
+        if not setting:
+            yield f"{path}: {key} is required. Add it to the recipe, or add {key}=... to the command."
+        elif part and key.startswith("data.") and key != "data.encoding":
+            yield f"{setting.place_of(part)}: {_describe_nested_error(key, failure, setting)}"
+        else:
+            expected.setdefault(key, []).append(_expectation(failure))
+    for key, wordings in expected.items():
+        yield f"{settings[key].place}: {_wrong_value(key, settings[key].value, ' or '.join(dict.fromkeys(wordings)))}"
+
+
+def _describe_nested_error(key: str, failure: Mapping[str, Any], setting: Setting) -> str:
+    """Reword an error inside a data source, or inside the names of columns or roles."""
+    names = [name for name in failure["loc"][2:] if isinstance(name, str)]
+    if failure["type"] == "extra_forbidden":
+        keys = Source.model_fields
+        return f"a source has no key {brief(names[0])}.{did_you_mean(names[0], keys)} Its keys are {', '.join(keys)}."
+    if failure["type"] == "missing":
+        return f"a source in {key} has no path. Add one, such as `path: train.jsonl`."
+    if names[-1:] == ["[key]"]:
+        return (
+            f"{'.'.join([key, *names[:-2]])} has the key {brief(names[-2])}, but a key must be "
+            f"{_expectation(failure)}. The name that your file uses goes on the right, as the value."
+        )
+    is_bare_path = names == ["path"] and not isinstance(setting.value, dict | list)
+    return _wrong_value(key if is_bare_path else ".".join([key, *names]), failure["input"], _expectation(failure))
+
+
+def _expectation(failure: Mapping[str, Any]) -> str:
+    """Return what pydantic expected, such as "a valid integer"."""
+    wording = failure["msg"].split(", unable to")[0].removeprefix("Input should be ").removeprefix("Value error, ")
+    return _EXPECTATIONS.get(failure["type"], wording)
+
+
+def _wrong_value(name: str, value: Any, expected: str) -> str:
+    hint = did_you_mean(str(value), re.findall(r"'([\w-]+)'", expected))
+    return f"{name} is {'empty' if value is None else brief(value)}. Expected: {expected}.{hint}"
+
+
 def missing_files(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
-    files = {"model.chat_template": recipe.model.chat_template}
-    if recipe.lora.init_from and not any(recipe.output.dir.glob("checkpoints/step-*")):
-        files["lora.init_from"] = recipe.lora.init_from / "adapter_config.json"
-    problems = {key: absent("file", path) for key, path in files.items() if path and not path.is_file()}
-    if "lora.init_from" in problems and (inside := Path(recipe.lora.init_from or "", "adapter")).is_dir():
-        problems["lora.init_from"] = f"{inside.parent} is a run folder. Give its adapter, {inside}."
+    """Return a message for each file or folder that the recipe names and that is not there, data sources aside."""
+    problems = {}
+    if (template := recipe.model.chat_template) and not template.is_file():
+        problems["model.chat_template"] = describe_missing("file", template)
+    # Once the run has a checkpoint, it no longer needs the adapter that it started from.
+    adapter = None if any(recipe.output.dir.glob("checkpoints/step-*")) else recipe.lora.init_from
+    if adapter and not (config := adapter / "adapter_config.json").is_file():
+        is_run = f"{adapter} is a run folder. Give its adapter, {adapter / 'adapter'}."
+        problems["lora.init_from"] = is_run if (adapter / "adapter").is_dir() else describe_missing("file", config)
     model = expand_home(recipe.model.path)
     if not model.is_dir() and model.suffix != ".gguf" and not HUB_ID.fullmatch(recipe.model.path):
-        problems["model.path"] = absent("folder", model) + " Give a model folder, or a hub id (owner/name)."
+        problems["model.path"] = describe_missing("folder", model) + " Give a model folder, or a hub id (owner/name)."
     if recipe.data.image_folder and not recipe.data.image_folder.is_dir():
-        problems["data.image_folder"] = absent("folder", recipe.data.image_folder)
+        problems["data.image_folder"] = describe_missing("folder", recipe.data.image_folder)
     if recipe.output.dir.is_file():
         problems["output.dir"] = f"{recipe.output.dir} is a file. Name a folder."
     return [f"{settings[key].place}: {key}: {problem}" for key, problem in problems.items()]
 
 
-def _source_problems(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
-    problems = []
+def _source_problems(recipe: Recipe, settings: dict[str, Setting]) -> Iterator[str]:
+    """Yield a message for each data source that does not exist, or that has a weight where none applies."""
     for key, sources in (("data.train", recipe.data.train), ("data.eval", recipe.data.eval)):
         for index, source in enumerate(sources or ()):
             place = f"{settings[key].place_of((index,))}: {key}"
             try:
                 find_source(source)
             except UserError as error:
-                problems.append(f"{place}: {error}")
+                yield f"{place}: {error}"
             if key == "data.eval" and source.weight != 1:
-                problems.append(f"{place}: evaluation counts each row once. Remove the weight.")
-    return problems
+                yield f"{place}: a source has a weight, but evaluation counts each row once. Remove the weight."
 
 
-def _conflicts(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
-    return [f"{settings[key].place}: {key} {problem}" for key, problem in _broken_rules(recipe)]
-
-
-def _broken_rules(recipe: Recipe) -> Iterator[tuple[str, str]]:
-    """Each is a key, and the rest of a sentence about it."""
+def _conflicts(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Yield each key that conflicts with another, with the rest of a sentence that begins with the key."""
     data, train = recipe.data, recipe.train
     if data.eval and data.eval_fraction:
-        yield "data.eval_fraction", "and data.eval are both set. Keep one."
+        yield "data.eval_fraction", "and data.eval are both set. Keep one of them."
     for key in ("eval_generate", "best_metric"):
         if getattr(train, key) and not (data.eval or data.eval_fraction):
-            yield f"train.{key}", "needs data.eval or data.eval_fraction. Set one."
+            yield f"train.{key}", "needs data.eval or data.eval_fraction. Set one, such as data.eval_fraction=0.05."
     if train.best_metric in get_args(ReplyMetric) and not train.eval_generate:
-        yield "train.best_metric", "is measured on replies. Set train.eval_generate=true."
+        yield "train.best_metric", "is measured on generated replies. Set train.eval_generate=true."
     if train.best_metric in get_args(PairMetric) and not train.objective_spec.pairs:
-        yield "train.best_metric", "is measured on preference pairs. Set train.objective, or choose another."
+        yield "train.best_metric", "is measured on preference pairs. Set train.objective=dpo, or choose another metric."
     if train.patience and not train.best_metric:
-        yield "train.patience", "needs train.best_metric, such as loss."
+        yield "train.patience", "needs train.best_metric. Set one, such as train.best_metric=loss."
     if train.beta != "auto" and train.objective_spec.beta is None:
-        yield "train.beta", "needs train.objective. AdamW's are train.betas."
+        yield "train.beta", "needs train.objective to be one with a beta, such as dpo. For AdamW, set train.betas."
     if train.gamma != TrainSection().gamma and not train.objective_spec.takes_gamma:
-        yield "train.gamma", "is only SimPO's. Remove it, or set train.objective=simpo."
+        yield "train.gamma", "applies only to SimPO. Remove it, or set train.objective=simpo."
     if recipe.model.quantize and recipe.tune.language == "full":
-        yield "model.quantize", "applies to frozen weights, but tune.language is full. Remove one."
+        yield "model.quantize", "applies to frozen weights, but tune.language is full. Remove one of the two."

@@ -1,4 +1,7 @@
-"""Every recipe key, with its type, default and meaning. `docs/recipes.md` lists them from here."""
+"""The schema of a recipe: every key with its type, its default and its meaning.
+
+The docstring of each key is its row in `docs/recipes.md`. After changing one, run `python -m tests.test_docs`.
+"""
 
 import os
 from pathlib import Path
@@ -28,12 +31,12 @@ _COLUMN_ALIASES = {"instruction": "prompt", "output": "response", "conversations
 
 
 def expand_home(path: str | Path) -> Path:
-    """Unlike `Path.expanduser`, this leaves `~nobody` as it is, for the check of the file to name."""
+    """Expand a leading `~`. Where `Path.expanduser` raises for an unknown user, this returns the path as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _whole_number(value: Any) -> Any:
-    """Let `1e4` be an integer."""
+    """Accept an integer in scientific notation, such as `1e4`."""
     try:
         return float(value) if isinstance(value, str) and "e" in value.lower() else value
     except ValueError:
@@ -41,13 +44,13 @@ def _whole_number(value: Any) -> Any:
 
 
 def _names(value: Any) -> Any:
-    """Let `q_proj,v_proj` be a list."""
+    """Accept a list that is written with commas, such as `q_proj,v_proj`, and other spellings of `all-linear`."""
     names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
     return ALL_LINEAR if names in ([ALL_LINEAR], ["all_linear"], ["all"]) else names
 
 
 def _metric_name(value: Any) -> Any:
-    """Let `eval_loss` be `loss`, and `ROUGE-L` be `rouge_l`."""
+    """Accept other spellings of a metric, such as `eval_loss` for `loss` and `ROUGE-L` for `rouge_l`."""
     if not isinstance(value, str):
         return value
     name = value.strip().lower().replace("-", "_").removeprefix("eval_")
@@ -55,11 +58,12 @@ def _metric_name(value: Any) -> Any:
 
 
 def _keywords(annotation: Any) -> list[str]:
+    """Return the strings of every `Literal` inside a type."""
     return [word for part in get_args(annotation) for word in ([part] if isinstance(part, str) else _keywords(part))]
 
 
 def _usual_columns(value: Any) -> Any:
-    """Let `instruction` be `prompt`."""
+    """Accept other toolkits' names for a column, such as `instruction` for `prompt`."""
     return {_COLUMN_ALIASES.get(key, key): name for key, name in value.items()} if isinstance(value, dict) else value
 
 
@@ -79,7 +83,7 @@ def _delimiter(text: str) -> str:
 
 
 def _source_list(value: Any) -> Any:
-    """Let one source be a list, and a path be a source."""
+    """Accept a single source in place of a list, and a bare path in place of a source."""
     items = value if isinstance(value, list | tuple) else [value]
     return [item if isinstance(item, dict | Source) else {"path": item} for item in items]
 
@@ -93,12 +97,17 @@ Targets = Annotated[Literal["all-linear"] | Annotated[list[Text], Field(min_leng
 
 
 class Section(BaseModel):
+    """The base of every part of a recipe. A section is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
     def _tidy(cls, given: Any) -> Any:
-        """Let `LoRA` be `lora`. Let null be the default where that is `auto` or nothing: `keep: null` is ambiguous."""
+        """Accept keywords in any letter case, and read null as the default where that is `auto`, zero or empty.
+
+        Elsewhere null stays an error, because `keep: null` could mean the default as well as no limit.
+        """
         if not isinstance(given, dict):
             return given
         tidy = dict(given)
@@ -112,152 +121,169 @@ class Section(BaseModel):
 
 
 class ModelSection(Section):
+    """The `model` section says which model to load, and how."""
+
     path: Text
-    """A hub id or a model folder."""
+    """The model to fine-tune: a Hugging Face Hub id or a local folder."""
     dtype: Literal["auto"] | Precision = "auto"
-    """`auto`, `bf16`, `fp16` or `fp32`."""
+    """The precision to train in: `auto`, `bf16`, `fp16` or `fp32`."""
     quantize: Literal["nf4"] | None = None
-    """`nf4` keeps the frozen linear layers in 4 bits: QLoRA."""
+    """`nf4` quantizes the frozen linear layers to 4 bits, which is QLoRA."""
     kernels: Literal["auto", "torch"] = "auto"
-    """`auto` trains with fused kernels on a GPU, once they have passed a check. `torch` takes the plain operations."""
+    """`auto` uses fused kernels on a GPU, once they have passed a check. `torch` uses plain PyTorch operations."""
     family: Text | None = None
-    """The model's family, for a folder that does not tell: `chatglm2` or `chatglm3`, say."""
+    """The model's family, such as `chatglm2` or `chatglm3`. Set it only if it cannot be detected from the folder."""
     chat_template: Location | None = None
-    """A Jinja file that replaces the model's chat format, or gives a base model one."""
+    """A Jinja file that replaces the model's chat template, or gives a base model one."""
     thinking: Thinking = True
-    """`false` renders with thinking off, and leaves reasoning out. `mixed` does so for replies without reasoning."""
+    """`false` turns thinking off and leaves reasoning out. `mixed` turns it off only for replies without reasoning."""
     max_pixels: Count = 1_254_400
-    """GLM-4.1V and later: a larger image is scaled down to this area. Each 784 pixels are a token."""
+    """With GLM-4.1V and later, a larger image is scaled down to this many pixels. Every 784 pixels cost one token."""
     trust_remote_code: bool = False
-    """Run the model folder's own Python code, in place of the built-in implementation."""
+    """`true` runs the Python code in the model's folder in place of the built-in implementation."""
 
 
 class TuneSection(Section):
+    """The `tune` section says how each part of the model is trained."""
+
     language: Mode = "lora"
-    """`lora`, `full` or `frozen`: the embedding, the decoder and the output head."""
+    """How to train the embedding, the decoder and the LM head: `lora`, `full` or `frozen`."""
     projector: Mode = "frozen"
-    """The same, for the modules between the vision tower and the decoder."""
+    """How to train the modules between the vision encoder and the decoder: `lora`, `full` or `frozen`."""
     vision: Mode = "frozen"
-    """The same, for the vision tower."""
+    """How to train the vision encoder: `lora`, `full` or `frozen`."""
     router: Literal["full", "frozen"] = "frozen"
-    """`full` or `frozen`, for the routers of a mixture of experts."""
+    """How to train the routers of a mixture of experts: `full` or `frozen`."""
 
     def mode(self, part: Part) -> Mode:
+        """Return how a part is trained: with LoRA, in full, or not at all."""
         return getattr(self, part)
 
 
 class LoraSection(Section):
+    """The `lora` section shapes the adapter of the parts that `tune` sets to `lora`."""
+
     rank: Count = 8
-    """The adapter's rank."""
+    """The rank of the LoRA matrices."""
     alpha: Annotated[float, Field(gt=0)] = 32
     """The adapter's output is scaled by alpha / rank."""
     dropout: Fraction = 0.0
-    """Dropout on the adapter's input."""
+    """The dropout probability on the adapter's input."""
     targets: Targets = "all-linear"
-    """`all-linear` (all but the output head), or names of linear layers inside the parts set to `lora`."""
+    """The linear layers to adapt in the parts set to `lora`: a list of names, or `all-linear` (all but the LM head)."""
     experts: bool = False
-    """Adapt the routed experts too."""
+    """`true` also adapts the routed experts of a mixture of experts."""
     init_from: Location | None = None
-    """A PEFT adapter folder to continue. Its own rank, alpha and targets apply."""
+    """A PEFT adapter folder to continue training. Its rank, alpha and targets replace the recipe's."""
 
 
 class ReadOptions(Section):
-    """How to read a file. Set under `data` for every source, or on one source for that one."""
+    """The keys that say how to read a file. Under `data` they apply to every source, and on a source to it alone."""
 
     needs_reply: ClassVar[bool] = True
+    """Whether a row without an assistant's reply is an error."""
 
     columns: Annotated[dict[Column, Text], BeforeValidator(_usual_columns)] = {}
-    """Your own column names, such as `{prompt: ask, response: reply}`."""
+    """The names of your columns, such as `{prompt: ask, response: reply}`. Your name goes on the right."""
     roles: dict[Role, Text] = {}
-    """Your own role names, such as `{user: customer, assistant: agent}`."""
+    """The names of your roles, such as `{user: customer, assistant: agent}`. Your name goes on the right."""
     image_folder: Location | None = None
-    """Where to look for images that are not beside the data file."""
+    """The folder to search for images that are not beside the data file."""
     fetch_images: bool = False
-    """Download the images that rows give as `http` or `https` URLs."""
+    """`true` downloads the images that rows give as `http` or `https` URLs."""
     format: Literal["auto", "json", "csv", "text"] = "auto"
-    """`json`, `csv` or `text`, for a text file whose content does not tell."""
+    """The format of a text file, if it cannot be detected from the content: `json`, `csv` or `text`."""
     encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
-    """A text file's encoding, such as `big5`, if it is not UTF-8, UTF-16 or GB18030."""
+    """The encoding of a text file, such as `cp1252`. It overrides the detected one."""
     delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
-    """What separates a table's cells, if the header does not tell: one character, or `tab`."""
+    """The separator of a table's cells, if it cannot be detected from the header: one character, or `tab`."""
     quotes: bool = True
-    """`false` for a table in which `"` is an ordinary character."""
+    """Set `false` for a table in which `"` is an ordinary character and does not quote a cell."""
     document: Literal["line", "paragraph", "file"] = "line"
-    """What makes one document in a plain text file: a `line`, a `paragraph` or the whole `file`."""
+    """What counts as one document in a plain text file: a `line`, a `paragraph` or the whole `file`."""
 
 
 class PromptReadOptions(ReadOptions):
-    """For generation, where a row may be only a question."""
+    """The read options for generation, where a row may be a prompt without a reply."""
 
     needs_reply = False
 
 
 class Source(ReadOptions):
+    """One entry of `data.train` or `data.eval`."""
+
     path: Text
-    """A file, a folder, a glob or a hub data set."""
+    """A file, a folder, a glob or a Hugging Face Hub dataset."""
     split: Annotated[str, Field(pattern=r"^\w[\w.]*$")] | None = None
-    """Of a hub data set or a folder. `path:split` is short for it."""
+    """The split of a Hub dataset or of a folder. `path:split` is short for it."""
     subset: Text | None = None
-    """Of a hub data set that has several."""
+    """The subset, or configuration, of a Hub dataset that has several."""
     weight: Annotated[float, Field(gt=0, le=1000)] = 1
-    """How many times an epoch takes each row."""
+    """How many times each row appears in an epoch."""
     limit: Count | None = None
-    """Read only this many rows, from the start."""
+    """How many rows to read, from the start."""
 
 
 Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(_source_list)]
 
 
 class _Selection(Section):
+    """The keys that only `data` has. They are in a base class so that they are listed before the read options."""
+
     train: Sources
-    """What to train on: a file, a folder, a glob, a hub data set, or a list of such sources."""
+    """The training data: a file, a folder, a glob, a Hub dataset, or a list of such sources."""
     eval: Sources | None = None
-    """The same, to measure `eval_loss` on."""
+    """The data on which `eval_loss` is measured, written like `data.train`."""
     eval_fraction: Fraction = 0.0
-    """In place of `data.eval`: the share of the rows to hold out, picked by `train.seed`."""
+    """The fraction of the rows to hold out for evaluation, in place of `data.eval`. `train.seed` picks them."""
     max_length: Count = 4096
-    """The most tokens in a conversation, an image's included. Capped at the model's context."""
+    """The most tokens in a conversation, image tokens included. It is capped at the model's context length."""
     overlong: Literal["turns", "truncate", "error"] = "turns"
-    """For a longer conversation: keep the whole `turns` that fit, `truncate` it, or count it as an `error`."""
+    """What to do with a longer conversation: keep the whole `turns` that fit, `truncate` it, or report an `error`."""
     supervise: Literal["all", "last"] = "all"
-    """The replies that get loss: `all`, or the `last` one."""
+    """Which assistant replies get loss: `all`, or only the `last`. The labels of the others are masked."""
     on_error: Literal["error", "skip"] = "error"
-    """A bad row is an `error`. With `skip` the run goes on, and lists such rows in `skipped.jsonl`."""
+    """With `error` a bad row stops the run. With `skip` the run goes on, and lists such rows in `skipped.jsonl`."""
     packing: bool = True
-    """Put several conversations into one forward pass. `false` runs them one at a time."""
+    """`true` packs several conversations into one micro-batch. `false` runs them one at a time."""
     feature_cache_gib: Annotated[float, Field(ge=0)] = 20
-    """The most disk space for what a frozen tower makes of the images. 0 computes that anew each time."""
+    """The disk space for caching a frozen vision encoder's image features. With 0 they are recomputed each time."""
 
 
 class DataSection(ReadOptions, _Selection):
+    """The `data` section names the data, and says how to read and tokenize it."""
+
     def read_options_of(self, source: Source) -> ReadOptions:
+        """Return the options for reading a source: those that it sets itself, and this section's for the rest."""
         owners = {key: source if key in source.model_fields_set else self for key in ReadOptions.model_fields}
         return ReadOptions(**{key: getattr(owner, key) for key, owner in owners.items()})
 
 
 class TrainSection(Section):
+    """The `train` section holds the objective, the batch, the optimizer, the schedule and evaluation."""
+
     objective: Literal[tuple(OBJECTIVES)] = "sft"  # type: ignore[valid-type]
-    """`sft`, or for preference pairs `dpo`, `orpo` or `simpo`."""
+    """The objective: `sft`, or for preference pairs `dpo`, `orpo` or `simpo`."""
     beta: Literal["auto"] | Annotated[float, Field(gt=0)] = "auto"
-    """DPO's and SimPO's beta, or ORPO's lambda. `auto` is 2 for SimPO, and otherwise 0.1."""
+    """The beta of DPO and SimPO, or the lambda of ORPO. `auto` is 2 for SimPO, and otherwise 0.1."""
     gamma: Annotated[float, Field(ge=0)] = 0.5
-    """The margin by which SimPO wants the chosen reply to win."""
+    """SimPO's target margin, by which the chosen reply should beat the rejected one."""
     epochs: Annotated[float, Field(gt=0)] = 3
-    """Passes over the data."""
+    """The number of epochs. It may be a fraction."""
     steps: Count | None = None
-    """Optimizer steps. Wins over `epochs`."""
+    """The number of optimizer steps. If it is set, `train.epochs` is ignored."""
     batch_size: Count = 16
-    """Conversations, or pairs, per optimizer step, over all ranks together."""
+    """The global batch size: the conversations, or pairs, in one optimizer step over all ranks."""
     micro_batch_tokens: Literal["auto"] | Count = "auto"
-    """The most tokens in one forward pass on one rank. A longer conversation runs alone."""
+    """The most tokens in one micro-batch on one rank. A longer conversation gets a micro-batch of its own."""
     learning_rate: Annotated[float, Field(ge=0)] = 1e-4
-    """AdamW's peak rate."""
+    """The peak learning rate of AdamW."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """`cosine` or `linear` decay to zero, or `constant`."""
+    """The learning rate schedule: `cosine` or `linear`, which decay to zero, or `constant`."""
     warmup_steps: CountOrZero = 0
-    """Steps over which the rate rises from zero."""
+    """The number of steps over which the learning rate rises from zero."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    """AdamW's decay. Biases and norm weights get none."""
+    """AdamW's weight decay. It is not applied to biases and norm weights."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """AdamW's betas."""
     eps: Annotated[float, Field(gt=0)] = 1e-8
@@ -265,21 +291,21 @@ class TrainSection(Section):
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm. 0 turns clipping off."""
     activation_checkpointing: Literal["auto", "offload"] | bool = "auto"
-    """Recompute blocks in the backward pass, to save memory: `auto`, `true`, `false`, or `offload` for the least."""
+    """Whether to save memory by recomputing activations: `auto`, `true`, `false`, or `offload`, which saves most."""
     device_memory_gib: Annotated[float, Field(gt=0)] | None = None
-    """The memory on each device that the `auto` settings may count on; unset, the whole card's."""
+    """The memory of each GPU that the `auto` settings may plan with. Unset, it is all of the GPU's memory."""
     eval_every: Count | None = None
-    """Steps between evaluations; unset, `output.save_every`. The last step is always evaluated."""
+    """The steps between evaluations. Unset, it is `output.save_every`. The last step is always evaluated."""
     eval_generate: bool = False
-    """Each evaluation also writes greedy replies, and scores them as `finetune eval` does."""
+    """With `true`, each evaluation also generates replies greedily, and scores them as `finetune eval` does."""
     eval_max_new_tokens: Count = MAX_NEW_TOKENS
-    """The most tokens in such a reply."""
+    """The most tokens in a reply that an evaluation generates."""
     best_metric: Annotated[Literal[TokenMetric, ReplyMetric, PairMetric] | None, BeforeValidator(_metric_name)] = None
-    """Keep the checkpoint that is best by this, such as `loss` or `rouge_l`, and make the result from it."""
+    """A metric such as `loss` or `rouge_l`. The checkpoint that is best by it is kept, and becomes the result."""
     patience: Count | None = None
-    """Stop early after this many evaluations in a row that are no better than the best."""
+    """Training stops early after this many evaluations in a row that are no better than the best."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Fixes the order of the data, LoRA's first weights and dropout."""
+    """The seed for the order of the data, LoRA's initial weights and dropout."""
 
     @property
     def objective_spec(self) -> ObjectiveSpec:
@@ -288,29 +314,33 @@ class TrainSection(Section):
 
 
 class OutputSection(Section):
+    """The `output` section says where a run writes, and how often it saves."""
+
     dir: Location
-    """The run folder."""
+    """The run folder, which gets the checkpoints, the metrics and the result."""
     save_every: Count = 500
-    """Steps between checkpoints. The last step always saves one."""
+    """The steps between checkpoints. The last step always saves one."""
     keep: Count = 2
-    """How many checkpoints to keep."""
+    """How many of the newest checkpoints to keep."""
     trackers: Annotated[list[Tracker], BeforeValidator(_names)] = []
-    """Where else the metrics go: any of `tensorboard`, `wandb` and `swanlab`."""
+    """The experiment trackers that also get the metrics: any of `tensorboard`, `wandb` and `swanlab`."""
 
 
 class Recipe(Section):
+    """All the settings of a run. `load_recipe` makes one from a YAML file and command-line overrides."""
+
     model: ModelSection
     tune: TuneSection = TuneSection()
     lora: LoraSection = LoraSection()
     data: DataSection
     train: TrainSection = TrainSection()
     deepspeed: Text = "zero3_offload.json"
-    """A shipped DeepSpeed file, or your own."""
+    """The DeepSpeed config file: the name of a shipped one, or the path of your own."""
     output: OutputSection
 
 
 def recipe_keys() -> dict[str, Any]:
-    """Each dotted key with its pydantic field, in the order of a recipe."""
+    """Return the pydantic field of each dotted key, such as `train.seed`, in the order of a recipe."""
     keys = {}
     for name, field in Recipe.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):

@@ -1,7 +1,7 @@
-"""Recipe files and command-line overrides, flattened to dotted keys that remember where they were written.
+"""Reads recipe files and command-line overrides into dotted keys that remember where they were written.
 
-Scalars stay text until the schema gives them a type. That keeps `1e-4` a number and a folder named `007` a name,
-both of which YAML's own typing gets wrong.
+Scalars stay text until the schema gives them a type. YAML's own typing would make `1e-4` a string, and a folder named
+`007` a number. So this module walks YAML's node tree, which also has the line of every value.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,25 +22,31 @@ _NULLS = ("", "~", "null", "Null", "NULL", "None")
 _SOURCE_KEYS = ("data.train", "data.eval")
 _MAPPINGS = ("columns", "roles")
 _MAPPING_KEYS = tuple(f"data.{name}" for name in _MAPPINGS)
+# Other toolkits' names for our keys. They are not accepted, but they lead to the right suggestion.
+_NAMES_ELSEWHERE = {"lr": "learning_rate", "r": "rank", "target_modules": "targets", "max_steps": "steps"}
 
 
 @dataclass(frozen=True)
 class Setting:
+    """One value of a recipe before validation, with the place where it was written."""
+
     key: str
     value: Any
     place: str
+    """The place as error messages give it, such as `mine.yaml:7` or `command line`."""
     file: Path | None = None
     inner_lines: dict[tuple[str | int, ...], int] = field(default_factory=dict)
-    """The line of each part of a list or a mapping."""
+    """The line of each part of a list or a mapping, by the indices and keys that lead to it."""
 
     def place_of(self, part: tuple[str | int, ...]) -> str:
+        """Return the place of a part of the value, such as `(1, "weight")`, or of the nearest part around it."""
         while part and part not in self.inner_lines:
             part = part[:-1]
         return f"{self.file}:{self.inner_lines[part]}" if self.file and part else self.place
 
 
 def read_settings(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Setting]:
-    """The settings of a recipe file, laid over those of the file that it extends."""
+    """Return the settings of a recipe file, merged over those of the file that it extends."""
     root = _compose(read_text(path), str(path))
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}:1: a recipe is made of `key: value` lines, such as `extends: glm4_lora.yaml`.")
@@ -56,14 +62,14 @@ def read_settings(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, S
         return settings
     parent = find_file(str(extends.value), "recipes", f"{extends.place}: extends", named_in=path)
     if parent.resolve() in extended_by:
-        raise UserError(f"{extends.place}: {parent} in turn extends this file. Remove one `extends`.")
+        raise UserError(f"{extends.place}: {parent} in turn extends this file. Remove `extends` from one of them.")
     return read_settings(parent, (*extended_by, path.resolve())) | settings
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Setting]:
-    """`key.path=value` arguments. The last one for a key wins, so that a script's own can be overridden."""
+    """Parse `key.path=value` arguments. The last one for a key wins, so that a user can override a script's own."""
     if isinstance(overrides, str):
-        raise UserError(f"overrides is one text, {brief(overrides)}. Put it into a list.")
+        raise UserError(f"overrides must be a list of strings, but is one string. Write [{brief(overrides)}].")
     problems = []
     settings = {}
     for override in overrides:
@@ -81,11 +87,12 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Setting]:
 
 
 def is_key(key: str) -> bool:
-    """One entry of a mapping, such as `data.columns.prompt`, counts."""
+    """Tell whether a recipe has this dotted key. An entry of a mapping, such as `data.columns.prompt`, counts."""
     return key in recipe_keys() or key.rpartition(".")[0] in _MAPPING_KEYS
 
 
 def refuse(problems: Sequence[str]) -> None:
+    """Raise one `UserError` that lists all the problems, if there are any."""
     if len(problems) == 1:
         raise UserError(problems[0])
     if problems:
@@ -93,19 +100,19 @@ def refuse(problems: Sequence[str]) -> None:
 
 
 def _compose(text: str, source: str) -> yaml.Node | None:
+    """Parse YAML into its node tree. An empty text gives None."""
     try:
         return yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(
-            f"{source}:{line}: not valid YAML: {error.problem}. "
-            "Indent with spaces, and put a plain space after each colon."
-        ) from error
+        fix = "Indent with spaces, not tabs, and put a plain space after each colon."
+        raise UserError(f"{source}:{line}: not valid YAML: {error.problem}. {fix}") from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from error
 
 
 def _flatten(mapping: yaml.MappingNode, prefix: str, path: Path, problems: list[str]) -> Iterator[Setting]:
+    """Yield a setting for each key in the mapping and in its sections. Unknown keys are added to `problems`."""
     for key_node, node in mapping.value:
         key = prefix + _name(key_node)
         place = f"{path}:{key_node.start_mark.line + 1}"
@@ -126,7 +133,7 @@ def _name(node: yaml.Node) -> str:
 
 
 def _setting(key: str, root: yaml.Node, place: str, file: Path | None = None) -> Setting:
-    """Only what a key can hold is followed, so YAML's aliases cannot make a value endless."""
+    """Convert a YAML value to a setting. Nesting is followed only as deep as the key allows, so no alias can loop."""
     lines: dict[tuple[str | int, ...], int] = {}
 
     def plain(node: yaml.Node, part: tuple[str | int, ...]) -> Any:
@@ -136,8 +143,8 @@ def _setting(key: str, root: yaml.Node, place: str, file: Path | None = None) ->
             lines.update({(index,): item.start_mark.line + 1 for index, item in enumerate(node.value)})
             return [plain(item, (index,)) for index, item in enumerate(node.value)]
         if not isinstance(node, yaml.MappingNode) or not _takes_mapping(key, part):
-            raise UserError(f"{place}: {key} cannot hold what is nested under it. Check the indentation of its lines.")
-        # A lone source is the first of a list.
+            raise UserError(f"{place}: {key} has a value that is nested too deeply. Check the indentation under it.")
+        # A single source is validated as the first item of a list, so its lines are recorded as that.
         part = part or ((0,) if key in _SOURCE_KEYS else ())
         content = {}
         for name_node, item in node.value:
@@ -151,6 +158,7 @@ def _setting(key: str, root: yaml.Node, place: str, file: Path | None = None) ->
 
 
 def _takes_mapping(key: str, part: tuple[str | int, ...]) -> bool:
+    """Tell whether this part of a key's value may be a mapping: a source, or the names of columns or roles."""
     if key in _SOURCE_KEYS:
         return len(part) < 2 or (len(part) == 2 and part[1] in _MAPPINGS)
     return key in _MAPPING_KEYS and not part
@@ -162,17 +170,16 @@ def _section_keys(section: str) -> str:
 
 
 def _unknown_key(key: str, place: str) -> str:
-    problem = f"{place}: unknown key {brief(key)}."
+    """Return a message that suggests the nearest key, or else lists the keys that there are."""
     if key in Recipe.model_fields:
-        return f"{place}: {key} is a section. {_section_keys(key)}"
+        return f"{place}: {key} is a section, not a key. {_section_keys(key)}"
+    problem = f"{place}: unknown key {brief(key)}."
     section, _, leaf = key.lower().replace("-", "_").replace("：", ":").partition(":")[0].rpartition(".")
-    leaf = {"lr": "learning_rate", "r": "rank", "target_modules": "targets", "max_steps": "steps"}.get(leaf, leaf)
-    # Among keys that end alike, the one in the section that was written wins.
-    known = sorted(
-        [*recipe_keys(), *Recipe.model_fields, "extends"], key=lambda name: name.rpartition(".")[0] == section
-    )
+    known = [*recipe_keys(), *Recipe.model_fields, "extends"]
+    # Among keys that end alike, the one in the section that the user wrote comes last, and so wins.
+    known.sort(key=lambda name: name.rpartition(".")[0] == section)
     by_leaf = {name.rpartition(".")[2]: name for name in known}
-    if nearest := get_close_matches(leaf, by_leaf, n=1):
+    if nearest := get_close_matches(_NAMES_ELSEWHERE.get(leaf, leaf), by_leaf, n=1):
         return f"{problem} Did you mean {by_leaf[nearest[0]]}?"
     if section in Recipe.model_fields:
         return f"{problem} {_section_keys(section)}"
