@@ -61,7 +61,7 @@ def with_statement(name: str, folder: Path) -> str:
         raise SystemExit(f"{name} does not fit: {plan['advice']}")
     statement = (
         f"# Planned, not measured, for {cards} x {size} GB at 4,096 tokens: {plan['device_bytes'] / GIB:.1f} GiB "
-        f"on a card, and {plan['host_bytes'] / GIB:.0f} GiB on the host.\n"
+        f"on each GPU, and {plan['host_bytes'] / GIB:.0f} GiB on the host.\n"
     )
     return _STATEMENT.sub(statement, (ROOT / "recipes" / f"{name}.yaml").read_text(), count=1)
 

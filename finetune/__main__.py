@@ -1,4 +1,4 @@
-"""`python -m finetune`."""
+"""Runs the `finetune` command as `python -m finetune`."""
 
 import sys
 

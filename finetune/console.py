@@ -1,4 +1,4 @@
-"""Printing to the user: progress, errors, and the redirection of library output to a log file."""
+"""Prints progress and errors for the user, and redirects what libraries print to a log file."""
 
 import io
 import os
@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,14 +18,15 @@ from rich.console import Console
 
 from finetune.errors import FinetuneError, UserError
 
-_PATIENCE_SECONDS = 8
-# As the user has it: a rank adds to its own.
+# Work that takes longer than this is announced, and then reported at this interval where there is no terminal.
+_QUIET_SECONDS = 8
+# This is read at import, to get the PATH of the user's shell before a rank adds to it.
 _SHELL_PATH = os.environ.get("PATH", "")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _Screen(io.FileIO):
-    """Output whose reader may go away, as `tee` does on Ctrl-C. That must not cost the run its save."""
+    """An output that ignores write errors. Its reader may exit, as `tee` does on Ctrl-C, and the run must still save."""
 
     def write(self, content: Any) -> int:
         try:
@@ -35,7 +36,7 @@ class _Screen(io.FileIO):
 
 
 def plain_console(file: IO[str], *, quiet: bool = False) -> Console:
-    """Prints users' text as it is, with no markup, emoji codes or wrapping, and in any locale."""
+    """Return a console that prints text as it is, with no markup, emoji codes or wrapping, and in any locale."""
     if isinstance(file, io.TextIOWrapper):
         file.reconfigure(errors="backslashreplace")
     return Console(file=file, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -43,15 +44,18 @@ def plain_console(file: IO[str], *, quiet: bool = False) -> Console:
 
 @contextmanager
 def redirect_output(log: Path, *, speaks: bool) -> Iterator[Console]:
-    """Send standard output and error, C code's too, to `log`. Yields a console on the real output."""
+    """Send standard output and standard error to `log`, including what C code writes.
+
+    This yields a console on the real standard output. It prints only if `speaks` is set, as it is on rank 0.
+    """
     try:
         log.parent.mkdir(parents=True, exist_ok=True)
-        log.touch()
+        file = log.open("ab")
     except OSError as error:
         raise UserError(f"output.dir: cannot write {log}: {error.strerror}. Name another folder.") from error
     _flush()
     real = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with log.open("ab") as file, io.TextIOWrapper(_Screen(os.dup(1), "w"), "utf-8", "replace") as screen:
+    with file, io.TextIOWrapper(_Screen(os.dup(1), "w"), "utf-8", "replace") as screen:
         for descriptor in real:
             os.dup2(file.fileno(), descriptor)
         try:
@@ -65,8 +69,8 @@ def redirect_output(log: Path, *, speaks: bool) -> Iterator[Console]:
 
 @contextmanager
 def message_if_slow(console: Console, message: str) -> Iterator[None]:
-    """Say what is going on, but only if it takes long enough for the user to wonder."""
-    timer = threading.Timer(_PATIENCE_SECONDS, console.print, [message])
+    """Print the message if the block is still running after a few seconds."""
+    timer = threading.Timer(_QUIET_SECONDS, console.print, [message])
     timer.start()
     try:
         yield
@@ -76,11 +80,14 @@ def message_if_slow(console: Console, message: str) -> Iterator[None]:
 
 @contextmanager
 def progress_bar(console: Console, doing: str) -> Iterator[Callable[[str, float], None]]:
-    """Yields a function that shows how far the work on a name has got: a bar on a terminal, otherwise a few lines."""
+    """Yield a function `show(name, fraction)` that reports progress, such as "Reading train.jsonl: 40%".
+
+    `doing` is the verb. A terminal gets a bar for each name, and any other output gets a line every few seconds.
+    """
     from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    # Without a thread of its own, which could hold a lock at the moment that workers are forked.
+    # The bar gets no refresh thread, because that could hold a lock at the moment when workers are forked.
     bar = Progress(
         *columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
     )
@@ -93,7 +100,7 @@ def progress_bar(console: Console, doing: str) -> Iterator[Callable[[str, float]
         if console.is_terminal and name not in tasks:
             bar.start()
             tasks[name] = bar.add_task(text, total=1)
-        if time.monotonic() - shown > (0.1 if tasks else _PATIENCE_SECONDS):
+        if time.monotonic() - shown > (0.1 if tasks else _QUIET_SECONDS):
             shown = time.monotonic()
             if tasks:
                 bar.update(tasks[name], completed=share, refresh=True)
@@ -109,33 +116,30 @@ def progress_bar(console: Console, doing: str) -> Iterator[Callable[[str, float]
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
-        try:
+        # If the log's disk is full, that must not hide the error that explains it.
+        with suppress(OSError):
             stream.flush()
-        except OSError:
-            # A full disk under the log must not hide the error that explains it.
-            continue
 
 
 def finetune_command(*arguments: str) -> str:
-    """A `finetune` command that works as it is typed, also in an environment that is not activated."""
+    """Return a `finetune` command that the user can paste, even if the virtual environment is not activated."""
     script = Path(sys.executable).with_name("finetune")
     if not script.exists():
         return shlex.join([sys.executable, "-m", "finetune", *arguments])
     if shutil.which("finetune", path=_SHELL_PATH) == str(script):
         return shlex.join(["finetune", *arguments])
-    return shlex.join(
-        [str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd() / ".venv") else script), *arguments]
-    )
+    is_local = script.is_relative_to(Path.cwd() / ".venv")
+    return shlex.join([str(script.relative_to(Path.cwd()) if is_local else script), *arguments])
 
 
 def printable(text: str, *, one_line: bool = False) -> str:
-    """Spell out the control characters in users' text, which a terminal would obey."""
+    """Escape the control characters in a user's text, which a terminal would otherwise obey."""
     text = text.replace("\n", "\\n") if one_line else text
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def report(error: Exception) -> int:
-    """A message for what we foresaw, and a traceback for what we did not. Returns the exit status."""
+    """Print the message of a `FinetuneError`, or the traceback of any other error, and return the exit status."""
     if isinstance(error, FinetuneError):
         print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
     else:
@@ -144,4 +148,5 @@ def report(error: Exception) -> int:
 
 
 def exit_status(error: Exception) -> int:
+    """Return the status with which the process should exit after this error."""
     return error.exit_status if isinstance(error, FinetuneError) else 1

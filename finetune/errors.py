@@ -1,4 +1,4 @@
-"""Failures that are reported as a message and an exit status, without a traceback."""
+"""The errors that are reported as a message and an exit status, without a traceback, and helpers for wording them."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -21,7 +21,7 @@ class UserError(FinetuneError):
 
 
 def listing(problems: Sequence[str], total: int | None = None) -> str:
-    """Indented lines for the first few problems, then a count of the rest."""
+    """Return the first few problems as indented lines, and a count of the rest. `total` counts any not passed in."""
     lines = [f"  {problem}" for problem in problems[:MAX_LISTED]]
     if rest := (total or len(problems)) - len(lines):
         lines.append(f"  ... and {rest:,} more")
@@ -29,16 +29,17 @@ def listing(problems: Sequence[str], total: int | None = None) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence naming the nearest choice, or nothing when none is near."""
+    """Return a sentence that suggests the nearest choice, with a leading space, or "" if none is near."""
     nearest = get_close_matches(word.lower(), list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def brief(value: object, limit: int = 60) -> str:
-    """A user's value for a message: quoted, with control characters spelt out, and cut to a readable length."""
+    """Return a user's value for a message: quoted, with control characters escaped, and cut to `limit` characters."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun in the right number, such as "1 row" or "1,200 rows"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"

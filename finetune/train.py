@@ -1,4 +1,7 @@
-"""One rank of a run: `deepspeed finetune/train.py --recipe glm4v_lora.yaml [key.path=value ...]`."""
+"""The script that a launcher runs once for each rank.
+
+For example: `deepspeed finetune/train.py --recipe glm4v_lora.yaml data.train=train.jsonl`.
+"""
 
 import signal
 import sys

@@ -1,7 +1,7 @@
 # deepspeed finetune/train.py --recipe chatglm3_lora.yaml data.train=train.jsonl
 #
-# LoRA on ChatGLM3-6B. With model.path=zai-org/chatglm2-6b it serves ChatGLM2.
-# Planned, not measured, for 1 x 16 GB at 4,096 tokens: 13.7 GiB on a card, and 5 GiB on the host.
+# LoRA on ChatGLM3-6B. For ChatGLM2, add model.path=zai-org/chatglm2-6b.
+# Planned, not measured, for 1 x 16 GB at 4,096 tokens: 13.7 GiB on each GPU, and 5 GiB on the host.
 model:
   path: zai-org/chatglm3-6b
 tune:

@@ -1,7 +1,7 @@
 # deepspeed finetune/train.py --recipe glm41v_lora.yaml data.train=train.jsonl
 #
-# LoRA on the decoder of GLM-4.1V-9B. With another model.path it serves GLM-4.6V-Flash.
-# Planned, not measured, for 1 x 24 GB at 4,096 tokens: 21.3 GiB on a card, and 7 GiB on the host.
+# LoRA on the decoder of GLM-4.1V-9B. For GLM-4.6V-Flash, set model.path.
+# Planned, not measured, for 1 x 24 GB at 4,096 tokens: 21.3 GiB on each GPU, and 7 GiB on the host.
 model:
   path: zai-org/GLM-4.1V-9B-Thinking
   max_pixels: 1254400

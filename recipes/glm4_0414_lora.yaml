@@ -1,7 +1,7 @@
 # deepspeed finetune/train.py --recipe glm4_0414_lora.yaml data.train=train.jsonl
 #
-# LoRA on GLM-4-9B-0414. With another model.path it serves the 32B and the Z1 models.
-# Planned, not measured, for 1 x 24 GB at 4,096 tokens: 21.3 GiB on a card, and 5 GiB on the host.
+# LoRA on GLM-4-9B-0414. For the 32B and the Z1 models, set model.path.
+# Planned, not measured, for 1 x 24 GB at 4,096 tokens: 21.3 GiB on each GPU, and 5 GiB on the host.
 model:
   path: zai-org/GLM-4-9B-0414
 tune:

@@ -1,7 +1,7 @@
 # deepspeed finetune/train.py --recipe glm4_full.yaml data.train=train.jsonl
 #
-# Every weight of GLM-4-9B-Chat. With another model.path it serves any text model.
-# Planned, not measured, for 4 x 24 GB at 4,096 tokens: 20.3 GiB on a card, and 241 GiB on the host.
+# Full fine-tuning of GLM-4-9B-Chat. For any other text model, set model.path.
+# Planned, not measured, for 4 x 24 GB at 4,096 tokens: 20.3 GiB on each GPU, and 241 GiB on the host.
 model:
   path: zai-org/glm-4-9b-chat
 tune:

@@ -1,7 +1,7 @@
 # deepspeed finetune/train.py --recipe glm4_lora.yaml data.train=train.jsonl
 #
-# LoRA on GLM-4-9B-Chat. With another model.path it serves any text model.
-# Planned, not measured, for 1 x 24 GB at 4,096 tokens: 21.2 GiB on a card, and 5 GiB on the host.
+# LoRA on GLM-4-9B-Chat. For any other text model, set model.path.
+# Planned, not measured, for 1 x 24 GB at 4,096 tokens: 21.2 GiB on each GPU, and 5 GiB on the host.
 model:
   path: zai-org/glm-4-9b-chat
 tune:

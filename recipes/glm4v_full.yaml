@@ -1,7 +1,7 @@
 # deepspeed finetune/train.py --recipe glm4v_full.yaml data.train=train.jsonl
 #
-# Every weight of GLM-4V-9B. Add tune.vision=frozen to leave the tower as it is.
-# Planned, not measured, for 4 x 24 GB at 4,096 tokens: 12.5 GiB on a card, and 361 GiB on the host.
+# Full fine-tuning of GLM-4V-9B. Add tune.vision=frozen to freeze the vision encoder.
+# Planned, not measured, for 4 x 24 GB at 4,096 tokens: 12.5 GiB on each GPU, and 361 GiB on the host.
 model:
   path: zai-org/glm-4v-9b
 tune:

@@ -1,7 +1,7 @@
 # deepspeed finetune/train.py --recipe glm5_lora.yaml data.train=train.jsonl
 #
-# LoRA on GLM-5, without its routed experts. Its weights alone take about 1.5 TB over all ranks.
-# Planned, not measured, for 128 x 80 GB at 4,096 tokens: 59.0 GiB on a card, and 27 GiB on the host.
+# LoRA on GLM-5, with its routed experts frozen. Its weights alone take about 1.5 TB over all ranks.
+# Planned, not measured, for 128 x 80 GB at 4,096 tokens: 59.0 GiB on each GPU, and 27 GiB on the host.
 model:
   path: zai-org/GLM-5
 tune:

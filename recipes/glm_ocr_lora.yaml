@@ -1,7 +1,7 @@
 # deepspeed finetune/train.py --recipe glm_ocr_lora.yaml data.train=train.jsonl
 #
-# LoRA on the decoder of GLM-OCR. The pixel budget keeps small print on a page readable.
-# Planned, not measured, for 1 x 8 GB at 4,096 tokens: 5.1 GiB on a card, and 4 GiB on the host.
+# LoRA on the decoder of GLM-OCR. The high model.max_pixels keeps small print on a page readable.
+# Planned, not measured, for 1 x 8 GB at 4,096 tokens: 5.1 GiB on each GPU, and 4 GiB on the host.
 model:
   path: zai-org/GLM-OCR
   max_pixels: 2508800

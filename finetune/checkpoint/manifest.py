@@ -1,4 +1,7 @@
-"""`manifest.json`: what a checkpoint holds, and what it belongs to. `docs/checkpoints.md` describes the format."""
+"""The schema of `manifest.json`, which says what a checkpoint holds and which run it belongs to.
+
+The names of the fields are a stored format, which `docs/checkpoints.md` describes.
+"""
 
 import json
 from pathlib import Path
@@ -14,19 +17,23 @@ MANIFEST = "manifest.json"
 
 
 class DamagedCheckpoint(UserError):
-    """A file of a checkpoint is missing, cut or altered."""
+    """A file of a checkpoint is missing, truncated or altered. The caller completes the message with what to do."""
 
 
 class Base(BaseModel):
+    """The base model that the run started from."""
+
     path: str
     fingerprint: str
     stored_as: dict[str, list[str]]
-    """The names in the base's files, for each tensor that the model calls otherwise."""
+    """The names in the base model's files of each tensor that has another name in the built model."""
     chat_template: str | None = None
-    """The one that `model.chat_template` put in place of the base's."""
+    """The text of the template that `model.chat_template` put in place of the base model's."""
 
 
 class Data(BaseModel):
+    """The training data, with the two settings that decide its order."""
+
     fingerprint: str
     conversations: int
     batch_size: int
@@ -34,15 +41,19 @@ class Data(BaseModel):
 
 
 class AdaptedParameter(BaseModel):
+    """A tensor of fused experts, [experts, out, in], that a LoRA layer adapts."""
+
     name: str
     experts: int
 
 
 class Adapter(BaseModel):
+    """What it takes to export or merge a LoRA adapter without building the model."""
+
     config: dict[str, Any]
-    """peft's `adapter_config.json`."""
+    """The content of peft's `adapter_config.json`."""
     scales: dict[str, float]
-    """The factor on B @ A in each LoRA layer."""
+    """The factor by which each LoRA layer scales B @ A, by the name of its module."""
     transposed: list[str]
     """The LoRA layers whose base weight is stored as [in, out]."""
     parameters: dict[str, AdaptedParameter] = {}
@@ -51,11 +62,12 @@ class Adapter(BaseModel):
     """The tensors of `modules_to_save`, each with the name that it is trained under. Tied ones share a name."""
 
     def weight_of(self, module: str) -> str:
+        """Return the name of the base tensor that a LoRA layer adapts."""
         return self.parameters[module].name if module in self.parameters else f"{module}.weight"
 
 
 class Identity(BaseModel):
-    """What must stay the same for a run to go on."""
+    """Everything that must stay the same for a run to be resumed."""
 
     base: Base
     data: Data
@@ -69,6 +81,8 @@ class Identity(BaseModel):
 
 
 class Schedule(BaseModel):
+    """The learning rate schedule at the time of the checkpoint. A resumed run may change it."""
+
     name: str
     learning_rate: float
     warmup_steps: int
@@ -84,14 +98,16 @@ class Best(BaseModel):
     step: int
     value: float
     loss: float | None = None
-    """It breaks a tie."""
+    """The evaluation loss, which breaks a tie in `value`."""
     evaluations_since: int = 0
 
 
 class Progress(BaseModel):
+    """How far the run has got. With the tensors, it is all the state that resuming needs."""
+
     step: int
     updates: int
-    """Steps that were not skipped: AdamW's own count."""
+    """The number of steps that were not skipped, which is AdamW's own step count."""
     skipped_in_a_row: int
     epoch: int
     conversations_into_epoch: int
@@ -104,13 +120,17 @@ class Progress(BaseModel):
 
 
 class Shard(BaseModel):
+    """The record of one rank's file of tensors."""
+
     bytes: int
     sha256: str
     ranges: dict[str, tuple[int, int]]
-    """The flat elements, from and up to, that the file holds of each tensor."""
+    """The range [start, stop) that the file holds of each flattened tensor."""
 
 
 class Manifest(BaseModel):
+    """The whole of `manifest.json`, except for its own checksum."""
+
     format_version: int = FORMAT_VERSION
     identity: Identity
     progress: Progress
@@ -118,11 +138,13 @@ class Manifest(BaseModel):
     files: dict[str, Shard]
 
     def write(self, folder: Path) -> None:
+        """Write the manifest into a checkpoint's folder, with a checksum of its content."""
         content = self.model_dump(mode="json")
         (folder / MANIFEST).write_text(json.dumps(content | {"sha256": json_digest(content)}), encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
+        """Read and verify a manifest. A later format is a plain `UserError`, so that it is not skipped as damage."""
         path = folder / MANIFEST
         try:
             content = json.loads(path.read_bytes())
@@ -130,14 +152,12 @@ class Manifest(BaseModel):
         except FileNotFoundError as error:
             raise DamagedCheckpoint(f"{path} is missing") from error
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DamagedCheckpoint(f"{path} is cut or altered: it cannot be read") from error
+            raise DamagedCheckpoint(f"{path} is truncated or altered: it cannot be read") from error
         if not intact:
             raise DamagedCheckpoint(f"{path} is altered: its checksum does not match")
-        if content.get("format_version", 0) > FORMAT_VERSION:
-            raise UserError(
-                f"{folder} has checkpoint format {content['format_version']}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade glm-finetune."
-            )
+        if (version := content.get("format_version", 0)) > FORMAT_VERSION:
+            problem = f"{folder} has checkpoint format {version}, but this release reads only up to {FORMAT_VERSION}"
+            raise UserError(f"{problem}. Upgrade glm-finetune.")
         try:
             return cls.model_validate(content)
         except ValidationError as error:

@@ -1,79 +1,59 @@
-"""Refusing to continue a run with something else than it began with."""
+"""Checks that a recipe can resume from a checkpoint: the base model, the data and what is trained must be the same."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from finetune.checkpoint.manifest import Adapter, Identity
+from finetune.checkpoint.manifest import Identity, Manifest
 from finetune.checkpoint.shards import Checkpoint
 from finetune.errors import UserError, listing
 
-_ADAPTER_SETTINGS = {"r": "lora.rank", "lora_alpha": "lora.alpha"}
-
 
 def check_resumable(checkpoint: Checkpoint, now: Identity, run: Path) -> None:
-    then = checkpoint.manifest.identity
-    changes = [*_base_changes(then, now), *_data_changes(checkpoint, now), *_tuning_changes(then, now)]
-    for key, was, is_now in (
-        ("train.objective", then.objective, now.objective),
-        ("model.quantize", then.quantize, now.quantize),
-    ):
-        changes += [f"{key}: it was {was or 'unset'}, and is {is_now or 'unset'}"] * (was != is_now)
-    if not changes:
-        return
-    onward = "lora.init_from" if then.adapter else "model.path"
-    raise UserError(
-        f"{run} holds a run at step {checkpoint.manifest.progress.step} that this recipe cannot continue:\n"
-        f"{listing(changes)}\n"
-        "Undo that, or take one of two ways on. To start afresh, set output.dir to a new folder. To build on these "
-        f"weights, run `finetune export {run} --out DIR`, then train into a new folder with {onward}=DIR."
-        + ("" if then.adapter else " (lora.init_from does the same for an adapter.)")
-    )
-
-
-def _base_changes(then: Identity, now: Identity) -> list[str]:
-    if then.base.fingerprint == now.base.fingerprint:
-        return []
-    return [
-        f"the base model: model.path ({now.base.path}) has other weights or another config than {then.base.path} had"
-    ]
-
-
-def _data_changes(checkpoint: Checkpoint, now: Identity) -> list[str]:
-    then = checkpoint.manifest.identity.data
-    changes = [
-        f"train.{key}, which orders the data: it was {getattr(then, key)}, and is {getattr(now.data, key)}"
-        for key in ("batch_size", "seed")
-        if getattr(then, key) != getattr(now.data, key)
-    ]
-    if then.fingerprint != now.data.fingerprint:
-        source = checkpoint.manifest.recipe["data"]
-        changes.append(
-            f"the data: data.train gives other tokens or images ({now.data.conversations:,} conversations) than "
-            f"{source['train']} did ({then.conversations:,}, with data.max_length {source['max_length']})"
+    """Raise a `UserError` that lists every change since the checkpoint which rules out resuming the run in `run`."""
+    manifest = checkpoint.manifest
+    if changes := list(_changes(manifest, now)):
+        key = "lora.init_from" if manifest.identity.adapter else "model.path"
+        raise UserError(
+            f"{run} holds a run at step {manifest.progress.step} that this recipe cannot continue:\n"
+            f"{listing(changes)}\n"
+            "Restore those settings to resume, or set output.dir to a new folder to start a new run. To start that one "
+            f"from these weights, run `finetune export {run} --out DIR`, and set {key}=DIR."
+            + ("" if manifest.identity.adapter else " (For an adapter, it would be lora.init_from.)")
         )
-    return changes
 
 
-def _tuning_changes(then: Identity, now: Identity) -> list[str]:
-    changes = _adapter_changes(then.adapter, now.adapter) if then.adapter and now.adapter else []
-    for wording, names in (
-        ("no longer trained", then.tensors.keys() - now.tensors.keys()),
-        ("newly trained", now.tensors.keys() - then.tensors.keys()),
+def _changes(manifest: Manifest, now: Identity) -> Iterator[str]:
+    """Yield a line for each difference between the checkpoint's identity and that of the recipe."""
+    then, data = manifest.identity, manifest.recipe["data"]
+    is_same_base = then.base.fingerprint == now.base.fingerprint
+    if not is_same_base:
+        yield f"the base model: model.path ({now.base.path}) differs in its weights or config from {then.base.path}"
+    if then.data.fingerprint != now.data.fingerprint:
+        yield (
+            f"the data: data.train gives other tokens or images ({now.data.conversations:,} conversations) than "
+            f"{data['train']} did ({then.data.conversations:,}, with data.max_length {data['max_length']})"
+        )
+    for name, was, is_now in (
+        ("train.batch_size, which orders the data", then.data.batch_size, now.data.batch_size),
+        ("train.seed, which orders the data", then.data.seed, now.data.seed),
+        ("train.objective", then.objective, now.objective),
+        ("model.quantize", then.quantize or "unset", now.quantize or "unset"),
     ):
-        if names:
-            changes.append(f"tune or lora.targets: {len(names)} tensors are {wording}, such as {min(names)}")
-    same_scales = (then.adapter and then.adapter.scales) == (now.adapter and now.adapter.scales)
-    if (
-        not changes
-        and then.base.fingerprint == now.base.fingerprint
-        and (then.tensors != now.tensors or not same_scales)
-    ):
-        changes.append("the adapter's shape: some layers have another rank or scale")
-    return changes
+        if was != is_now:
+            yield f"{name}: it was {was}, and is {is_now}"
+    yield from (explained := list(_tuning_changes(then, now)))
+    is_same_scale = (then.adapter and then.adapter.scales) == (now.adapter and now.adapter.scales)
+    # Shapes also change with the base, or with a setting that has been named already.
+    if is_same_base and not explained and not (then.tensors == now.tensors and is_same_scale):
+        yield "the adapter's shape: some layers have another rank or scale"
 
 
-def _adapter_changes(then: Adapter, now: Adapter) -> list[str]:
-    return [
-        f"the adapter's shape: {setting} was {then.config.get(key)}, and is {now.config.get(key)}"
-        for key, setting in _ADAPTER_SETTINGS.items()
-        if then.config.get(key) != now.config.get(key)
-    ]
+def _tuning_changes(then: Identity, now: Identity) -> Iterator[str]:
+    """Yield a line for each change in LoRA's rank and alpha, and in which tensors are trained."""
+    for key, setting in (("r", "lora.rank"), ("lora_alpha", "lora.alpha")):
+        if then.adapter and now.adapter and (was := then.adapter.config.get(key)) != now.adapter.config.get(key):
+            yield f"the adapter's shape: {setting} was {was}, and is {now.adapter.config.get(key)}"
+    if dropped := then.tensors.keys() - now.tensors.keys():
+        yield f"tune or lora.targets: {len(dropped)} tensors are no longer trained, such as {min(dropped)}"
+    if added := now.tensors.keys() - then.tensors.keys():
+        yield f"tune or lora.targets: {len(added)} tensors are newly trained, such as {min(added)}"

@@ -1,4 +1,4 @@
-"""The run folder: whose it is, and where things go in it."""
+"""The run folder, `output.dir`: the paths in it, its lock, and the state in its `run.json`."""
 
 import json
 import os
@@ -14,32 +14,28 @@ from finetune.storage.durable import explain_write_errors, try_lock, write_text
 from finetune.storage.text import read_json
 
 FORMAT_VERSION = 1
-_WRITTEN = (
-    "run.json",
-    "recipe.yaml",
-    "metrics.jsonl",
-    "skipped.jsonl",
-    "checkpoints",
-    "adapter",
-    "model",
-    "offload",
-    "curves.png",
-    "reference.safetensors",
-)
+# The files and the folders that a run writes, and so would overwrite.
+_FILES = ("run.json", "recipe.yaml", "metrics.jsonl", "skipped.jsonl", "curves.png", "reference.safetensors")
+_FOLDERS = ("checkpoints", "adapter", "model", "offload")
 
 
 @dataclass(frozen=True)
 class RunState:
-    has_saved: bool
-    """Once this is set, a run without a checkpoint has lost them, and must not quietly start again."""
-    result_of: str | None
+    """The content of `run.json`, which records what the checkpoints cannot tell."""
+
+    has_saved: bool = False
+    """Whether the run has ever saved. If so and it has no checkpoint, it must not silently start from step 0."""
+    result_of: str | None = None
     """A checksum of the manifest from which `adapter/` or `model/` was made."""
-    finished_at: int | None
+    finished_at: int | None = None
     """The step that the run had reached when it made that result."""
-    base_fingerprint: str | None
+    base_fingerprint: str | None = None
+    """The fingerprint of the base model that the result belongs to."""
 
 
 class RunFolder:
+    """The folder of one run. Making this object touches nothing on the disk."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints, self.logs, self.lock = path / "checkpoints", path / "logs", path / ".lock"
@@ -48,15 +44,16 @@ class RunFolder:
         self.reference = path / "reference.safetensors"
 
     def result(self, *, is_adapter: bool) -> Path:
+        """Return the folder that the run's final weights go to."""
         return self.path / ("adapter" if is_adapter else "model")
 
     @property
     def is_run(self) -> bool:
-        """A copy that kept only the checkpoints is still a run."""
+        """Whether the folder holds a run. A copy that has kept only the checkpoints counts."""
         return "format_version" in self._stored() or any(self.checkpoints.glob("step-*/rank-*.safetensors"))
 
     def current_result(self) -> Path | None:
-        """None while the run has not finished, or has trained on since."""
+        """Return `adapter/` or `model/`, or None if the run has not finished or has trained further since it did."""
         finished = self.state().finished_at
         steps = (folder.name.removeprefix("step-") for folder in self.checkpoints.glob("step-*"))
         if not self.is_run or any(step.isdecimal() and int(step) > (finished or 0) for step in steps):
@@ -65,15 +62,14 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder for this launch."""
+        """Create the folder if need be, and lock it until the block ends. A folder that is in use is refused."""
         self._refuse_foreign()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = self.lock.open("a+")
         except OSError as error:
-            raise UserError(
-                f"output.dir: cannot write to {self.path}: {error.strerror}. Name another folder."
-            ) from error
+            problem = f"cannot write to {self.path}: {error.strerror}"
+            raise UserError(f"output.dir: {problem}. Name another folder.") from error
         with lock:
             if not try_lock(lock):
                 raise UserError(
@@ -88,37 +84,39 @@ class RunFolder:
             yield
 
     def write_recipe(self, text: str) -> None:
-        note = "# From here, this recipe continues the run in this folder. For a new run, add output.dir=... after it."
+        """Write the run's complete recipe, given as YAML."""
+        note = "# Training with this file resumes the run in this folder. For a new run, add output.dir=... as well."
         write_text(self.recipe, f"{note}\n{text}")
 
     def write_skipped(self, lines: Iterable[str] | None) -> None:
+        """Write the list of the rows that were skipped. None removes an earlier list."""
         if lines is None:
             self.skipped.unlink(missing_ok=True)
         else:
             write_text(self.skipped, lines)
 
     def state(self) -> RunState:
-        stored = self._stored()
-        return RunState(
-            stored.get("has_saved", False), *map(stored.get, ("result_of", "finished_at", "base_fingerprint"))
-        )
+        """Read the state in `run.json`. A missing or damaged file gives the defaults."""
+        return RunState(**{key: value for key, value in self._stored().items() if key in asdict(RunState())})
 
     def record(self, **changes: Any) -> None:
+        """Change some fields of the `RunState` in `run.json`, atomically."""
         content = {"format_version": FORMAT_VERSION, **asdict(replace(self.state(), **changes))}
         write_text(self.path / "run.json", json.dumps(content) + "\n")
 
     def _stored(self) -> dict[str, Any]:
-        """A damaged `run.json` reads as none: the checkpoints are the run, and it can be written again."""
+        """Return the JSON in `run.json`. A damaged file counts as absent, because resuming needs only checkpoints."""
         try:
             return read_json(self.path / "run.json", optional=True)
         except UserError:
             return {}
 
     def _refuse_foreign(self) -> None:
+        """Refuse a run of a later release, and a folder that is not a run but has files that a run would overwrite."""
         version = self._stored().get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{self.path} has run folder format {version}, from a later release. Upgrade glm-finetune.")
-        if not self.is_run and (taken := [name for name in _WRITTEN if (self.path / name).exists()]):
+        if not self.is_run and (taken := [name for name in _FILES + _FOLDERS if (self.path / name).exists()]):
             raise UserError(
                 f"output.dir: {self.path} is not a run folder, and a run would overwrite its {', '.join(taken)}. "
                 "Name another folder."

@@ -1,4 +1,4 @@
-"""A run's `checkpoints/` folder: saving one atomically, finding the newest whole one, and removing old ones."""
+"""Saves checkpoints atomically, finds the newest intact one, and removes old ones."""
 
 import os
 import re
@@ -23,51 +23,58 @@ _OWN_FILE = re.compile(rf"rank-[0-9]+\.safetensors|{re.escape(MANIFEST)}")
 
 
 class CheckpointStore:
+    """The `checkpoints/` folder of a run, which has a `step-N/` folder for each checkpoint."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._damaged: set[Path] = set()
 
     def folder_of(self, step: int) -> Path:
+        """Return the folder of a step's checkpoint, whether or not it exists."""
         return self.folder / f"step-{step}"
 
     def best_or(self, newest: Checkpoint, warn: Callable[[str], None]) -> Checkpoint:
-        """The checkpoint that the run's result is made from."""
+        """Return the best checkpoint by `train.best_metric`, or `newest` if there is no best or it is damaged."""
         if not (best := newest.manifest.progress.best) or best.step == newest.manifest.progress.step:
             return newest
         try:
-            checkpoint = Checkpoint.open(self.folder_of(best.step))
-            checkpoint.verify()
+            return Checkpoint.open(self.folder_of(best.step)).verify()
         except DamagedCheckpoint as error:
-            warn(f"{error}, and it was the best. Using {newest.folder.name}, the newest whole checkpoint.")
+            warn(f"{error}, and it was the best. Using {newest.folder.name}, the newest intact checkpoint.")
             return newest
-        return checkpoint
 
     def newest_first(self) -> list[Path]:
+        """Return the folders of all checkpoints, intact or not, from the newest to the oldest."""
         entries = [entry for entry in self.folder.glob("step-*") if entry.is_dir()]
         steps = {int(match[1]): entry for entry in entries if (match := _STEP_FOLDER.fullmatch(entry.name))}
         return [steps[step] for step in sorted(steps, reverse=True)]
 
     def newest_whole(self, warn: Callable[[str], None], group: Group | None = None) -> Checkpoint | None:
-        """None only when there is no checkpoint at all. With a group, its ranks share the checking."""
+        """Return the newest intact checkpoint, and warn about each damaged one that is newer.
 
-        def verified(folder: Path) -> None:
-            Checkpoint.open(folder).verify(*((group.rank, group.size) if group else ()))
+        The result is None only if there is no checkpoint at all. With a `group`, every rank must call this, and each
+        verifies a share of the files.
+        """
+        rank, ranks = (group.rank, group.size) if group else (0, 1)
+
+        def verify(folder: Path) -> Checkpoint:
+            return Checkpoint.open(folder).verify(rank, ranks)
 
         problems = []
         for folder in group.on_first_rank(self.newest_first) if group else self.newest_first():
             try:
-                group.on_all_ranks(partial(verified, folder)) if group else verified(folder)
+                checkpoint = group.on_all_ranks(partial(verify, folder)) if group else verify(folder)
             except DamagedCheckpoint as error:
                 problems.append(str(error))
                 self._damaged.add(folder)
                 continue
             for problem in problems:
-                warn(f"{problem}. Using {folder.name}, the newest whole checkpoint.")
-            return Checkpoint.open(folder)
+                warn(f"{problem}. Using {folder.name}, the newest intact checkpoint.")
+            return checkpoint
         if problems:
             raise UserError(
-                f"No checkpoint in {self.folder} is whole:\n{listing(problems)}\n"
-                "Restore those files from a copy, or set output.dir to a new folder to start again."
+                f"Every checkpoint in {self.folder} is damaged:\n{listing(problems)}\n"
+                "Restore those files from a backup, or set output.dir to a new folder to start again."
             )
         return None
 
@@ -80,7 +87,11 @@ class CheckpointStore:
         recipe: dict[str, Any],
         keep: int,
     ) -> None:
-        """Every rank writes its own file. The folder gets its name only when all of them are on the disk."""
+        """Save a checkpoint, and then prune the old ones down to `keep`. Every rank must call this.
+
+        Each rank writes its own shard into a hidden folder. Rank 0 adds the manifest, and renames the folder only when
+        everything is on the disk, so a crash leaves either a complete checkpoint or none.
+        """
         target = self.folder_of(progress.step)
         staged = staging_path(target)
 
@@ -116,7 +127,10 @@ class CheckpointStore:
             raise
 
     def prune(self, keep: int, best: Best | None = None) -> None:
-        """Keep the best, and the newest whole ones. A damaged one never counts, and goes once a whole one is newer."""
+        """Remove all but the best checkpoint and the newest `keep` intact ones.
+
+        A damaged checkpoint does not count towards `keep`, and is removed once there is a newer intact one.
+        """
         self._remove_leftovers()
         kept = 0
         for folder in self.newest_first():
@@ -128,22 +142,21 @@ class CheckpointStore:
                 kept += 1
 
     def _remove_leftovers(self) -> None:
-        for entry in self.folder.iterdir() if self.folder.is_dir() else ():
+        """Delete the hidden folders of saves and removals that were interrupted."""
+        for entry in self.folder.glob(".step-*"):
             if _LEFTOVER.fullmatch(entry.name):
-                _empty(entry)
+                _delete(entry)
 
 
 def find_checkpoint(path: Path, warn: Callable[[str], None]) -> Checkpoint:
-    """The checkpoint at `path`, or the best or else the newest whole one of the run there, verified."""
+    """Open and verify the checkpoint at `path`. Of a run folder, take the best one, or else the newest intact one."""
     if not path.is_dir():
         raise UserError(f"There is no folder {path}. Give a run's output.dir, or one of its checkpoints.")
     if any(_OWN_FILE.fullmatch(entry.name) for entry in path.iterdir()):
         try:
-            checkpoint = Checkpoint.open(path)
-            checkpoint.verify()
+            return Checkpoint.open(path).verify()
         except DamagedCheckpoint as error:
-            raise UserError(f"{error}. Restore it from a copy, or use another checkpoint.") from error
-        return checkpoint
+            raise UserError(f"{error}. Restore it from a backup, or use another checkpoint.") from error
     store = CheckpointStore(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
     if (newest := store.newest_whole(warn)) is None:
         raise UserError(f"{path} holds no checkpoint. Give a run's output.dir, or one of its checkpoints.")
@@ -151,20 +164,19 @@ def find_checkpoint(path: Path, warn: Callable[[str], None]) -> Checkpoint:
 
 
 def holds_checkpoints(path: Path) -> bool:
+    """Tell whether a folder is a checkpoint, or a run's `checkpoints/` folder with one in it."""
     return any(any(path.glob(f"{inside}rank-*.safetensors")) for inside in ("", "step-*/"))
 
 
 def _remove(folder: Path) -> None:
-    """Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name."""
-    retired = retired_path(folder)
-    folder.rename(retired)
-    _empty(retired)
+    """Remove a checkpoint. It is renamed first, so that a crash cannot leave half of it under a checkpoint's name."""
+    _delete(folder.rename(retired_path(folder)))
 
 
-def _empty(folder: Path) -> None:
-    """Delete our files. Anybody else's stay, under a name that no longer looks like a checkpoint's."""
+def _delete(folder: Path) -> None:
+    """Delete a checkpoint's own files. If a user has added others, they stay in a folder named `files-from-step-N`."""
     if folder.is_symlink():
-        # What it points to is somebody's archive, or another run's checkpoint.
+        # The link may point to a user's archive or to another run's checkpoint, so only the link goes.
         folder.unlink()
         return
     if folder.is_dir():

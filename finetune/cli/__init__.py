@@ -1,48 +1,43 @@
-"""The `finetune` command. A verb's module parses and prints; what is slow to import waits until the verb runs."""
+"""The `finetune` command.
+
+Each subcommand is a module of its name, with `add_arguments` and `run`, whose docstring is its help text. The module
+parses and prints, and imports anything slow, such as torch, only inside `run`.
+"""
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
 
-from finetune import __version__
+import finetune
 from finetune.cli import chat, data, doctor, eval, export, generate, plan, train
 from finetune.console import report
 from finetune.errors import FinetuneError
 
-_VERBS = {
-    "train": train,
-    "data": data,
-    "plan": plan,
-    "chat": chat,
-    "generate": generate,
-    "eval": eval,
-    "export": export,
-    "doctor": doctor,
-}
+_COMMANDS = (train, data, plan, chat, generate, eval, export, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="finetune", description="Fine-tune GLM and GLM-4V models with DeepSpeed ZeRO-3."
-    )
-    parser.add_argument("--version", action="version", version=f"glm-finetune {__version__}")
-    verbs = parser.add_subparsers(dest="verb", required=True)
-    for name, verb in _VERBS.items():
-        verb.add_arguments(verbs.add_parser(name, help=verb.__doc__, description=verb.__doc__))
+    """Run the subcommand that `argv` names, and return the exit status."""
+    parser = argparse.ArgumentParser(prog="finetune", description=finetune.__doc__)
+    parser.add_argument("--version", action="version", version=f"glm-finetune {finetune.__version__}")
+    subparsers = parser.add_subparsers(dest="verb", required=True)
+    commands = {module.__name__.rpartition(".")[2]: module for module in _COMMANDS}
+    for name, module in commands.items():
+        module.add_arguments(subparsers.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments, rest = parser.parse_known_args(argv)
-    # argparse leaves over the overrides that come after a flag.
+    # argparse does not parse the overrides that come after a flag, so they are added here.
     if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
-        verbs.choices[arguments.verb].error(f"unrecognized arguments: {' '.join(rest)}")
+        subparsers.choices[arguments.verb].error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         arguments.overrides += rest
     try:
-        return _VERBS[arguments.verb].run(arguments)
+        return commands[arguments.verb].run(arguments)
     except FinetuneError as error:
         return report(error)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        # The reader has exited, as `head` does. Without this, Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -1,4 +1,4 @@
-"""Write a run's weights as a PEFT adapter, or as a whole model in the base's own layout."""
+"""Export a run's weights as a PEFT adapter, or as a whole model in the base model's layout."""
 
 import argparse
 from pathlib import Path
@@ -8,6 +8,7 @@ from finetune.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `finetune export`."""
     parser.add_argument("source", type=Path, metavar="RUN", help="a run folder, or one of its checkpoints")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--merge", action="store_true", help="merge the adapter into the base model")
@@ -15,11 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Export the checkpoint, and return the exit status."""
     out = expand_home(arguments.out).resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"--out: {arguments.out} is not an empty folder, and nothing is overwritten. Name a new one.")
+        raise UserError(f"--out: {arguments.out} is not an empty folder, and an export never overwrites. Name another.")
+    # The export is written beside `out` and then renamed into place, which these two do not allow.
     if out == Path.cwd() or out.is_mount():
-        raise UserError(f"--out: an export is renamed into place, which {out} does not allow. Name a folder inside it.")
+        raise UserError(f"--out: {out} is the working directory or a mount point. Name a new folder inside it.")
 
     from finetune.checkpoint.export import write_result
     from finetune.checkpoint.store import find_checkpoint

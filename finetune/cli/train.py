@@ -1,4 +1,4 @@
-"""Train from a recipe on this machine's GPUs, or continue the run in its output.dir."""
+"""Train from a recipe, or resume the run that is already in its output.dir."""
 
 import argparse
 from pathlib import Path
@@ -7,6 +7,7 @@ from finetune.cli.arguments import add_recipe_arguments, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `finetune train`."""
     add_recipe_arguments(parser)
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--ranks", type=positive, metavar="N", help="processes to start (default: one for each GPU)")
@@ -14,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Launch the ranks, and return the run's exit status."""
     from finetune.training.launch import launch_on_hosts, launch_run
 
     if arguments.hostfile:

@@ -235,7 +235,7 @@ def _edit_step(path):
     ("file", "damage", "word"),
     [
         ("rank-00001.safetensors", _flip, "altered"),
-        ("rank-00000.safetensors", lambda path: os.truncate(path, 1000), "cut"),
+        ("rank-00000.safetensors", lambda path: os.truncate(path, 1000), "truncated"),
         ("rank-00001.safetensors", os.unlink, "missing"),
         ("manifest.json", _edit_step, "altered"),
     ],
