@@ -26,7 +26,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud
 
 
 class _Screen(io.FileIO):
-    """An output that ignores write errors. Its reader may exit, as `tee` does on Ctrl-C, and the run must still save."""
+    """An output that ignores write errors, so that a run still saves after its reader, such as `tee`, has exited."""
 
     def write(self, content: Any) -> int:
         try:
