@@ -177,7 +177,7 @@ class ReadOptions(Section):
     format: Literal["auto", "json", "csv", "text"] = "auto"
     """`json`, `csv` or `text`, for a text file whose content does not tell."""
     encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
-    """A text file's encoding, such as `big5`, if it is not UTF-8, UTF-16 or GB18030."""
+    """A text file's encoding, such as `cp1252`, if it is not detected rightly."""
     delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
     """What separates a table's cells, if the header does not tell: one character, or `tab`."""
     quotes: bool = True

@@ -23,7 +23,7 @@ from finetune.storage.digests import file_digest, json_digest, stamp_of
 from finetune.storage.durable import explain_write_errors, staged_folder
 
 TABLE, PROBLEMS, STAMPS, _SUMMARY = "sequences.arrow", "problems.jsonl", "images.jsonl", "summary.json"
-_LIBRARIES = ("jinja2", "pillow", "sentencepiece", "tiktoken", "tokenizers", "transformers")
+_LIBRARIES = ("chardet", "jinja2", "pillow", "sentencepiece", "tiktoken", "tokenizers", "transformers")
 _POLL_SECONDS = 0.25
 
 Show = Callable[[float], None]
@@ -74,11 +74,11 @@ def entry_key(paths: list[Path], settings: Any) -> str:
     """Of the files' bytes, the settings, and the code that reads and tokenizes."""
     # Images are looked for beside each file, and in the working directory.
     files = [[str(path.absolute()), _content_hash(path)] for path in paths]
-    return json_digest([files, str(Path.cwd()), settings, _code()])[:32]
+    return json_digest([files, str(Path.cwd()), settings, _code_versions()])[:32]
 
 
 @cache
-def _code() -> list[str]:
+def _code_versions() -> list[str]:
     return [*map(file_digest, sorted(Path(__file__).parent.parent.rglob("*.py"))), *map(version, _LIBRARIES)]
 
 

@@ -104,6 +104,14 @@ def test_encodings_and_windows_line_ends(encoding):
     assert load_recipe("mine.yaml").output.dir == Path("训练")
 
 
+def test_a_damaged_byte_is_named_with_its_line():
+    Path("mine.yaml").write_bytes(
+        "# 我的配方\n# 你好世界\n".encode().replace("界".encode(), b"\xe7\x95") + MINIMAL.encode()
+    )
+    with pytest.raises(UserError, match=r"mine\.yaml:2: this line is not readable text"):
+        load_recipe("mine.yaml")
+
+
 @pytest.mark.parametrize(
     ("text", "overrides", "fragments"),
     [

@@ -212,35 +212,6 @@ def test_spaces_and_quotes_in_tables(tmp_path):
     assert "space" in "".join(prepared(raw, quotes="false").parts[0].findings.events)
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("cp1252", "Él está aquí señor Müller"),
-        ("cp1251", "Мену Зерупи"),
-        ("shift_jis", "今日はいい天気ですね"),
-        ("euc_kr", "오늘 날씨가 좋네요"),
-        ("euc_jp", "こんにちは、日本語です"),
-        ("big5", "今天天氣很好，我們去公園散步"),
-    ],
-)
-def test_another_encoding_is_not_taken_for_gb18030(tmp_path, encoding, text):
-    path = write(tmp_path / "a.csv", f"prompt,response\nx,y\n{text},z\n".encode(encoding))
-    assert "a.csv:3: " in refusal(path)
-    assert "data.encoding" in refusal(path)
-    assert read(path, encoding=encoding) == read(write(tmp_path / "b.jsonl", [chat("x", "y"), chat(text, "z")]))
-
-
-@pytest.mark.parametrize("words", [["学习"], ["学习", "小时", "谢谢", "你好"]])
-def test_gb18030_that_is_nearly_valid_utf8(tmp_path, words):
-    text = as_lines([chat("a", word) for word in words])
-    assert read(write(tmp_path / "a.jsonl", text.encode("gb18030"))) == read(write(tmp_path / "b.jsonl", text))
-
-
-def test_one_damaged_byte_spoils_one_row(tmp_path):
-    content = as_lines([chat("你好世界", "今天天气很好")] * 3).encode().replace("界".encode(), b"\xe7\x95", 1)
-    assert len(read(write(tmp_path / "a.jsonl", content), on_error="skip")) == 2
-
-
 def test_documents_in_plain_text(tmp_path):
     text = "One line.\r\nprompt\r\n\r\n\r\n[3] The last, no end"
     units = {

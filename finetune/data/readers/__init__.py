@@ -1,6 +1,7 @@
 """From a file's bytes to its rows, one at a time. The content tells the format; the extension only breaks ties."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
@@ -19,7 +20,7 @@ from finetune.data.readers.records import Record, UnreadableFile
 from finetune.data.readers.tables import find_header, is_regular, read_table
 from finetune.data.sources import suffix_of
 from finetune.errors import brief
-from finetune.storage.encodings import detect_encoding
+from finetune.storage.text import ENCODING_LABELS, detect_encoding
 
 _HEAD = 1 << 16
 _UNPACKERS = {b"\x1f\x8b": gzip, b"\xfd7zXZ\x00": lzma} | {b"BZh%d1AY" % level: bz2 for level in range(1, 10)}
@@ -69,8 +70,8 @@ def _records(path: Path, raw: IO[bytes], read_options: ReadOptions) -> Iterator[
     if is_arrow(magic, suffix_of(path)):
         yield from read_arrow(raw, magic)
         return
-    encoding = read_options.encoding or detect_encoding(raw)
-    raw.seek(0)
+    encoding = codecs.lookup(read_options.encoding or detect_encoding(raw)).name
+    label = "" if encoding.startswith("utf-8") else f" in {ENCODING_LABELS.get(encoding, encoding)}"
     # Undecodable bytes survive as surrogates, so that the row which holds them can be named.
     text = io.TextIOWrapper(raw, encoding, "surrogatepass" if "16" in encoding else "surrogateescape")
     try:
@@ -79,8 +80,7 @@ def _records(path: Path, raw: IO[bytes], read_options: ReadOptions) -> Iterator[
         if text.read(1) != "\ufeff":
             text.seek(0)
         for record in _text_records(text, head, suffix_of(path), read_options):
-            is_usual = encoding.startswith("utf-8")
-            yield record if is_usual else record._replace(container=f"{record.container} in {encoding}")
+            yield record._replace(container=record.container + label) if label else record
     finally:
         text.detach()
 
