@@ -10,7 +10,7 @@ ENVIRONMENT += $(WHEELS)/site
 export PYTHONPATH := $(abspath $(WHEELS)/site)$(if $(PYTHONPATH),:$(PYTHONPATH))
 endif
 # What a machine that is set up for torch and transformers usually lacks.
-WHEEL_PACKAGES := peft bitsandbytes chardet hjson pydantic pydantic_core annotated-types typing-inspection typing_extensions
+WHEEL_PACKAGES := peft bitsandbytes chardet filelock hjson pydantic pydantic_core annotated-types typing-inspection typing_extensions
 WHEEL_PYTHON := 3.12
 
 # The tests of a file share their launches, so each file stays with one worker.

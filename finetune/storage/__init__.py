@@ -1,1 +1,1 @@
-"""Files: text in any common encoding, tensors by range, and writes that survive a crash."""
+"""This package reads text and tensor files, and writes files so that a crash never leaves half of one."""

@@ -1,13 +1,14 @@
-"""Writes that are either complete or absent after a kill or a power cut."""
+"""These writes are atomic: after a kill or a power cut, a file or folder is either complete or absent."""
 
 import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+from filelock import lock_descriptor
 
 from finetune.errors import FinetuneError
 
@@ -26,11 +27,12 @@ def sync(path: Path) -> None:
 
 
 def try_lock(file: IO[Any]) -> bool:
-    """False if another process holds it. The kernel lets go when ours ends, however it ends."""
+    """Lock an open file until it is closed, without waiting. Return False if another process holds the lock.
+
+    The kernel releases the lock when our process ends, however it ends, so a lock is never stale.
+    """
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
+        return lock_descriptor(file.fileno(), blocking=False)
     except OSError as error:
         # Some cluster file systems are mounted without locks. The work goes on unguarded there.
         if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
@@ -39,23 +41,24 @@ def try_lock(file: IO[Any]) -> bool:
 
 
 def staging_path(target: Path) -> Path:
-    """Where `target` is put together before it gets its name."""
+    """Return the hidden path at which `target` is written before it is renamed into place."""
     return target.with_name(f".{target.name}.partial")
 
 
 def retired_path(target: Path) -> Path:
-    """Where `target` goes before it is deleted, so that no half-deleted folder bears a real name."""
+    """Return the hidden path to which `target` moves for deletion, so that no half-deleted folder has a real name."""
     return target.with_name(f".{target.name}.old")
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
+    """Write a UTF-8 file atomically, from one string or from a stream of them."""
     # A file name that is not UTF-8 holds surrogates. Their escapes mean the same in JSON and in quoted YAML.
-    write_bytes(
-        path, (piece.encode(errors="backslashreplace") for piece in ([text] if isinstance(text, str) else text))
-    )
+    pieces = [text] if isinstance(text, str) else text
+    write_bytes(path, (piece.encode(errors="backslashreplace") for piece in pieces))
 
 
 def write_bytes(path: Path, content: bytes | Iterable[bytes]) -> None:
+    """Write a file atomically: stage it under another name, sync it, and rename it to `path`."""
     staged = staging_path(path)
     with explain_write_errors(path):
         with staged.open("wb") as file:
@@ -66,28 +69,28 @@ def write_bytes(path: Path, content: bytes | Iterable[bytes]) -> None:
 
 
 def publish(staged: Path, target: Path) -> None:
-    """Give a finished folder its name. A folder that had the name is removed only afterwards."""
+    """Sync the finished folder `staged` and rename it to `target`. An older `target` is deleted only afterwards."""
     for file in staged.rglob("*"):
         sync(file)
     sync(staged)
     old = retired_path(target)
     if target.is_symlink():
-        # What it points to is somebody's own copy.
+        # Only the link is replaced. The folder that it points to is the user's own copy.
         target.unlink()
     elif target.exists():
-        _delete_retired(old, heir=target)
+        _delete_retired(old, target)
         target.rename(old)
     staged.rename(target)
     sync(target.parent)
-    _delete_retired(old, heir=target)
+    _delete_retired(old, target)
 
 
-def _delete_retired(old: Path, heir: Path) -> None:
-    """Whatever the new folder has no file for was put there by somebody else, so it moves along."""
+def _delete_retired(old: Path, replacement: Path) -> None:
+    """Delete `old`, but move to `replacement` each file that it lacks: the user put those there."""
     if old.exists():
         for entry in old.iterdir():
-            if not (heir / entry.name).exists():
-                entry.rename(heir / entry.name)
+            if not (replacement / entry.name).exists():
+                entry.rename(replacement / entry.name)
         shutil.rmtree(old)
 
 
@@ -107,6 +110,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def explain_write_errors(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `FinetuneError` that names `path` and says what to do."""
     try:
         yield
     except OSError as error:

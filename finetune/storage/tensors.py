@@ -1,6 +1,6 @@
-"""Tensor files, read by range and written one tensor at a time.
+"""Tensor files are read here by flat range, and written one tensor at a time.
 
-The safetensors library reads whole rows through a mapping and writes a whole file from memory. A ZeRO slice is
+The safetensors library reads whole rows through a memory map, and writes a whole file from memory. A ZeRO partition is
 an arbitrary flat range, and an export must not hold a whole shard, so the library only validates here.
 """
 
@@ -44,37 +44,44 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """Describes a tensor by its shape and dtype, without its values."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size in bytes."""
         return self.numel * self.dtype.itemsize
 
 
 class TensorSource(Protocol):
-    """Named tensors, of which any flat range can be read without touching the rest."""
+    """A set of named tensors, such as a checkpoint, of which any flat range can be read without the rest."""
 
     @property
-    def specs(self) -> Mapping[str, TensorSpec]: ...
+    def specs(self) -> Mapping[str, TensorSpec]:
+        """The shape and dtype of each tensor, by name."""
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        """Elements `start` to `stop` of the flattened tensor, on the CPU, in the stored dtype."""
+        """Return `tensor.flatten()[start:stop]`, of shape `[stop - start]`, on the CPU and in the stored dtype."""
 
 
 def read_whole(source: TensorSource, name: str) -> torch.Tensor:
+    """Read one whole tensor, in its stored shape and dtype."""
     spec = source.specs[name]
     return source.read(name, 0, spec.numel).view(spec.shape)
 
 
 def scratch_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """A short-lived host tensor. Only the pages that are written take memory, and freeing it gives them back.
+    """Return an uninitialized CPU tensor for short-lived use, whose memory goes back to the system when it is freed.
 
-    The C allocator keeps the holes that such tensors leave between lasting ones, which doubled a rank's memory.
+    Only the pages that are written take memory. With `torch.empty`, the C allocator keeps the holes that such tensors
+    leave between lasting ones, which doubled a rank's memory.
     """
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALL_BYTES:
@@ -87,10 +94,13 @@ def scratch_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """Return a tensor's elements as bytes. For a contiguous CPU tensor this is a writable view, not a copy."""
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 class SafetensorsFile:
+    """A `TensorSource` over one `.safetensors` file. Opening it reads only the header."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -99,26 +109,25 @@ class SafetensorsFile:
                 header_size = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(header_size))
         except (SafetensorError, OSError) as error:
-            raise UserError(f"{path} is damaged or incomplete ({error}). Fetch or copy it again.") from error
+            raise UserError(f"{path} is damaged or incomplete ({error}). Download or copy it again.") from error
         header.pop("__metadata__", None)
-        if unknown := {entry["dtype"] for entry in header.values()} - _DTYPES.keys():
+        if unknown := {info["dtype"] for info in header.values()} - _DTYPES.keys():
             raise UserError(f"{path} holds quantized tensors ({', '.join(unknown)}). Use the 16-bit checkpoint.")
-        self.specs = {
-            name: TensorSpec(tuple(entry["shape"]), _DTYPES[entry["dtype"]]) for name, entry in header.items()
-        }
-        self._offsets = {name: 8 + header_size + entry["data_offsets"][0] for name, entry in header.items()}
+        self.specs = {name: TensorSpec(tuple(info["shape"]), _DTYPES[info["dtype"]]) for name, info in header.items()}
+        self._offsets = {name: 8 + header_size + info["data_offsets"][0] for name, info in header.items()}
         self._mapping: Callable[[], mmap.mmap | None] = lambda: None
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """Return a copy of elements `start` to `stop` of the flattened tensor, of shape `[stop - start]`."""
         values = scratch_tensor([stop - start], self.specs[name].dtype)
         with self.path.open("rb") as file:
             file.seek(self._offsets[name] + start * values.itemsize)
             if file.readinto(raw_bytes(values)) != values.nbytes:
-                raise UserError(f"{self.path} was cut short while it was being read.")
+                raise UserError(f"{self.path} became shorter while it was being read. Is something overwriting it?")
         return values
 
     def view(self, name: str, start: int, stop: int) -> torch.Tensor:
-        """As `read`, but on the file's own pages, which the kernel may drop and read again. Never write to it."""
+        """Return what `read` does, memory-mapped so that the kernel can page it out. Never write to the result."""
         dtype, offset = self.specs[name].dtype, self._offsets[name]
         if offset % dtype.itemsize or start == stop:
             return self.read(name, start, stop)
@@ -132,7 +141,7 @@ class SafetensorsFile:
 
 
 class PickledFile:
-    """A PyTorch `.bin` file. Only tensors are unpickled, so no code in it runs."""
+    """A `TensorSource` over one PyTorch `.bin` file. Only tensors are unpickled, so no code in the file runs."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -146,26 +155,29 @@ class PickledFile:
         except (pickle.UnpicklingError, RuntimeError, OSError, EOFError) as error:
             raise UserError(
                 f"{self.path} is damaged, or holds Python objects besides tensors, which are never loaded. "
-                "Fetch or copy it again."
+                "Download or copy it again."
             ) from error
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """Return a copy of elements `start` to `stop` of the flattened tensor, of shape `[stop - start]`."""
         values = self.view(name, start, stop)
         return scratch_tensor(values.shape, values.dtype).copy_(values)
 
     def view(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """Return what `read` does, without copying it. Never write to the result."""
         return self._open()[name].detach().reshape(-1)[start:stop]
 
 
 def open_tensor_file(path: Path) -> SafetensorsFile | PickledFile:
+    """Open a `.safetensors` or `.bin` file, raising `UserError` if it is missing or damaged."""
     if not path.is_file():
-        raise UserError(f"{path} is missing. Fetch or copy it again.")
+        raise UserError(f"{path} is missing. Download or copy it again.")
     refuse_lfs_pointer(path)
     return SafetensorsFile(path) if path.suffix == ".safetensors" else PickledFile(path)
 
 
 def write_safetensors(path: Path, specs: Mapping[str, TensorSpec], tensors: Iterable[torch.Tensor]) -> str:
-    """Write `tensors`, which come in the order of `specs`, and sync the file. Returns its SHA-256."""
+    """Write `tensors`, which come one at a time in the order of `specs`. Sync the file, and return its SHA-256."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, spec in specs.items():
@@ -190,4 +202,5 @@ def write_safetensors(path: Path, specs: Mapping[str, TensorSpec], tensors: Iter
 
 
 def first_holding(sources: Sequence[TensorSource], name: str) -> TensorSource:
+    """Return the first of `sources` that has a tensor called `name`."""
     return next(source for source in sources if name in source.specs)

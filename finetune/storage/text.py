@@ -1,4 +1,4 @@
-"""Reads text and JSON files in whichever encoding an editor saved them."""
+"""Text and JSON files are read here, in whichever encoding an editor saved them."""
 
 import json
 import re
@@ -11,10 +11,8 @@ from finetune.errors import UserError
 
 ENCODING_LABELS = {"big5hkscs": "Big5", "cp932": "Shift-JIS", "cp949": "EUC-KR", "euc_jis_2004": "EUC-JP"}
 """The name that users know for each Python codec that reads a superset of that encoding."""
-_READABLE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", *ENCODING_LABELS)
-# Single-byte code pages decode any bytes, damaged UTF-8 included, so no file is read in one unless the user says so.
-# They are still candidates: without them, chardet takes a short French or Russian file for Chinese or Korean.
-_SINGLE_BYTE = (*(f"cp{page}" for page in (437, 866, 874, *range(1250, 1259))), "iso8859-7", "mac-roman")
+# Single-byte code pages such as cp1252 are no candidates, because they decode any bytes, damaged UTF-8 included.
+_CANDIDATES = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", *ENCODING_LABELS)
 _LONG_ASCII_RUN = re.compile(rb"([\x00-\x7f]{16})[\x00-\x7f]+")
 _BLOCK_BYTES = 1 << 16
 
@@ -22,21 +20,23 @@ _BLOCK_BYTES = 1 << 16
 def detect_encoding(file: IO[bytes]) -> str:
     """Return the name of the Python codec that reads the file, and leave the file at its start.
 
-    A file in none of the readable encodings counts as damaged UTF-8, so that decoding it fails at the bad line.
+    A file that fits no candidate, or looks binary, counts as UTF-8, so that decoding it fails at the bad line.
     """
+    found = chardet.detect(_sample(file), include_encodings=_CANDIDATES, no_match_encoding="utf-8", compat_names=False)
+    return found["encoding"] or "utf-8"
+
+
+def _sample(file: IO[bytes]) -> bytearray:
+    """Return the file's start without its long runs of ASCII: the text that matters may follow megabytes of them."""
     sample = bytearray()
     while len(sample) <= chardet.DEFAULT_MAX_BYTES and (block := file.read(_BLOCK_BYTES)):
-        # chardet must see the text that tells encodings apart, which may come after megabytes of ASCII. So ASCII
-        # is left out or shortened, except among zero bytes: chardet knows UTF-16 by their positions.
+        # Zero bytes must keep their positions, by which chardet knows UTF-16.
         if b"\0" in block:
             sample += block
         elif sample or not block.isascii():
             sample += _LONG_ASCII_RUN.sub(rb"\1", block)
     file.seek(0)
-    found = chardet.detect(
-        sample, include_encodings=_READABLE + _SINGLE_BYTE, no_match_encoding=None, compat_names=False
-    )["encoding"]
-    return found if found in _READABLE else "utf-8"
+    return sample
 
 
 def read_text(path: Path) -> str:

@@ -64,12 +64,20 @@ def test_valid_utf8_is_utf8(tmp_path, name, encoding, text):
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(
     ("encoding", "text"),
-    [("cp1252", "Él está aquí señor Müller"), ("cp1252", "it\u2019s, don\u2019t"), ("cp1251", "Мену Зерупи")],
+    [("cp1252", "Él está aquí señor Müller"), ("cp1252", "It\u2019s 5 €."), ("cp1251", "Как дела у тебя сегодня?")],
 )
 def test_a_single_byte_code_page_needs_the_setting(tmp_path, name, encoding, text):
     refused = refusal(write(tmp_path / name, FILES[name](["x", text]).encode(encoding)))
     assert f"{name}:3" in refused
     assert "data.encoding" in refused
+    assert_read_as(tmp_path, name, ["x", text], encoding, encoding, encoding=encoding)
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(("encoding", "text"), [("cp1252", "it\u2019s, don\u2019t"), ("cp1251", "Мену Зерупи")])
+def test_a_few_bytes_that_also_fit_a_cjk_encoding_are_reported_as_that(tmp_path, name, encoding, text):
+    data = prepared(write(tmp_path / name, FILES[name](["x", text]).encode(encoding)))
+    assert all(" in " in kind for kind in data.parts[0].findings.formats)
     assert_read_as(tmp_path, name, ["x", text], encoding, encoding, encoding=encoding)
 
 
@@ -101,6 +109,10 @@ def test_the_text_that_decides_may_come_after_megabytes_of_ascii(encoding):
     with gzip.open(io.BytesIO(gzip.compress(content, 1))) as file:
         assert detect_encoding(file) == encoding
         assert file.tell() == 0
+
+
+def test_a_little_chinese_among_much_english_is_gb18030(tmp_path):
+    assert_read_as(tmp_path, "a.csv", ["The quick brown fox jumps."] * 200 + ["今天天气很好"], "gb18030", "gb18030")
 
 
 def test_the_fingerprint_of_the_data_does_not_depend_on_its_encoding(tmp_path):
