@@ -1,4 +1,4 @@
-"""From what a row says of an image to a checked file on this machine."""
+"""An image in a row may be a path, a URL or bytes. This module turns each into a checked file on this machine."""
 
 import base64
 import hashlib
@@ -25,38 +25,43 @@ _FETCH_SECONDS = 30
 
 @dataclass
 class ImageResolver:
-    """Images that come inside a row or from a URL are kept in `store`, each once."""
+    """Finds the images of the rows of a data file that lies in `folder`.
 
-    beside: Path
+    An image that is embedded in a row, or downloaded, is saved in the cache folder `store`, once.
+    """
+
+    folder: Path
     read_options: ReadOptions
     store: Path = field(default_factory=lambda: cache_folder() / "images")
     stamps: dict[str, Stamp] = field(default_factory=dict)
-    """Of every place that was looked at. If one changes, the rows may read differently."""
+    """The stamp of every path that was tried. If one of them changes, the cached rows are stale."""
     failed_fetch: bool = False
     _digests: dict[Path, str] = field(default_factory=dict)
 
     def find(self, image: Any) -> Path:
+        """Return the file for a path, a URL, a `data:` URL or bytes, or for an object that holds one of those."""
         if isinstance(image, dict):
             image = next((image[key] for key in ("bytes", "url", "path") if image.get(key)), image)
         if isinstance(image, bytes):
-            return self._keep(image, hashlib.sha256(image).hexdigest())
+            return self._save(image, hashlib.sha256(image).hexdigest())
         if not isinstance(image, str):
-            raise RowError(f"the image is {brief(image)}. It should be a path, a URL or bytes.")
+            raise RowError(f"the image is {brief(image)}. It should be a path such as cat.jpg, a URL or bytes.")
         name = image.strip()
         scheme = name[:8].partition(":")[0].lower()
         if scheme == "data":
-            return self.find(_decode(name))
+            return self.find(_decode_data_url(name))
         return self._fetch(name) if scheme in ("http", "https") else self._locate(name)
 
     def digest(self, path: Path) -> str:
-        """Raises if the image cannot be decoded."""
+        """Return the SHA-256 of an image file. Raise `RowError` if it cannot be decoded."""
         if path not in self._digests:
             open_image(path, "the row's image" if path.parent == self.store else None)
             self._digests[path] = file_digest(path)
         return self._digests[path]
 
     def _locate(self, name: str) -> Path:
-        folders = [self.beside, *filter(None, [self.read_options.image_folder]), Path()]
+        """Look for a path beside the data file, then in `data.image_folder`, then in the working directory."""
+        folders = [self.folder, *filter(None, [self.read_options.image_folder]), Path()]
         name = unquote(name.removeprefix("file://")) if name.startswith("file://") else name
         for folder in folders if len(name) < 4096 and "\0" not in name else ():
             for spelling in dict.fromkeys((name, name.replace("\\", "/"))):
@@ -67,20 +72,20 @@ class ImageResolver:
         if len(name) > 200 and re.fullmatch(r"[\w+/=\s-]+", name):
             raise RowError(f"the image {brief(name)} seems to be base64. Put data:image/png;base64, in front of it.")
         searched = " or ".join(dict.fromkeys(str(folder.absolute()) for folder in folders))
-        raise RowError(f"there is no image {brief(name, 200)} in {searched}. Correct it, or set data.image_folder.")
+        raise RowError(f"there is no image {brief(name, 200)} in {searched}. Fix the path, or set data.image_folder.")
 
     def _fetch(self, url: str) -> Path:
         if not self.read_options.fetch_images:
             raise RowError(f"the image is a URL, {brief(url, 100)}. Download it, or set data.fetch_images=true.")
         name = f"url-{hashlib.sha256(url.encode()).hexdigest()}"
         if (self.store / name).exists():
-            return self._keep(b"", name)
+            return self._save(b"", name)
         try:
             with urllib.request.urlopen(url, timeout=_FETCH_SECONDS) as response:
                 content = response.read(IMAGE_BYTES + 1)
             if len(content) > IMAGE_BYTES:
                 raise ValueError(f"it is over {IMAGE_BYTES:,} bytes")
-            self.digest(path := self._keep(content, name))
+            self.digest(path := self._save(content, name))
         except (OSError, ValueError, HTTPException, RowError) as error:
             self.failed_fetch = True
             # What came may be an error page, which the next try should not find.
@@ -89,7 +94,8 @@ class ImageResolver:
             raise RowError(f"cannot fetch {brief(url, 100)}: {brief(str(error), 100)}. Check the URL.") from error
         return path
 
-    def _keep(self, content: bytes, name: str) -> Path:
+    def _save(self, content: bytes, name: str) -> Path:
+        """Write an image into the store, unless it is there already, and return its path."""
         path = self.store / name
         if not path.exists():
             staged = self.store / f".{name}.{os.getpid()}"
@@ -103,7 +109,7 @@ class ImageResolver:
         return path
 
 
-def _decode(url: str) -> bytes:
+def _decode_data_url(url: str) -> bytes:
     header, _, content = url.partition(",")
     try:
         if not header.lower().endswith(";base64"):

@@ -1,4 +1,7 @@
-"""From a recipe's sources to checked, tokenized corpora. With a warm cache, this loads no tokenizer and no torch."""
+"""This module turns a recipe's data sources into checked, tokenized train and eval datasets.
+
+When every source is in the cache, it loads no tokenizer and does not import torch.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -10,37 +13,41 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from finetune.config.schema import DataSection, Recipe, Source
-from finetune.data.cache import Show, entry_key, open_entry
+from finetune.data.cache import ShowProgress, entry_key, open_entry
 from finetune.data.dataset import Dataset, RowPool, TokenizedSource, hold_out, weighted
-from finetune.data.findings import DROPPED
+from finetune.data.findings import DROPPED, bad_rows_error
 from finetune.data.sources import list_files
-from finetune.errors import UserError, brief, counted, listing
+from finetune.errors import UserError, brief, counted
 
 if TYPE_CHECKING:
     from finetune.chat.processor import Processor
 
 Progress = Callable[[str, float], None]
-"""Gets a source's name, and the share of it that is done."""
+"""This callback gets a source's name, and the fraction of it that is done."""
 
 
 @dataclass(frozen=True)
 class PreparedData:
+    """Holds a recipe's train and eval datasets, and the tokenized sources that they are made of."""
+
     settings: DataSection
     train: Dataset
     eval: Dataset | None
     parts: list[TokenizedSource]
-    """Of both, each once."""
+    """The tokenized sources of the train and eval data, each listed once."""
 
     @property
     def max_length(self) -> int:
+        """The most tokens in a sequence: `data.max_length`, or the model's context if that is shorter."""
         return self.parts[0].entry.summary.max_length
 
     @property
     def skipped(self) -> int:
+        """The number of bad rows that `data.on_error=skip` left out."""
         return sum(part.findings.bad_rows for part in self.parts)
 
     def skipped_lines(self) -> Iterator[str]:
-        """JSON Lines, one for each bad row."""
+        """Yield the lines of `skipped.jsonl`, one for each bad row."""
         for part in self.parts:
             for (file, line, row), text, _ in part.entry.problems():
                 entry = {"file": part.files.labels[file], "line": line or None, "row": row or None, "problem": text}
@@ -53,10 +60,30 @@ def prepare(
     load_processor: Callable[[], "Processor"],
     progress: Progress | None = None,
 ) -> PreparedData:
+    """Tokenize the recipe's sources, or find them in the cache, and return the datasets.
+
+    Bad rows raise one `UserError` that lists them. `load_processor` is called only if a source must be tokenized, and
+    `processor_fingerprint` stands for that processor in the cache key.
+    """
     data, seed = recipe.data, recipe.train.seed
-    tokenized = partial(
-        _tokenized, recipe, processor_fingerprint, cache(load_processor), progress or (lambda _name, _share: None)
-    )
+    load_processor, pairs = cache(load_processor), recipe.train.objective_spec.pairs
+
+    def tokenized(source: Source, *, held_out: bool) -> TokenizedSource:
+        files, read_options = list_files(source, held_out=held_out), data.read_options_of(source)
+
+        def build(folder: Path, show: ShowProgress) -> None:
+            from finetune.data.tokenizing import RowTokenizer, tokenize_source
+
+            tokenizer = RowTokenizer(load_processor(), data, read_options, pairs)
+            tokenize_source(folder, files.paths, source.limit, tokenizer, show)
+
+        settings = [read_options.model_dump_json(), source.limit, pairs, data.max_length, data.overlong, data.supervise]
+        key = entry_key(files.paths, [processor_fingerprint, settings])
+        show = partial(progress, files.name) if progress else lambda _fraction: None
+        # Under `skip`, retrying a download could give the ranks, or a resumed run, different rows.
+        entry = open_entry(key, build, show, retry_fetches=data.on_error == "error")
+        return TokenizedSource(files, entry, source.weight)
+
     train = [tokenized(source, held_out=False) for source in data.train]
     held = [tokenized(source, held_out=True) for source in data.eval or ()]
     parts = list({part.entry.folder: part for part in (*train, *held)}.values())
@@ -74,34 +101,9 @@ def prepare(
     return PreparedData(data, Dataset(pool, weighted(pool, rows, seed)), evaluation, parts)
 
 
-def _tokenized(
-    recipe: Recipe,
-    processor_fingerprint: str,
-    load_processor: Callable[[], "Processor"],
-    progress: Progress,
-    source: Source,
-    *,
-    held_out: bool,
-) -> TokenizedSource:
-    data, pairs = recipe.data, recipe.train.objective_spec.pairs
-    files, read_options = list_files(source, held_out=held_out), data.read_options_of(source)
-
-    def tokenize(folder: Path, show: Show) -> None:
-        from finetune.data.tokenizing import RowTokenizer, build
-
-        build(folder, files.paths, source.limit, RowTokenizer(load_processor(), data, read_options, pairs), show)
-
-    fitting = [data.max_length, data.overlong, data.supervise]
-    settings = [processor_fingerprint, read_options.model_dump_json(), source.limit, pairs, *fitting]
-    # Under `skip`, a second try could give the ranks, or a resumed run, other rows.
-    retry = data.on_error == "error"
-    entry = open_entry(entry_key(files.paths, settings), tokenize, partial(progress, files.name), retry_fetches=retry)
-    return TokenizedSource(files, entry, source.weight)
-
-
 def _refuse_bad_rows(parts: Sequence[TokenizedSource], data: DataSection) -> None:
     def can_skip(part: TokenizedSource) -> bool:
-        """Not if a file is unreadable, or if that would leave nothing of a source."""
+        """Return False if a file is unreadable, or if skipping would leave nothing of the source."""
         return bool(part.findings.formats) and not any(problem.fatal for problem in part.findings.problems)
 
     failing = [part for part in parts if part.findings.bad_rows and not (data.on_error == "skip" and can_skip(part))]
@@ -110,15 +112,14 @@ def _refuse_bad_rows(parts: Sequence[TokenizedSource], data: DataSection) -> Non
     problems = [(part.files.labels, problem) for part in failing for problem in part.findings.problems]
     if data.on_error == "skip":
         problems.sort(key=lambda pair: not pair[1].fatal)
-    lines = [f"{problem.place.describe(labels)}: {problem.text}" for labels, problem in problems]
+    lines = [problem.describe(labels) for labels, problem in problems]
     count = sum(part.findings.bad_rows for part in failing)
-    what = "problem" if any(problem.fatal for _, problem in problems) else "bad row"
-    advice = "\nTo go on without such rows, set data.on_error=skip." * all(map(can_skip, failing))
-    raise UserError(f"The data has {counted(count, what)}:\n{listing(lines, count)}{advice}")
+    noun = "problem" if any(problem.fatal for _, problem in problems) else "bad row"
+    raise bad_rows_error(lines, count, can_skip=all(map(can_skip, failing)), noun=noun)
 
 
 def _check_columns_exist(sources: Sequence[tuple[Source, TokenizedSource]], data: DataSection) -> None:
-    """A misspelt name would leave the usual columns in use."""
+    """Refuse a name in `data.columns` that no row has. A typo would silently leave the usual columns in use."""
     for source, part in sources:
         own = "columns" in source.model_fields_set
         seen = {name for _, other in sources if other is part or not own for name in other.findings.mapped}
@@ -137,6 +138,6 @@ def _refuse_empty(part: TokenizedSource) -> None:
         raise UserError(
             f"{part.files.name} has no supervised token: no conversation has a reply that fits in "
             f"{counted(part.entry.summary.max_length, 'token')}. Raise data.max_length, "
-            "if the model's context is longer than that, or see data.overlong."
+            "if the model's context is longer than that, or set data.overlong=truncate."
         )
     raise UserError(f"{part.files.name} holds no rows. Check the path, and how the file was made.")

@@ -1,4 +1,4 @@
-"""What there is to say of prepared data, for `finetune data` and for the summary before step 1."""
+"""These statistics and notes on prepared data are printed by `finetune data`, and before a run's first step."""
 
 from collections import Counter
 from itertools import pairwise
@@ -16,13 +16,17 @@ EXAMPLES = 5
 _SHORTEST_BIN = 16
 
 
-def figures(dataset: Dataset) -> dict[str, Any]:
-    """`rows` counts each once. The other counts are an epoch's, so after weights and after splitting documents."""
-    parts = dataset.pool.parts
-    happened = sum((part.findings.events for part in parts), Counter())
-    rows = _distinct(dataset)
-    _, first, kind_of_row = np.unique(dataset.pool.digests[rows], return_index=True, return_inverse=True)
-    originals = rows[first[kind_of_row]]
+def dataset_stats(dataset: Dataset) -> dict[str, Any]:
+    """Return a dataset's counts, under the keys of `finetune data --json`.
+
+    `rows` counts each row once. Conversations, tokens and images are those of one epoch, so they include the repeats
+    that a source's weight asks for, and each piece of a split document.
+    """
+    pool, parts = dataset.pool, dataset.pool.parts
+    counts_by_event = sum((part.findings.events for part in parts), Counter())
+    rows = _distinct_rows(dataset)
+    _, first, group_of_row = np.unique(pool.digests[rows], return_index=True, return_inverse=True)
+    originals = rows[first[group_of_row]]
     repeats = np.flatnonzero(originals != rows)
     return {
         "rows": len(rows),
@@ -30,16 +34,13 @@ def figures(dataset: Dataset) -> dict[str, Any]:
         "tokens": int(dataset.lengths.sum()),
         "supervised_tokens": int(dataset.supervised.sum()),
         "images": int(dataset.images.sum()),
-        "dropped": happened[events.DROPPED],
-        "cut": happened[events.CUT_TO_TURNS] + happened[events.TRUNCATED],
-        "split": happened[events.SPLIT],
-        "identical": happened[events.IDENTICAL],
+        "dropped": counts_by_event[events.DROPPED],
+        "cut": counts_by_event[events.CUT_TO_TURNS] + counts_by_event[events.TRUNCATED],
+        "split": counts_by_event[events.SPLIT],
+        "identical": counts_by_event[events.IDENTICAL],
         "skipped": sum(part.findings.bad_rows for part in parts),
         "duplicates": len(repeats),
-        "duplicate_examples": [
-            [dataset.pool.place_of(rows[index]), dataset.pool.place_of(originals[index])]
-            for index in repeats[:EXAMPLES]
-        ],
+        "duplicate_examples": [[pool.place_of(rows[i]), pool.place_of(originals[i])] for i in repeats[:EXAMPLES]],
         "median_length": int(np.median(dataset.lengths)),
         "longest": int(dataset.lengths.max()),
         "histogram": _histogram(dataset.lengths),
@@ -52,8 +53,8 @@ def figures(dataset: Dataset) -> dict[str, Any]:
 
 
 def shared_rows(train: Dataset, evaluation: Dataset) -> tuple[int, list[list[str]]]:
-    """How many evaluation rows are also trained on, and both places of the first few."""
-    rows, held = _distinct(train), _distinct(evaluation)
+    """Return how many eval rows are also trained on, and `[eval location, train location]` for the first few."""
+    rows, held = _distinct_rows(train), _distinct_rows(evaluation)
     trained = train.pool.digests[rows]
     shared = held[np.isin(evaluation.pool.digests[held], trained)]
     return len(shared), [
@@ -63,55 +64,53 @@ def shared_rows(train: Dataset, evaluation: Dataset) -> tuple[int, list[list[str
 
 
 def notes(prepared: PreparedData) -> list[str]:
-    """A line for each way in which what is trained on differs from what is in the files."""
+    """Return a line for each way in which what is trained on differs from what is in the files."""
     limit = "data.max_length" if prepared.max_length == prepared.settings.max_length else "the model's context"
     over = f"over {prepared.max_length:,} tokens ({limit})"
     lines = [line for part in prepared.parts for line in _notes_on(part, over)]
     if prepared.eval and (shared := shared_rows(prepared.train, prepared.eval))[0]:
         pairs = [" = ".join(pair) for pair in shared[1]]
-        lines.append(f"{counted(shared[0], 'evaluation row')} also in the training data: {_some(pairs, shared[0])}")
+        lines.append(
+            f"{counted(shared[0], 'evaluation row')} also in the training data: {_list_first(pairs, shared[0])}"
+        )
     return lines
 
 
 def _notes_on(part: TokenizedSource, over: str) -> list[str]:
     findings, files, lines = part.findings, part.files, []
     for event, count in findings.events.items():
-        places = _places(findings.examples[event], files.labels, count)
+        places = _list_places(findings.examples[event], files.labels, count)
         rows = counted(count, "row")
         lines.append(f"{rows} {over} {event}: {places}" if event in events.OVERLONG else f"In {rows} {event}: {places}")
     if findings.bad_rows:
-        places = _places([problem.place for problem in findings.problems], files.labels, findings.bad_rows)
+        places = _list_places([problem.place for problem in findings.problems], files.labels, findings.bad_rows)
         lines.append(f"{counted(findings.bad_rows, 'bad row')} skipped: {places}")
-    if findings.unused:
-        lines.append(
-            f"{files.name}: keys that are not used: {_some(sorted(findings.unused), len(findings.unused), 12)}"
-        )
-    if files.left_out:
-        lines.append(
-            f"{files.name}: files that are not read: {_some(list(map(str, files.left_out)), len(files.left_out))}"
-        )
+    if unused := sorted(findings.unused):
+        lines.append(f"{files.name}: keys that are not used: {_list_first(unused, len(unused), 12)}")
+    if left_out := list(map(str, files.left_out)):
+        lines.append(f"{files.name}: files that are not read: {_list_first(left_out, len(left_out))}")
     return lines
 
 
-def _places(places: list[RowLocation], labels: list[str], count: int) -> str:
-    """A file is named once for a run of its lines."""
+def _list_places(places: list[RowLocation], labels: list[str], count: int) -> str:
+    """List the first of `count` locations, without repeating a file's name: `a.jsonl:3, 7, b.jsonl:1`."""
     items = [place.describe(labels) for place in places]
     for index, (before, place) in enumerate(pairwise(places), 1):
         if place.file == before.file:
             items[index] = items[index].removeprefix(labels[place.file]).lstrip(": ")
-    return _some(items, count)
+    return _list_first(items, count)
 
 
-def _some(items: list[str], count: int, most: int = EXAMPLES) -> str:
-    return ", ".join(items[:most]) + ", ..." * (count > most)
+def _list_first(items: list[str], count: int, limit: int = EXAMPLES) -> str:
+    return ", ".join(items[:limit]) + (", ..." if count > limit else "")
 
 
-def _distinct(dataset: Dataset) -> np.ndarray:
+def _distinct_rows(dataset: Dataset) -> np.ndarray:
     return np.flatnonzero(np.bincount(dataset.rows))
 
 
 def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
-    """Sequences by their length, in bins that double."""
+    """Count the sequences by length, in bins whose upper bounds are powers of two."""
     bins = np.ceil(np.log2(np.maximum(lengths, _SHORTEST_BIN))).astype(int)
     counts = np.bincount(bins)
     return [{"up_to": 2**power, "sequences": int(counts[power])} for power in range(bins.min(), len(counts))]

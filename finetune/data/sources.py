@@ -1,4 +1,4 @@
-"""From a source in a recipe to the files that hold its rows."""
+"""This module finds the files of a recipe's data source: a file, a folder, a glob or a hub dataset."""
 
 import re
 from collections.abc import Collection
@@ -17,36 +17,42 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e)([._-]\w\w)?(\.md|\.txt)?|dataset_(i
 
 @dataclass(frozen=True)
 class SourceFiles:
+    """Lists the files that hold a source's rows, in the order in which they are read."""
+
     name: str
     paths: list[Path]
     labels: list[str]
-    """What messages call each file."""
+    """The name by which messages call each file."""
     left_out: list[Path]
+    """The data files in the source's folder that are not read, such as those of another split."""
 
 
 def list_files(source: Source, *, held_out: bool) -> SourceFiles:
-    """`held_out` says which split to take from a source that has several and names none."""
+    """Return a source's files, downloading them first if it is a hub dataset.
+
+    If the source has several splits and names none, `held_out` picks its validation or test split, and not `train`.
+    """
     found = find_source(source)
     if not found.paths:
         return _from_hub(found.name, source.subset, found.split, held_out)
     paths, left_out = [], []
-    for path in sorted(found.paths, key=_naturally):
+    for path in sorted(found.paths, key=_natural_order):
         if path.is_dir():
-            taken, others = _in_folder(path, found.split, held_out)
+            taken, others = _list_folder(path, found.split, held_out)
         else:
             taken, others = ([path], []) if path == Path(found.name).expanduser() or _may_be_data(path) else ([], [])
         paths += taken
         left_out += others
     if not paths:
         suffixes = ", ".join((*DATA_SUFFIXES, *TEXT_SUFFIXES))
-        raise UserError(f"{found.name} has no data file ({suffixes}). Name a file itself, if it ends otherwise.")
+        raise UserError(f"{found.name} has no data file ({suffixes}). To read any other file, give its own path.")
     # `**` matches a folder, and then the files in it too.
     paths = list(dict.fromkeys(paths))
     return SourceFiles(found.name, paths, list(map(str, paths)), [path for path in left_out if path not in paths])
 
 
 def suffix_of(path: Path) -> str:
-    """In lower case, and under any compression."""
+    """Return a file's extension in lower case, ignoring compression: `.jsonl` for `a.JSONL.gz`."""
     return (Path(path.stem) if path.suffix.lower() in PACKED_SUFFIXES else path).suffix.lower()
 
 
@@ -54,33 +60,33 @@ def _may_be_data(path: Path) -> bool:
     return not _NOT_DATA.fullmatch(path.name) and path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp")
 
 
-def _naturally(path: Path) -> list[str]:
-    """part-2 before part-10, on any file system."""
+def _natural_order(path: Path) -> list[str]:
+    """Return a sort key that puts `part-2` before `part-10`."""
     return [piece.zfill(30) if piece.isdigit() else piece for piece in re.split(r"(\d+)", str(path))]
 
 
-def _in_folder(folder: Path, split: str | None, held_out: bool) -> tuple[list[Path], list[Path]]:
-    """The files to read, and other data files that are there."""
+def _list_folder(folder: Path, split: str | None, held_out: bool) -> tuple[list[Path], list[Path]]:
+    """Return the files to read from a folder, and the other data files in it, which are left out."""
     if (folder / "dataset_dict.json").is_file():
         folder /= _choose_split(str(folder), read_json(folder / "dataset_dict.json").get("splits", []), split, held_out)
     if (folder / "dataset_info.json").is_file() and (folder / "state.json").is_file():
         listed = read_json(folder / "state.json").get("_data_files")
         if not isinstance(listed, list) or not all(isinstance(each, dict) and "filename" in each for each in listed):
-            raise UserError(f"{folder / 'state.json'} does not list the data set's files. Save the data set again.")
+            raise UserError(f"{folder / 'state.json'} does not list the dataset's files. Save the dataset again.")
         return [folder / str(entry["filename"]) for entry in listed], []
     visible = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
-    files = sorted((path for path in visible if _may_be_data(path) and path.is_file()), key=_naturally)
+    files = sorted((path for path in visible if _may_be_data(path) and path.is_file()), key=_natural_order)
     structured, plain = ([path for path in files if suffix_of(path) in kind] for kind in (DATA_SUFFIXES, TEXT_SUFFIXES))
     split_of = {path: _split_in(path.relative_to(folder), split) for path in structured or plain}
     splits = [name for name in dict.fromkeys((*_TRAIN, *_HELD_OUT, split)) if name and name in split_of.values()]
     if split or (len(splits) > 1 and not held_out) or (held_out and set(splits) & set(_HELD_OUT)):
         chosen = _choose_split(str(folder), splits, split, held_out)
         split_of = {path: name for path, name in split_of.items() if name == chosen}
-    return list(split_of), sorted({*structured, *plain} - {*split_of}, key=_naturally)
+    return list(split_of), sorted({*structured, *plain} - {*split_of}, key=_natural_order)
 
 
 def _split_in(path: Path, asked: str | None) -> str:
-    """The first word of the path that names a split. A file that names none is for training."""
+    """Return the first word of the path that names a split. A file that names none belongs to `train`."""
     words = re.split(r"[\W_\d]+", str(path).lower())
     return next((word for word in words if word in (asked, "train", *_HELD_OUT)), "train")
 
@@ -94,17 +100,17 @@ def _choose_split(name: str, splits: Collection[str], asked: str | None, held_ou
 
 
 def _from_hub(name: str, subset: str | None, split: str | None, held_out: bool) -> SourceFiles:
-    """`datasets` downloads it into Arrow files, which are then read like any others."""
+    """Download a dataset with `datasets`, whose Arrow files are then read like any others."""
     import datasets
 
     try:
         splits = datasets.load_dataset(name, subset)
     except Exception as error:
-        # No such data set, no access and no network each come as another type, some of them the HTTP client's.
+        # No such dataset, no access and no network each come as another type, some of them the HTTP client's.
         reason = " ".join(str(error).split()[:60]) or type(error).__name__
         raise UserError(
             f"There is no file or folder {name}, and loading it from the hub failed ({reason}). "
-            "Check the name. If the data set has several configs, set the source's subset."
+            "Check the name. If the dataset has several configs, name one: {path: owner/name, subset: zh}."
         ) from error
     chosen = _choose_split(name, list(splits), split, held_out)
     paths = [Path(file["filename"]) for file in splits[chosen].cache_files]

@@ -1,8 +1,13 @@
-"""Token sequences in Arrow: written in batches, and read through a memory map that the ranks of a machine share."""
+"""Tokenized sequences are stored in an Arrow table, which the ranks of a machine share through a memory map.
+
+The table has no `labels` column. A label is either its own token id or `IGNORE_INDEX`, so one bit for each token is
+enough: `loss_mask` is true where the token gets loss, and `tokens_at` makes the labels from it again.
+"""
 
 import json
-from array import array
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,55 +16,51 @@ from finetune.chat.messages import IGNORE_INDEX, PlacedImage, Tokens
 from finetune.data.findings import RowLocation
 
 GOES_ON, OPENS_CONVERSATION, OPENS_ROW = range(3)
-_FACTS = {
-    "opens": pa.int8(),
-    "digest": pa.uint64(),
-    "file": pa.int32(),
-    "line": pa.int64(),
-    "row": pa.int64(),
-    "length": pa.int32(),
-    "supervised": pa.int32(),
-    "image_count": pa.int32(),
-    "is_rejected": pa.int8(),
-    "images": pa.string(),
-}
-SCHEMA = pa.schema(_FACTS | {"input_ids": pa.list_(pa.int32()), "has_loss": pa.list_(pa.bool_())})
-"""An entry for each sequence. A row is one conversation, or the pieces of a document. The digest is the row's."""
+"""The `opens` column says whether a sequence continues a conversation, starts one, or also starts a row."""
+SCHEMA = pa.schema(
+    {
+        "opens": pa.int8(),
+        "digest": pa.uint64(),
+        "file": pa.int32(),
+        "line": pa.int64(),
+        "row": pa.int64(),
+        "length": pa.int32(),
+        "supervised": pa.int32(),
+        "image_count": pa.int32(),
+        "is_rejected": pa.int8(),
+        "images": pa.string(),
+        "input_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.bool_()),
+    }
+)
+"""The table has one entry for each sequence. `digest`, `file`, `line` and `row` describe the row that it came from."""
 
 
-class TableBuilder:
-    def __init__(self) -> None:
-        self._facts: list[tuple[int | str, ...]] = []
-        self._ids, self._labels, self._offsets = array("i"), array("i"), [0]
-
-    def add(self, place: RowLocation, digest: int, conversations: list[list[Tokens]]) -> None:
-        for number, sequences in enumerate(conversations):
-            for index, tokens in enumerate(sequences):
-                opens = GOES_ON if index else OPENS_CONVERSATION if number else OPENS_ROW
-                counts = (tokens.length, tokens.supervised, len(tokens.images), int(tokens.is_rejected))
-                images = json.dumps(tokens.images, default=str) if tokens.images else ""
-                self._facts.append((opens, digest, *place, *counts, images))
-                self._ids.fromlist(tokens.input_ids)
-                self._labels.fromlist(tokens.labels)
-                self._offsets.append(len(self._ids))
-
-    @property
-    def largest_id(self) -> int:
-        return int(np.asarray(self._ids).max(initial=0))
-
-    def batch(self) -> pa.RecordBatch:
-        facts = [pa.array([entry[index] for entry in self._facts], kind) for index, kind in enumerate(_FACTS.values())]
-        offsets = pa.array(self._offsets, pa.int32())
-        values = (np.asarray(self._ids), np.asarray(self._labels) != IGNORE_INDEX)
-        lists = [pa.ListArray.from_arrays(offsets, pa.array(each)) for each in values]
-        return pa.RecordBatch.from_arrays([*facts, *lists], schema=SCHEMA)
+def table_entries(location: RowLocation, digest: int, conversations: list[list[Tokens]]) -> Iterator[dict[str, Any]]:
+    """Yield the table's entries for one row. A row is one conversation, or several if it is a document in pieces."""
+    for number, sequences in enumerate(conversations):
+        for index, tokens in enumerate(sequences):
+            yield {
+                "opens": GOES_ON if index else OPENS_CONVERSATION if number else OPENS_ROW,
+                "digest": digest,
+                **location._asdict(),
+                "length": tokens.length,
+                "supervised": tokens.supervised,
+                "image_count": len(tokens.images),
+                "is_rejected": int(tokens.is_rejected),
+                "images": json.dumps(tokens.images, default=str) if tokens.images else "",
+                "input_ids": np.array(tokens.input_ids, np.int32),
+                "loss_mask": np.array(tokens.labels, np.int32) != IGNORE_INDEX,
+            }
 
 
 def map_table(path: Path) -> pa.Table:
+    """Open a stored table through a memory map, without copying it into memory."""
     return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
 
 def column_of(table: pa.Table, name: str) -> np.ndarray:
+    """Return an integer column as an array of shape `[sequences]`."""
     # Arrow's own `to_numpy` imports pandas, which takes longer than all else in a start from the cache.
     kind = table.schema.field(name).type
     dtype = np.dtype(f"{'u' if pa.types.is_unsigned_integer(kind) else 'i'}{kind.bit_width // 8}")
@@ -67,8 +68,9 @@ def column_of(table: pa.Table, name: str) -> np.ndarray:
 
 
 def tokens_at(table: pa.Table, index: int) -> Tokens:
+    """Return one sequence of the table, with `IGNORE_INDEX` as the label of each masked token."""
     (entry,) = table.slice(index, 1).to_pylist()
-    ids = entry["input_ids"]
-    labels = [token if has_loss else IGNORE_INDEX for token, has_loss in zip(ids, entry["has_loss"], strict=True)]
+    input_ids, loss_mask = entry["input_ids"], entry["loss_mask"]
+    labels = [token if has_loss else IGNORE_INDEX for token, has_loss in zip(input_ids, loss_mask, strict=True)]
     images = [PlacedImage(Path(path), *rest) for path, *rest in json.loads(entry["images"] or "[]")]
-    return Tokens(ids, labels, images, bool(entry["is_rejected"]))
+    return Tokens(input_ids, labels, images, bool(entry["is_rejected"]))

@@ -1,13 +1,29 @@
-"""Tokenizing a source into the cache: choosing the turns that get loss, and fitting rows to `data.max_length`."""
+"""This module tokenizes rows into `input_ids` and `labels`, fits them to `data.max_length`, and writes the cache.
+
+The labels are the loss mask: `labels[i]` is `input_ids[i]` where that token gets loss, and `IGNORE_INDEX` (-100) where
+it is masked. They are not shifted here. A conversation gets its labels in three steps:
+
+1. `_mask_replies` decides which replies get loss. All do, except those that the row itself masks (`"weight": 0`, the
+   turns of a prompt that is a list of messages, what both sides of a preference pair share) and, under
+   `data.supervise=last`, all but the last. System, user and tool turns are always masked.
+2. `Processor.encode` renders the chat format. It labels the tokens of each of those replies, with the token that ends
+   it, and masks all the others.
+3. `cut_to_fit` shortens a sequence that is too long, so that it ends on a token with loss.
+
+For example, in GLM-4's format, where `<|user|>` ends a reply:
+
+    input_ids  [gMASK]  <sop>  <|user|>  ⏎     Hi    <|assistant|>  ⏎   Hello  <|user|>
+    labels     -100     -100   -100      -100  -100  -100           ⏎   Hello  <|user|>
+"""
 
 import hashlib
 import json
-import sys
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,29 +32,23 @@ from finetune.chat.messages import IGNORE_INDEX, Message, RowError, Tokens, last
 from finetune.chat.processor import Processor
 from finetune.config.schema import DataSection, ReadOptions
 from finetune.data import findings as events
-from finetune.data.cache import PROBLEMS, STAMPS, TABLE, Summary
+from finetune.data.cache import PROBLEMS, STAMPS, TABLE, ShowProgress, Summary
 from finetune.data.findings import Findings, Problem, RowLocation
-from finetune.data.formats import Row, read_row
+from finetune.data.formats import Row
 from finetune.data.formats.columns import plain_name
 from finetune.data.images import ImageResolver
 from finetune.data.parallel import parallel_map
-from finetune.data.readers import read_file
-from finetune.data.readers.records import Record
-from finetune.data.table import SCHEMA, TableBuilder
+from finetune.data.rows import Chunk, RowReader, read_chunks
+from finetune.data.table import SCHEMA, table_entries
 from finetune.storage.digests import Stamp
 
-
-@dataclass(frozen=True)
-class Chunk:
-    file: int
-    folder: Path
-    records: list[Record]
-    bytes_read: int
-    """Of the file, since the chunk before."""
+_BATCH_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
-class Encoded:
+class TokenizedChunk:
+    """Holds what a worker process returns for one chunk of records."""
+
     batch: pa.RecordBatch
     findings: Findings
     stamps: dict[str, Stamp]
@@ -47,6 +57,8 @@ class Encoded:
 
 @dataclass(frozen=True)
 class RowTokenizer:
+    """Tokenizes rows for one model and one recipe. With `pairs`, every row must be a preference pair."""
+
     processor: Processor
     data: DataSection
     read_options: ReadOptions
@@ -54,36 +66,46 @@ class RowTokenizer:
 
     @property
     def max_length(self) -> int:
+        """The most tokens in a sequence: `data.max_length`, or the model's context if that is shorter."""
         return min(self.data.max_length, self.processor.context or self.data.max_length)
 
-    def __call__(self, chunk: Chunk) -> Encoded:
-        table, findings = TableBuilder(), Findings()
-        pictures = ImageResolver(chunk.folder, self.read_options)
+    def __call__(self, chunk: Chunk) -> TokenizedChunk:
+        """Read and tokenize a chunk of records. A bad row raises nothing, and is listed in the findings."""
+        entries: list[dict[str, Any]] = []
+        findings = Findings()
+        reader = RowReader(chunk.folder, self.read_options, pairs=self.pairs)
         for record in chunk.records:
             place = RowLocation(chunk.file, record.line, record.row)
             try:
-                if record.problem:
-                    raise RowError(record.problem)
-                if not (row := read_row(record.value, record.line, self.read_options, pictures.find, pairs=self.pairs)):
+                if not (row := reader.read(record)):
                     continue
                 conversations, event = self.encode(row)
-                digest = _digest(conversations, pictures)
+                digest = _digest(conversations, reader.images)
             except RowError as error:
                 findings.bad_rows += 1
                 findings.problems.append(Problem(place, str(error), record.fatal))
                 continue
-            table.add(place, digest, conversations)
+            entries += table_entries(place, digest, conversations)
             findings.formats[f"{record.container}: {row.format}"] += 1
             findings.has_reasoning |= any(message.thinks for message in (*row.messages, *row.rejected))
             findings.unused.update(row.unused)
             findings.mapped.update(name for name in self.read_options.columns.values() if plain_name(name) in row.keys)
-            for remark in filter(None, (event, record.remark, *self._remarks(row), _if_identical(conversations))):
+            for remark in filter(None, (event, record.remark, *self._remarks(row))):
                 findings.note(remark, place)
-        findings.largest_id, findings.failed_fetch = table.largest_id, pictures.failed_fetch
-        return Encoded(table.batch(), findings, pictures.stamps, chunk.bytes_read)
+            if conversations and _has_identical_sides(conversations[0]):
+                findings.note(events.IDENTICAL, place)
+        findings.largest_id = max((int(entry["input_ids"].max()) for entry in entries), default=0)
+        findings.failed_fetch = reader.images.failed_fetch
+        return TokenizedChunk(
+            pa.RecordBatch.from_pylist(entries, SCHEMA), findings, reader.images.stamps, chunk.bytes_read
+        )
 
     def encode(self, row: Row) -> tuple[list[list[Tokens]], str]:
-        """The sequences of each conversation that the row becomes, and what its length cost it."""
+        """Return the row's conversations, each a list of sequences, and an event if the row was too long.
+
+        A row is one conversation, none if it is dropped, or several if it is a document in pieces. A preference pair is
+        one conversation with the sequences of both sides. The event is one of `findings.OVERLONG`, or empty.
+        """
         if self.pairs and not row.rejected:
             raise RowError(
                 'it is no preference pair, which this objective needs. Give it a "chosen" and a "rejected" reply, '
@@ -91,56 +113,53 @@ class RowTokenizer:
             )
         if row.document:
             pieces = [[tokens] for tokens in self.processor.document(row.document, self.max_length)]
-            return pieces, events.SPLIT * (len(pieces) > 1)
-        chosen, event = self._fitted(row.messages)
+            return pieces, events.SPLIT if len(pieces) > 1 else ""
+        chosen, event = self._encode_messages(row.messages)
         if not self.pairs:
-            return [chosen] * bool(chosen), event
-        rejected, other_event = self._fitted(row.rejected)
+            return [chosen] if chosen else [], event
+        rejected, other_event = self._encode_messages(row.rejected)
         # Without its last turns, a side may no longer be the better one, or the worse.
         if not (chosen and rejected) or events.CUT_TO_TURNS in (event, other_event):
             return [], events.DROPPED
         return [[*chosen, *(replace(tokens, is_rejected=True) for tokens in rejected)]], event or other_event
 
-    def _fitted(self, messages: list[Message]) -> tuple[list[Tokens], str]:
-        whole = self.processor.encode(_supervised(messages, self.data), self.max_length)
+    def _encode_messages(self, messages: list[Message]) -> tuple[list[Tokens], str]:
+        """Return the labelled sequences of a conversation, and the event if `data.overlong` had to shorten them."""
+        whole = self.processor.encode(_mask_replies(messages, self.data), self.max_length)
         if (length := max(tokens.length for tokens in whole)) <= self.max_length:
             return whole, ""
         if self.data.overlong == "error":
             raise RowError(
                 f"it has {length:,} tokens, over the limit of {self.max_length:,}. "
-                "Shorten it, raise data.max_length if the model's context allows, or change data.overlong."
+                "Shorten it, raise data.max_length if the model's context allows, or set data.overlong=turns."
             )
         turns = self.data.overlong == "turns"
         cut = [each for tokens in whole if (each := cut_to_fit(tokens, self.max_length, whole_turns=turns))]
         return (cut, events.CUT_TO_TURNS if turns else events.TRUNCATED) if cut else ([], events.DROPPED)
 
-    def _remarks(self, row: Row) -> list[str]:
-        remarks = []
-        if (
-            self.processor.format
-            and not self.processor.format.keeps_reasoning
-            and any(m.reasoning for m in row.messages)
-        ):
-            remarks.append("reasoning is left out, because thinking is off or the chat format has no place for it")
+    def _remarks(self, row: Row) -> Iterator[str]:
+        """Yield a sentence for each thing in the row that is allowed, but may not be what the user meant."""
+        chat_format = self.processor.format
+        if chat_format and not chat_format.keeps_reasoning and any(message.reasoning for message in row.messages):
+            yield "reasoning is left out, because thinking is off or the chat format has no place for it"
         special_tokens = self.processor.tokenizer.special_tokens
         replies = [message.content for message in row.messages if message.role == "assistant"]
         if "</think>" in special_tokens and any("</think>" in text and "<think>" not in text for text in replies):
-            remarks.append("a reply has </think> but no <think>, so the text before it counts as reasoning")
+            yield "a reply has </think> but no <think>, so the text before it counts as reasoning"
         if "<tool_call>" in special_tokens and any("<tool_call>" in text for text in replies):
-            remarks.append('a reply spells <tool_call>, which stays text (a call goes into "tool_calls")')
+            yield 'a reply spells <tool_call>, which stays text (a call goes into "tool_calls")'
         pairs = pairwise(row.messages)
         if any(b.role == "observation" and a.role == "assistant" and not (a.calls or a.metadata) for a, b in pairs):
-            remarks.append("a tool's result follows a reply that is plain text, not a call in the model's format")
+            yield "a tool's result follows a reply that is plain text, not a call in the model's format"
         texts = (row.document, *(message.content for message in row.messages))
         if not all(unicodedata.is_normalized("NFC", text) for text in texts):
-            remarks.append("the text is not in Unicode's usual form (separate accents, say), and is kept so")
+            yield "the text is not in Unicode's usual form (separate accents, say), and is kept so"
         if any("\xa0" in text for text in texts):
-            remarks.append("the text has no-break spaces, which are kept")
-        return remarks
+            yield "the text has no-break spaces, which are kept"
 
 
-def _supervised(messages: list[Message], data: DataSection) -> list[Message]:
-    """With loss on the turns that the recipe asks for. Raises if that leaves nothing to learn."""
+def _mask_replies(messages: list[Message], data: DataSection) -> list[Message]:
+    """Mask the replies that `data.supervise` leaves out of the loss. Raise `RowError` if no reply is left."""
     roles = [message.role for message in messages]
     if "assistant" not in roles:
         raise RowError("it has no assistant turn, so nothing to learn. Add the reply, or remove the row.")
@@ -149,32 +168,37 @@ def _supervised(messages: list[Message], data: DataSection) -> list[Message]:
         messages = [replace(message, has_loss=False) for message in messages[:start]] + messages[start:]
     first = next((index for index, message in enumerate(messages) if message.supervised), None)
     if first is None:
-        raise RowError("no token is supervised, as its replies are left out of the loss. Give one weight 1.")
+        raise RowError('no token is supervised, as its replies are left out of the loss. Give a reply "weight": 1.')
     if "user" not in roles[:first]:
         raise RowError('an assistant turn comes before any user turn. Add the question, or give that turn "weight": 0.')
     return messages
 
 
-def _if_identical(conversations: list[list[Tokens]]) -> str:
-    sequences = conversations[0] if conversations else []
+def _has_identical_sides(sequences: list[Tokens]) -> bool:
+    """Return whether these are the sequences of a preference pair whose two sides are the same."""
     rejected = [replace(tokens, is_rejected=False) for tokens in sequences if tokens.is_rejected]
-    return events.IDENTICAL * bool(rejected and rejected == sequences[: -len(rejected)])
+    return bool(rejected) and rejected == sequences[: -len(rejected)]
 
 
-def _digest(conversations: list[list[Tokens]], pictures: ImageResolver) -> int:
-    """Of the ids, the labels and the images' bytes. Checkpoints store a hash of these, so it must not change."""
+def _digest(conversations: list[list[Tokens]], images: ImageResolver) -> int:
+    """Hash a row's ids, labels and image bytes. Checkpoints store a hash of these, so this must never change."""
     digest = hashlib.sha256()
     for tokens in (tokens for sequences in conversations for tokens in sequences):
         digest.update(np.array([len(tokens.input_ids), *tokens.input_ids, *tokens.labels], dtype="<i4").data)
         for image in tokens.images:
-            digest.update(f"{pictures.digest(image.path)}{image.vectors}".encode())
+            digest.update(f"{images.digest(image.path)}{image.vectors}".encode())
     return int.from_bytes(digest.digest()[:8], "little")
 
 
 def cut_to_fit(tokens: Tokens, max_length: int, *, whole_turns: bool) -> Tokens | None:
-    """None if no supervised token is left. A cut ends on one, so never inside an image, and adds no stop token."""
+    """Cut a sequence to at most `max_length` positions. Return None if all the labels that are left are masked.
+
+    The result ends on a token with loss, so never inside an image, and no stop token is added. With `whole_turns`, it
+    ends where a reply ends.
+    """
     if tokens.length <= max_length:
         return tokens
+    # An image is one placeholder in `input_ids`, but takes `image.vectors` positions in the model.
     end = max_length
     for image in tokens.images:
         if image.at < end:
@@ -186,48 +210,27 @@ def cut_to_fit(tokens: Tokens, max_length: int, *, whole_turns: bool) -> Tokens 
     return Tokens(tokens.input_ids[:end], labels[:end], images) if end else None
 
 
-# Small enough that rows with images, which are slow, spread over the workers.
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 1 << 20
-_BATCH_BYTES = 1 << 24
-
-
-def build(
-    folder: Path, paths: list[Path], limit: int | None, encoder: RowTokenizer, show: Callable[[float], None]
+def tokenize_source(
+    folder: Path, paths: list[Path], limit: int | None, tokenizer: RowTokenizer, show: ShowProgress
 ) -> None:
-    """`show` gets the share that is done."""
-    findings, held, bytes_read = Findings(), [], 0
+    """Tokenize the first `limit` rows of the files in worker processes, and write a cache entry into `folder`."""
+    findings, pending, bytes_read = Findings(), [], 0
     size = sum(path.stat().st_size for path in paths) or 1
     with (
         pa.ipc.new_file(str(folder / TABLE), SCHEMA) as table,
         (folder / PROBLEMS).open("w") as problems,
         (folder / STAMPS).open("w") as stamps,
     ):
-        for encoded in parallel_map(encoder, read_chunks(paths, limit, encoder.read_options)):
-            findings.add(encoded.findings)
-            problems.writelines(json.dumps(problem) + "\n" for problem in encoded.findings.problems)
-            stamps.write(json.dumps(encoded.stamps) + "\n" if encoded.stamps else "")
-            held.append(encoded.batch)
-            if sum(batch.get_total_buffer_size() for batch in held) > _BATCH_BYTES:
-                table.write_batch(pa.concat_batches(held))
-                held.clear()
-            bytes_read, rows = bytes_read + encoded.bytes_read, findings.formats.total() + findings.bad_rows
+        for chunk in parallel_map(tokenizer, read_chunks(paths, limit, tokenizer.read_options)):
+            findings.add(chunk.findings)
+            problems.writelines(json.dumps(problem) + "\n" for problem in chunk.findings.problems)
+            stamps.write(json.dumps(chunk.stamps) + "\n" if chunk.stamps else "")
+            pending.append(chunk.batch)
+            if sum(batch.get_total_buffer_size() for batch in pending) > _BATCH_BYTES:
+                table.write_batch(pa.concat_batches(pending))
+                pending.clear()
+            bytes_read, rows = bytes_read + chunk.bytes_read, findings.formats.total() + findings.bad_rows
             show(max(bytes_read / size, rows / limit if limit else 0))
-        if held:
-            table.write_batch(pa.concat_batches(held))
-    Summary(findings, encoder.max_length).write(folder)
-
-
-def read_chunks(paths: list[Path], limit: int | None, read_options: ReadOptions) -> Iterator[Chunk]:
-    left = limit or sys.maxsize
-    for index, path in enumerate(paths):
-        records: list[Record] = []
-        size = position = 0
-        with path.open("rb") as raw:
-            for record in islice(read_file(path, raw, read_options), left):
-                records.append(record)
-                size, left = size + record.size, left - 1
-                if len(records) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
-                    yield Chunk(index, path.parent, records, raw.tell() - position)
-                    records, size, position = [], 0, raw.tell()
-        if records:
-            yield Chunk(index, path.parent, records, path.stat().st_size - position)
+        if pending:
+            table.write_batch(pa.concat_batches(pending))
+    Summary(findings, tokenizer.max_length).write(folder)

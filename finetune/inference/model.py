@@ -15,8 +15,8 @@ from finetune.chat.replies import Reply
 from finetune.config.sampling import BATCH_SIZE, Sampling
 from finetune.config.schema import PromptReadOptions
 from finetune.data.batch import MicroBatch
-from finetune.data.formats import read_row
-from finetune.data.images import ImageResolver
+from finetune.data.readers import Record
+from finetune.data.rows import RowReader
 from finetune.distributed.hardware import out_of_memory_advice, usable_cores
 from finetune.errors import FinetuneError, UserError, brief
 from finetune.inference.generation import Generator
@@ -148,14 +148,12 @@ class Model:
         read_options = PromptReadOptions(
             **{key: getattr(self.blueprint.origin.data, key) for key in PromptReadOptions.model_fields}
         )
-        pictures = ImageResolver(Path(), read_options)
+        reader = RowReader(Path(), read_options, pairs=True)
         messages: Sequence[Any] | dict[str, Any] = (
             [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
         )
         try:
-            if not (
-                row := read_row(json.dumps(messages, default=os.fspath), 1, read_options, pictures.find, pairs=True)
-            ):
+            if not (row := reader.read(Record(line=1, value=json.dumps(messages, default=os.fspath)))):
                 raise RowError("it is empty.")
             return replace(Request.of(row, self.processor).within(self.processor.context), number=number)
         except (RowError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""The output of `finetune generate`: a line for each row, to which an interrupted job adds the rest."""
+"""This is the output file of `finetune generate`, with one JSON line for each row. A stopped job can resume it."""
 
 import json
 from collections.abc import Iterator
@@ -14,10 +14,15 @@ from finetune.storage.digests import file_digest, json_digest
 from finetune.storage.durable import explain_write_errors, try_lock
 
 _OPENING = b'{"row": '
+# JSON allows these characters unescaped, but some readers end a line at them.
+_ESCAPE_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 class OutputFile:
-    """Each line has a `key` of the job and its row, so nothing beside the file is needed to continue it."""
+    """Appends replies to a JSON Lines file, and tells how far an earlier job got.
+
+    Each line has a `key`, a hash of the job's settings and of its row, so resuming needs nothing beside the file.
+    """
 
     def __init__(self, path: Path, file: IO[bytes], job: Any) -> None:
         self._path, self._file, self._job = path, file, json_digest(job)
@@ -25,10 +30,11 @@ class OutputFile:
     @classmethod
     @contextmanager
     def opened(cls, path: Path, job: Any) -> Iterator["OutputFile"]:
+        """Open and lock the file for the block. `job` is a JSON value with all that decides the replies."""
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.exists() and not path.is_file():
-                raise UserError(f"--output: {path} is not a plain file, which a job needs to continue. Name one.")
+                raise UserError(f"--output: {path} is not a regular file, so a job could not resume it. Name a file.")
             file = path.open("a+b", buffering=0)
         except OSError as error:
             raise UserError(f"--output: cannot write {path}: {error.strerror}. Name another file.") from error
@@ -38,7 +44,10 @@ class OutputFile:
             yield cls(path, file, job)
 
     def resume(self, requests: RequestSpool, *, overwrite: bool) -> int:
-        """How many rows are done. A last line that was cut short goes."""
+        """Return how many rows the file already holds, and remove a last line that was cut short.
+
+        A line from another job raises `UserError`. With `overwrite`, the file is emptied instead.
+        """
         done = size = 0
         remaining = iter(requests)
         with self._path.open("rb") as stored:
@@ -55,27 +64,24 @@ class OutputFile:
         return done
 
     def write(self, request: Request, reply: Reply | None) -> None:
+        """Append the line for one request. Without a reply, the line has the row's error in its place."""
         expected = request.expected
         line: dict[str, Any] = {"row": request.number + 1, "place": request.place, "question": request.asked}
         line |= asdict(reply) if reply else {"response": None, "token_ids": [], "finish_reason": "error"}
         line |= {} if reply else {"error": request.problem or "it is empty."}
         line["reference"] = "\n".join(turn.content for turn in request.reference) if request.reference else None
         line |= {"reference_tool_calls": list(map(asdict, expected.tool_calls)), "key": self._key(request)}
-        # A file's name may hold surrogates, whose escapes are valid JSON. Some readers end a line at the others.
-        text = json.dumps(line, ensure_ascii=False).translate(
-            {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-        )
+        text = json.dumps(line, ensure_ascii=False).translate(_ESCAPE_LINE_BREAKS)
+        # A file's name may hold surrogates, whose backslash escapes are valid JSON.
         content = memoryview(f"{text}\n".encode(errors="backslashreplace"))
         with explain_write_errors(self._path):
             while content:
                 content = content[self._file.write(content) :]
 
     def _key(self, request: Request) -> str:
-        prompt = request.prompt and [
-            request.prompt.input_ids,
-            [file_digest(each.path) for each in request.prompt.images],
-        ]
-        return json_digest([self._job, request.number, prompt, asdict(request.expected)])[:16]
+        prompt = request.prompt
+        inputs = prompt and [prompt.input_ids, [file_digest(image.path) for image in prompt.images]]
+        return json_digest([self._job, request.number, inputs, asdict(request.expected)])[:16]
 
 
 def _key_in(line: bytes) -> Any:

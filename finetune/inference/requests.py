@@ -1,4 +1,4 @@
-"""A data file's rows as prompts, each with its reference if it has one."""
+"""This module turns the rows of a data file into generation requests: prompts, with their reference replies."""
 
 import pickle
 import tempfile
@@ -10,32 +10,40 @@ from finetune.chat.messages import UNLIMITED, Message, RowError, Tokens
 from finetune.chat.processor import Processor
 from finetune.chat.replies import Answer, Tools
 from finetune.config.schema import DataSection, PromptReadOptions, Source
-from finetune.data.findings import RowLocation
-from finetune.data.formats import Row, read_row
-from finetune.data.images import ImageResolver
+from finetune.data.findings import RowLocation, bad_rows_error
+from finetune.data.formats import Row
+from finetune.data.rows import RowReader, read_chunks
 from finetune.data.sources import SourceFiles
-from finetune.data.tokenizing import RowTokenizer, read_chunks
-from finetune.errors import MAX_LISTED, UserError, counted, listing
+from finetune.data.tokenizing import RowTokenizer
+from finetune.errors import MAX_LISTED, UserError
 
 
 @dataclass(frozen=True)
 class Request:
+    """Holds one prompt to reply to, and what is needed to score the reply and to report on it."""
+
     prompt: Tokens | None
-    """None for a row that gets no reply."""
+    """This is None for a row that gets no reply, such as a bad or empty one."""
     asked: str = ""
+    """The text of the prompt's last turn."""
     tools: Tools = ()
     reference: Sequence[Message] = ()
     """The assistant turns that end the conversation."""
     sequences: Sequence[Tokens] = ()
-    """As training would see the row."""
+    """The row's ids and labels as training would see them, for the evaluation loss."""
     place: str = ""
+    """The row's file and line, for messages."""
     problem: str = ""
+    """Why the row is bad, if it is."""
     number: int = 0
-    """With the seed, it decides what is sampled."""
+    """The request's index in its job. Together with the seed, it decides what is sampled."""
 
     @classmethod
     def of(cls, row: Row, processor: Processor) -> "Request":
-        """A document is continued."""
+        """Return the request for a row. A conversation's last assistant turns become its reference.
+
+        A document is a prompt as a whole, which the model continues.
+        """
         if row.document:
             tokens = Tokens()
             tokens.add([*processor.tokenizer.prefix, *processor.tokenizer.encode(row.document)])
@@ -51,9 +59,11 @@ class Request:
 
     @property
     def expected(self) -> Answer:
+        """The reference as an `Answer`, to compare a reply with."""
         return Answer.of(self.reference)
 
     def within(self, context: int | None) -> Self:
+        """Return this request, or raise `RowError` if its prompt fills the model's whole `context`."""
         if self.prompt and self.prompt.length >= (context or UNLIMITED):
             raise RowError(
                 f"its prompt has {self.prompt.length:,} tokens, which leaves no room for a reply in the model's "
@@ -71,27 +81,31 @@ def read_requests(
     to_score: bool,
     wanted: Callable[[RowLocation], bool] = lambda _place: True,
 ) -> Iterator[Request]:
-    """A bad row gives a question with a `problem`. One `to_score` needs a reply, and is fitted to `data.max_length`."""
+    """Yield a request for each row whose location is `wanted`. A bad row gives one with a `problem`.
+
+    With `to_score`, as for evaluation, a row must have a reply, and is also tokenized as training would tokenize it.
+    Without it, as for `generate`, a row may be only a question. A file that cannot be read raises `UserError`.
+    """
     read_options = data.read_options_of(source)
     read_options = read_options if to_score else PromptReadOptions(**dict(read_options))
-    # A preference pair counts as its chosen side.
-    pairs = "response" not in read_options.columns
-    encoder = RowTokenizer(processor, data, read_options)
+    tokenizer = RowTokenizer(processor, data, read_options)
     for chunk in read_chunks(files.paths, source.limit, read_options):
-        pictures = ImageResolver(chunk.folder, read_options)
+        # A preference pair counts as its chosen side.
+        reader = RowReader(chunk.folder, read_options, pairs="response" not in read_options.columns)
         for record in chunk.records:
             if not wanted(place := RowLocation(chunk.file, record.line, record.row)):
                 continue
             try:
-                if record.problem:
-                    raise RowError(record.problem)
-                if not (row := read_row(record.value, record.line, read_options, pictures.find, pairs=pairs)):
+                if not (row := reader.read(record)):
                     # In the output of `generate` it keeps its line, so that the two files align.
                     yield from [] if to_score else [Request(None, place=place.describe(files.labels))]
                     continue
+                # Hashing an image decodes it, so a damaged one is found before any weights load.
                 for image in (image for message in row.messages for image in message.images):
-                    pictures.digest(image.path)
-                request = _to_score(row, encoder) if to_score else Request.of(row, processor).within(processor.context)
+                    reader.images.digest(image.path)
+                request = (
+                    _to_score(row, tokenizer) if to_score else Request.of(row, processor).within(processor.context)
+                )
             except RowError as error:
                 if record.fatal:
                     raise UserError(f"{place.describe(files.labels)}: {error}") from error
@@ -99,15 +113,19 @@ def read_requests(
             yield replace(request, place=place.describe(files.labels))
 
 
-def _to_score(row: Row, encoder: RowTokenizer) -> Request:
-    sequences = [tokens for conversation in encoder.encode(row)[0] for tokens in conversation]
-    request = Request(None) if row.document else Request.of(row, encoder.processor)
-    fits = sequences and request.prompt and request.prompt.length < encoder.max_length
+def _to_score(row: Row, tokenizer: RowTokenizer) -> Request:
+    """Return a request with the row's labelled sequences. It has a prompt only if a reply can be scored."""
+    sequences = [tokens for conversation in tokenizer.encode(row)[0] for tokens in conversation]
+    request = Request(None) if row.document else Request.of(row, tokenizer.processor)
+    fits = sequences and request.prompt and request.prompt.length < tokenizer.max_length
     return replace(request, sequences=sequences, prompt=request.prompt if fits and request.reference else None)
 
 
 class RequestSpool:
-    """Checked before any weights load, and then kept in a temporary file: memory does not grow with their number."""
+    """Keeps numbered requests in a temporary file, so that memory does not grow with their number.
+
+    It reads all of them at once, so bad rows raise `UserError` before any weights load, unless `skips_bad_rows` is set.
+    """
 
     def __init__(self, requests: Iterable[Request], *, skips_bad_rows: bool) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -121,21 +139,20 @@ class RequestSpool:
                 problems = [*problems, f"{request.place}: {request.problem}"][:MAX_LISTED]
         can_skip = self.bad_rows < self._count
         if problems and not (skips_bad_rows and can_skip):
-            advice = "\nTo go on without such rows, add data.on_error=skip." * can_skip
-            raise UserError(
-                f"The data has {counted(self.bad_rows, 'bad row')}:\n{listing(problems, self.bad_rows)}{advice}"
-            )
+            raise bad_rows_error(problems, self.bad_rows, can_skip=can_skip)
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Request]:
-        place = 0
+        offset = 0
         for _ in range(self._count):
-            self._file.seek(place)
+            # Each iterator keeps its own offset, because several may be open at once.
+            self._file.seek(offset)
             request = pickle.load(self._file)
-            place = self._file.tell()
+            offset = self._file.tell()
             yield request
 
     def close(self) -> None:
+        """Delete the temporary file."""
         self._file.close()

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from finetune.config.schema import DataSection, ReadOptions
 from finetune.data import limits
-from finetune.data.tokenizing import RowTokenizer, read_chunks
+from finetune.data.rows import read_chunks
+from finetune.data.tokenizing import RowTokenizer
 from tests.support.data import VISION_MODEL, as_lines, as_table, chat, prepared, read, refusal, write
 from tests.support.oracle import open_model
 from tests.support.runs import REFERENCE

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from finetune.data import tokenizing
-from finetune.data.report import figures, notes
+from finetune.data.report import dataset_stats, notes
 from tests.support.data import TEXT_MODEL, as_lines, chat, prepared, read, refusal, sequences, serving, write
 from tests.support.runs import REFERENCE
 
@@ -89,7 +89,7 @@ def test_weights_limits_and_a_sources_own_settings(tmp_path):
     times = Counter(map(dataset.place_of, range(len(dataset))))
     assert sorted(count for place, count in times.items() if "a.jsonl" in place) == [2] * 5 + [3] * 5
     assert [count for place, count in times.items() if "b.csv" in place] == [1] * 4
-    assert (figures(dataset)["rows"], figures(dataset)["conversations"]) == (14, 29)
+    assert (dataset_stats(dataset)["rows"], dataset_stats(dataset)["conversations"]) == (14, 29)
     assert prepared(sources, TEXT_MODEL, "train.seed=1").train.fingerprint != dataset.fingerprint
 
 
@@ -109,8 +109,8 @@ def test_the_choices_are_pinned_because_stored_runs_depend_on_them():
 
 
 def test_the_cache_is_reused_until_something_relevant_changes(tmp_path, monkeypatch):
-    path, builds, real_build = write(tmp_path / "a.jsonl", [chat("a", "b", "c", "d")]), [], tokenizing.build
-    monkeypatch.setattr(tokenizing, "build", lambda *arguments: builds.append(real_build(*arguments)))
+    path, builds, real_build = write(tmp_path / "a.jsonl", [chat("a", "b", "c", "d")]), [], tokenizing.tokenize_source
+    monkeypatch.setattr(tokenizing, "tokenize_source", lambda *arguments: builds.append(real_build(*arguments)))
     template = write(tmp_path / "t.jinja", "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}")
     original = read(path)
     assert (
@@ -129,7 +129,7 @@ def test_the_cache_is_reused_until_something_relevant_changes(tmp_path, monkeypa
 
 @pytest.mark.parametrize("cores", [1, 3])
 def test_workers_keep_the_order_and_the_lines(tmp_path, monkeypatch, cores):
-    monkeypatch.setattr(tokenizing, "_CHUNK_ROWS", 2)
+    monkeypatch.setattr("finetune.data.rows._CHUNK_ROWS", 2)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
     rows = [row if index % 7 else {"prompt": "a"} for index, row in enumerate(numbered(0, 60))]
     data = prepared(write(tmp_path / "a.jsonl", rows), on_error="skip")
