@@ -35,7 +35,7 @@ from finetune.data import findings as events
 from finetune.data.cache import PROBLEMS, STAMPS, TABLE, ShowProgress, Summary
 from finetune.data.findings import Findings, Problem, RowLocation
 from finetune.data.formats import Row
-from finetune.data.formats.columns import plain_name
+from finetune.data.formats.columns import normalize_name
 from finetune.data.images import ImageResolver
 from finetune.data.parallel import parallel_map
 from finetune.data.rows import Chunk, RowReader, read_chunks
@@ -89,7 +89,9 @@ class RowTokenizer:
             findings.formats[f"{record.container}: {row.format}"] += 1
             findings.has_reasoning |= any(message.thinks for message in (*row.messages, *row.rejected))
             findings.unused.update(row.unused)
-            findings.mapped.update(name for name in self.read_options.columns.values() if plain_name(name) in row.keys)
+            findings.mapped.update(
+                name for name in self.read_options.columns.values() if normalize_name(name) in row.keys
+            )
             for remark in filter(None, (event, record.remark, *self._remarks(row))):
                 findings.note(remark, place)
             if conversations and _has_identical_sides(conversations[0]):

@@ -1,45 +1,60 @@
-"""From a row in any known format to a conversation or a document. Each row is judged alone."""
+"""These modules turn a row of any known format into a conversation, a preference pair or a document.
 
+Each row is interpreted on its own, so one file may mix formats. `columns` decides which key means what, `turns` and
+`preferences` read the turns, and this module checks them and makes `Message`s of them.
+"""
+
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
-from finetune.chat.messages import Message, RowError
+from finetune.chat.messages import Attachment, Message, RowError
 from finetune.config.schema import ReadOptions
-from finetune.data.formats.columns import Fields, find_fields, how_to_map, plain_keys
-from finetune.data.formats.conversation import assemble
-from finetune.data.formats.fields import parsed_cell, read_pair, read_turns
-from finetune.data.formats.preferences import read_preference, without_shared_loss
-from finetune.data.formats.tools import read_tools
-from finetune.data.formats.turns import Turn, image_list
-from finetune.data.formats.values import (
-    as_text,
-    check_characters,
-    is_absent,
-    parse_json,
-    without_filling,
+from finetune.data.formats.columns import Fields, column_advice, find_fields, normalize_keys
+from finetune.data.formats.preferences import mask_shared_turns, read_preference
+from finetune.data.formats.turns import (
+    Turn,
+    image_list,
+    parse_message_cell,
+    read_prompt_and_response,
+    read_tools,
+    read_turns,
 )
-from finetune.data.limits import MESSAGES
+from finetune.data.formats.values import as_text, check_characters, is_absent, parse_json, without_table_nulls
+from finetune.data.limits import CONVERSATION_CHARACTERS, MESSAGES
 from finetune.errors import brief
+
+# LLaVA's data puts a line break between the marker and the text.
+_MARKER = re.compile(r"\n<image>\Z|<image>\n?")
 
 
 @dataclass(frozen=True)
 class Row:
+    """Holds one row of data: a conversation, a preference pair or a document."""
+
     format: str
+    """The format's name in the report, such as `ShareGPT`."""
     messages: list[Message] = field(default_factory=list)
     document: str = ""
     unused: list[str] = field(default_factory=list)
-    """Keys that hold something, and play no part."""
+    """The keys that hold something, but are not read."""
     keys: frozenset[str] = frozenset()
+    """All the keys of the row, normalized."""
     rejected: list[Message] = field(default_factory=list)
-    """Of a preference pair, whose chosen side is `messages`."""
+    """The rejected side of a preference pair, whose chosen side is `messages`."""
 
 
 def read_row(
     value: Any, line: int, read_options: ReadOptions, find_image: Callable[[Any], Path], *, pairs: bool = False
 ) -> Row | None:
-    """`value` is a record's: JSON text or columns. An empty row gives None. `pairs` allows preference pairs."""
+    """Interpret a record's `value`, which is JSON text or a table's cells. Return None for an empty row.
+
+    A bad row raises `RowError`. `line` is where the row starts in its file, `find_image` resolves an image to a file,
+    and `pairs` allows preference pairs. The product calls this through `RowReader`.
+    """
     is_from_table = not isinstance(value, str)
     if not is_from_table:
         value = parse_json(value, line)
@@ -50,11 +65,11 @@ def read_row(
     if is_absent(value):
         return None
     if not isinstance(value, dict | list):
-        raise RowError(f"the row is {brief(value)}, not an object. {how_to_map([])}")
-    row = plain_keys(value, "the row") if isinstance(value, dict) else {"messages": value}
+        raise RowError(f"the row is {brief(value)}, not an object. {column_advice([])}")
+    row = normalize_keys(value, "the row") if isinstance(value, dict) else {"messages": value}
     if pairs and (pair := read_preference(row, read_options, is_from_table=is_from_table)):
-        chosen, rejected = (_assembled(turns, pair.fields, find_image) for turns in (pair.chosen, pair.rejected))
-        chosen, rejected = without_shared_loss(chosen, rejected)
+        chosen, rejected = (_to_messages(turns, pair.fields, find_image) for turns in (pair.chosen, pair.rejected))
+        chosen, rejected = mask_shared_turns(chosen, rejected)
         return Row("preference pairs", chosen, unused=pair.unused, keys=frozenset(row), rejected=rejected)
     fields, unused = find_fields(row, read_options)
     if not fields:
@@ -62,43 +77,34 @@ def read_row(
     if is_from_table:
         _parse_cells_of_messages(fields, read_options)
     if _has_filled_calls(fields.get("messages")):
-        fields |= {key: without_filling(fields[key]) for key in ("messages", "tools") if key in fields}
+        fields |= {key: without_table_nulls(fields[key]) for key in ("messages", "tools") if key in fields}
     if "text" in fields:
         if image_list(fields.get("images"), "the row"):
             raise RowError(
-                'it has an image and a "text", but no question. Add a "prompt", and call the text "response".'
+                'it has an image and a "text", but no question. Add a "prompt", and rename "text" to "response".'
             )
         text = as_text(fields["text"], "the text")
         return Row("text", document=text, unused=unused, keys=frozenset(row)) if text.strip() else None
-    turns = (
-        read_turns(fields["messages"], read_options, unused)
-        if "messages" in fields
-        else read_pair(fields, read_options, unused)
-    )
+    if "messages" in fields:
+        turns = read_turns(fields["messages"], read_options, unused)
+    else:
+        turns = read_prompt_and_response(fields, read_options, unused)
     if not read_options.needs_reply and turns and turns[-1].role == "assistant" and turns[-1].is_empty:
         turns.pop()
-    return Row(_format_name(row, fields), _assembled(turns, fields, find_image), unused=unused, keys=frozenset(row))
-
-
-def _assembled(turns: list[Turn], fields: Fields, find_image: Callable[[Any], Path]) -> list[Message]:
-    if len(turns) > MESSAGES:
-        raise RowError(f"it has {len(turns):,} messages, over the limit of {MESSAGES:,}. Split the row.")
-    system, tools = as_text(fields.get("system"), '"system"'), read_tools(fields.get("tools"), '"tools"')
-    return assemble(turns, system, tools, image_list(fields.get("images"), "the row"), find_image)
+    return Row(_format_name(row, fields), _to_messages(turns, fields, find_image), unused=unused, keys=frozenset(row))
 
 
 def _parse_cells_of_messages(fields: Fields, read_options: ReadOptions) -> None:
-    """A response that is JSON stays text unless the prompt is messages too."""
+    """Parse a prompt and a response whose cells hold messages. After a plain prompt, a JSON response stays text."""
     for key in ("prompt", "response"):
-        if not isinstance(fields.get(key), str) or not isinstance(
-            parsed := parsed_cell(fields[key], read_options), list
-        ):
+        cell = fields.get(key)
+        if not isinstance(cell, str) or not isinstance(parsed := parse_message_cell(cell, read_options), list):
             return
         fields[key] = parsed
 
 
 def _has_filled_calls(messages: Any) -> bool:
-    """Only a table gives the opening message a null for its calls."""
+    """Return whether the messages have been through a table, which gives the first one `"tool_calls": null`."""
     first = messages[0] if isinstance(messages, list) and messages else None
     return isinstance(first, dict) and first.get("tool_calls", ...) is None
 
@@ -108,3 +114,94 @@ def _format_name(row: dict[str, Any], fields: Fields) -> str:
         return "prompt and response" if is_absent(row.get("instruction")) else "Alpaca"
     first = fields["messages"][0] if isinstance(fields["messages"], list) else None
     return "ShareGPT" if isinstance(first, dict) and first.get("from") else "messages"
+
+
+def _to_messages(turns: list[Turn], fields: Fields, find_image: Callable[[Any], Path]) -> list[Message]:
+    """Check the turns, add the row's own system text, tools and images to them, and return the messages."""
+    if len(turns) > MESSAGES:
+        raise RowError(f"it has {len(turns):,} messages, over the limit of {MESSAGES:,}. Split the row.")
+    system, tools = as_text(fields.get("system"), '"system"'), read_tools(fields.get("tools"), '"tools"')
+    _place_images(turns, image_list(fields.get("images"), "the row"))
+    for number, turn in enumerate(turns, 1):
+        _check_turn(turn, f"message {number}", turns[number - 2] if number > 1 else None)
+    turns = _results_in_order_of_calls(_with_system(turns, system, tools))
+    size = sum(len(turn.content) + len(turn.reasoning) for turn in turns)
+    size += sum(len(str((turn.tools, turn.calls))) for turn in turns if turn.tools or turn.calls)
+    if size > CONVERSATION_CHARACTERS:
+        raise RowError(f"its text is over the limit of {CONVERSATION_CHARACTERS:,} characters. Split the row.")
+    messages = []
+    for t in turns:
+        images = [Attachment(find_image(image), offset) for image, offset in t.images]
+        messages.append(Message(t.role, t.content, t.metadata, t.tools, images, t.calls, t.reasoning, t.has_loss))
+    return messages
+
+
+def _place_images(turns: list[Turn], listed: list[Any]) -> None:
+    """Attach the row's listed images to its turns, at their `<image>` markers or else to the first question.
+
+    In a row without images, `<image>` is ordinary text.
+    """
+    if not listed and not any(turn.images for turn in turns):
+        return
+    questions = [turn for turn in turns if turn.role == "user"]
+    for turn in questions:
+        *before, _ = texts = _MARKER.split(turn.content)
+        if before and len(turn.images) in ((0, len(before)) if listed else (len(before),)):
+            own = [image for image, _ in turn.images] or [None] * len(before)
+            turn.content, turn.images = "".join(texts), list(zip(own, accumulate(map(len, before)), strict=True))
+    places = sum(image is None for turn in turns for image, _ in turn.images)
+    if not places and questions:
+        # The list may only repeat what the turns hold.
+        own = [image for turn in turns for image, _ in turn.images]
+        questions[0].images[:0] = [(image, 0) for image in listed if listed != own]
+    elif places != len(listed):
+        raise RowError(f"it has {places} <image> markers, and {len(listed)} images in its list. Give each image one.")
+    else:
+        remaining = iter(listed)
+        for turn in turns:
+            turn.images = [(next(remaining) if image is None else image, offset) for image, offset in turn.images]
+
+
+def _check_turn(turn: Turn, place: str, before: Turn | None) -> None:
+    """Raise `RowError` if a turn is empty, holds what its role cannot, or does not fit after the turn `before`."""
+    for what, value, roles, owner in (
+        ("an image", turn.images, ["user"], "a user"),
+        ("tools", turn.tools, ["system", "user"], "the system"),
+        ("a tool call", turn.calls, ["assistant"], "an assistant"),
+        ("reasoning", turn.reasoning, ["assistant"], "an assistant"),
+    ):
+        if value and turn.role not in roles:
+            raise RowError(f'{place} has {what}, but its role is "{turn.role}". Move that to {owner} turn.')
+    if turn.role in ("user", "assistant") and turn.is_empty:
+        what = "question" if turn.role == "user" else "reply"
+        raise RowError(f"{place} is an empty {what}. Fill it in, or remove the row.")
+    if turn.role == "observation" and (not before or before.role not in ("assistant", "observation")):
+        raise RowError(f"{place} is a tool's result, but no call comes before it. Add the call.")
+    if turn.metadata and not re.fullmatch(r"[^\d\s]\S*", turn.metadata):
+        raise RowError(
+            f'the "metadata" of {place} is {brief(turn.metadata)}, but GLM reads a tool\'s name there. Remove it.'
+        )
+
+
+def _with_system(turns: list[Turn], system: str, tools: list[dict[str, Any]]) -> list[Turn]:
+    """Open the conversation with one system turn that has both the system text and the tools, if there are any."""
+    turns = [turn for turn in turns if turn.role != "system" or turn.content.strip() or turn.tools]
+    first = turns.pop(0) if turns and turns[0].role == "system" else Turn("system")
+    if not first.content and turns and turns[0].role == "system" and not turns[0].tools:
+        first.content = turns.pop(0).content
+    for key, beside, inside in (("system", system, first.content), ("tools", tools, first.tools)):
+        if beside and inside and beside != inside:
+            raise RowError(f'"{key}" is given beside the messages, and differently inside them. Keep one.')
+    first.content, first.tools = first.content or system, first.tools or tools
+    return [first, *turns] if first.content or first.tools else turns
+
+
+def _results_in_order_of_calls(turns: list[Turn]) -> list[Turn]:
+    """Sort tool results by their calls. OpenAI pairs them by an id, but the models' formats have only the order."""
+    ordered: list[Turn] = []
+    for role, group in groupby(turns, lambda turn: turn.role):
+        run = list(group)
+        if role == "observation" and all(turn.ids and turn.ids[0] in ordered[-1].ids for turn in run):
+            run.sort(key=lambda turn: ordered[-1].ids.index(turn.ids[0]))
+        ordered += run
+    return ordered

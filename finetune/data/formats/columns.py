@@ -1,4 +1,7 @@
-"""Which of a row's columns means what."""
+"""This module decides which of a row's columns means what: the prompt, the response, the messages, and so on.
+
+A *column* is a key as the user wrote it, such as `question`. A *field* is its meaning, such as `prompt`.
+"""
 
 import re
 import unicodedata
@@ -30,45 +33,50 @@ SIDES: dict[Column, tuple[str, ...]] = {
     "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_messages", "non_preferred_output"),
 }
-# Alone, these often mean something else.
+# These names count as a prompt and a response only as a last resort, because they often mean something else.
 _PAIRS = (("content", "summary"), ("source", "target"), ("src", "tgt"), ("q", "a"))
 _LAST_RESORTS: dict[Column, tuple[str, ...]] = {
     "prompt": (*(prompt for prompt, _ in _PAIRS), "text"),
     "response": tuple(response for _, response in _PAIRS),
 }
 _CONVERSATION_PARTS: tuple[Column, ...] = ("system", "tools", "images")
+# Columns that only number the rows are neither read nor reported.
 _ROW_NUMBERS = ("id", "idx", "index", "column_1", "unnamed:_0", "__index_level_0__")
 
 Fields = dict[Column, Any]
 
 
 @lru_cache(maxsize=1024)
-def _plain_name(name: str) -> str:
+def _normalize(name: str) -> str:
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
-def plain_name(name: str) -> str:
-    """Letter case, stray spaces and full-width letters make no difference to a key or a role."""
-    return _plain_name(name[:200])
+def normalize_name(name: str) -> str:
+    """Normalize a key or a role, so that letter case, stray spaces and full-width letters make no difference."""
+    return _normalize(name[:200])
 
 
-def plain_keys(entry: Mapping[str, Any], place: str) -> dict[str, Any]:
-    plain: dict[str, Any] = {}
+def normalize_keys(entry: Mapping[str, Any], place: str) -> dict[str, Any]:
+    """Return an object with its keys normalized. Two spellings of one key must not hold different values."""
+    normalized: dict[str, Any] = {}
     for key, value in entry.items():
-        if is_absent(earlier := plain.get(name := plain_name(key))):
-            plain[name] = value
+        if is_absent(earlier := normalized.get(name := normalize_name(key))):
+            normalized[name] = value
         elif not is_absent(value) and value != earlier:
             raise RowError(f"{place} has {brief(name)} twice, in different spellings. Keep one.")
-    return plain
+    return normalized
 
 
 def find_fields(row: Mapping[str, Any], read_options: ReadOptions) -> tuple[Fields, list[str]]:
-    """The values by their meaning, and the columns that hold something but are not used. `row` has plain keys."""
+    """Return the row's values by field, and the columns that hold something but are not used.
+
+    The row's keys must be normalized. An empty row has no fields, and a row of no known format raises `RowError`.
+    """
     present = tuple(name for name, value in row.items() if not is_absent(value))
     if all(name in _ROW_NUMBERS for name in present):
         return {}, []
     mapped = _mapped(row, read_options)
-    columns = _choose(mapped, present, row)
+    columns = _choose_columns(mapped, present, row)
     _refuse_other_tasks(row, present, columns, mapped)
     fields = {}
     for field, (name, *others) in columns.items():
@@ -79,16 +87,16 @@ def find_fields(row: Mapping[str, Any], read_options: ReadOptions) -> tuple[Fiel
             )
         fields[field] = row.get(name)
     if not fields.keys() & {"messages", "prompt", "input", "response", "text"}:
-        raise RowError(f"no format has the keys {brief(list(present), 200)}. {_advice(row, present)}")
+        raise RowError(f"no known format has the keys {brief(list(present), 200)}. {_advice(row, present)}")
     used = {name for names in columns.values() for name in names}
     return fields, [name for name in present if name not in used and name not in _ROW_NUMBERS]
 
 
-def names_a_format(names: Iterable[str], read_options: ReadOptions, *, or_text: bool = True) -> bool:
-    """Whether a table's line can be its header."""
-    present = tuple(map(plain_name, names))
-    fields = _choose(_mapped(present, read_options), present, present).keys()
-    rejected = {plain_name(read_options.columns.get("rejected", "rejected")), *SIDES["rejected"]}
+def is_known_format(names: Iterable[str], read_options: ReadOptions, *, or_text: bool = True) -> bool:
+    """Return whether these column names make up a row format. With `or_text`, a document counts as one."""
+    present = tuple(map(normalize_name, names))
+    fields = _choose_columns(_mapped(present, read_options), present, present).keys()
+    rejected = {normalize_name(read_options.columns.get("rejected", "rejected")), *SIDES["rejected"]}
     return (
         "messages" in fields
         or (len(present) > 1 and not rejected.isdisjoint(present))
@@ -97,15 +105,22 @@ def names_a_format(names: Iterable[str], read_options: ReadOptions, *, or_text: 
     )
 
 
-def is_known(name: str, read_options: ReadOptions) -> bool:
-    lists = (*_NAMES.values(), *SIDES.values(), *_LAST_RESORTS.values(), map(plain_name, read_options.columns.values()))
-    return any(plain_name(name) in names for names in lists)
+def is_known_column(name: str, read_options: ReadOptions) -> bool:
+    """Return whether a column of this name could be read as some field."""
+    lists = (
+        *_NAMES.values(),
+        *SIDES.values(),
+        *_LAST_RESORTS.values(),
+        map(normalize_name, read_options.columns.values()),
+    )
+    return any(normalize_name(name) in names for names in lists)
 
 
-def how_to_map(names: Iterable[str]) -> str:
+def column_advice(names: Iterable[str]) -> str:
+    """Return the advice for a row of no known format, with an example made of its own column `names`."""
     own = [name[:40] for name in names if name.isidentifier() and name not in _ROW_NUMBERS]
-    example = f": data.columns.prompt={own[0]} data.columns.response={own[1]}, say" if len(own) > 1 else ""
-    return f'A row has "messages", "prompt" and "response", or "text". For other names, set data.columns{example}.'
+    example = f", for example data.columns.prompt={own[0]} data.columns.response={own[1]}" if len(own) > 1 else ""
+    return f'A row needs "messages", "text", or "prompt" and "response". For other names, set data.columns{example}.'
 
 
 def _advice(row: Mapping[str, Any], present: tuple[str, ...]) -> str:
@@ -118,17 +133,23 @@ def _advice(row: Mapping[str, Any], present: tuple[str, ...]) -> str:
             f"If {brief(lists[0])} holds one conversation, set data.columns.messages to it. "
             "If it holds all the rows, save that list as the file."
         )
-    return how_to_map(present)
+    return column_advice(present)
 
 
 def _mapped(keys: Container[str], read_options: ReadOptions) -> dict[Column, str]:
-    """All of `data.columns` if the row has one of them. Otherwise it is of another shape, with the usual names."""
-    mapped = {field: plain_name(name) for field, name in read_options.columns.items() if field in _NAMES}
+    """Return `data.columns` if the row has any of those columns. Otherwise the row is read by the usual names."""
+    mapped = {field: normalize_name(name) for field, name in read_options.columns.items() if field in _NAMES}
     return mapped if any(name in keys for name in mapped.values()) else {}
 
 
-def _choose(mapped: Mapping[Column, str], present: tuple[str, ...], keys: Container[str]) -> dict[Column, list[str]]:
-    """`present` are the keys that hold something. An empty column is never made up for by another."""
+def _choose_columns(
+    mapped: Mapping[Column, str], present: tuple[str, ...], keys: Container[str]
+) -> dict[Column, list[str]]:
+    """Return the candidate columns for each field. `present` lists those of the row's `keys` that hold something.
+
+    Columns from `data.columns` come first, then the usual names, then the last resorts. A last resort never stands in
+    for a usual column that is there but empty.
+    """
     free = [name for name in present if name not in mapped.values()]
     found = {field: own for field, names in _NAMES.items() if (own := [name for name in free if name in names])}
     found |= {field: [name] for field, name in mapped.items()}
@@ -161,7 +182,7 @@ def _last_resort(field: Column, free: list[str]) -> dict[Column, list[str]]:
 def _refuse_other_tasks(
     row: Mapping[str, Any], present: tuple[str, ...], chosen: Container[Column], mapped: Mapping[Column, str]
 ) -> None:
-    """Rows that would read as something, but teach what their maker did not mean."""
+    """Refuse a row that could be read, but would then teach something that its author did not mean."""
     if media := next((name for name in ("video", "videos", "audio", "audios") if name in present), None):
         raise RowError(f'it has "{media}", and only text and images can be trained on. Remove the row.')
     verdict = row.get("kto_tag", row.get("label") if "completion" in present else None)
@@ -172,7 +193,7 @@ def _refuse_other_tasks(
     if {*SIDES["rejected"]} & {*present}:
         raise RowError(
             "it is a preference pair. Set train.objective to dpo, orpo or simpo. To learn only the chosen side, "
-            "where that is plain text, set data.columns.response=chosen."
+            "where that is normalized text, set data.columns.response=chosen."
         )
     if "text" in chosen and (answers := [name for name in ("label", *_LAST_RESORTS["response"]) if name in present]):
         raise RowError(

@@ -1,15 +1,29 @@
-"""One message, as GLM-4, ChatGLM3, OpenAI or ShareGPT writes it."""
+"""This module reads a row's turns, tools and tool calls, as GLM-4, ChatGLM3, OpenAI, ShareGPT or Alpaca write them.
 
-from dataclasses import dataclass, field
+A function that takes `place` uses it in error messages, for example `message 3`. One that takes `unused` appends to it
+the keys that it does not read, for the report.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
 from finetune.chat.messages import Call, RowError
 from finetune.config.schema import ReadOptions, Role
-from finetune.data.formats.columns import plain_keys, plain_name
-from finetune.data.formats.tools import read_calls, read_tools
-from finetune.data.formats.values import as_json, as_list, as_text, is_absent
+from finetune.data.formats.columns import Fields, find_fields, normalize_keys, normalize_name
+from finetune.data.formats.values import (
+    as_json,
+    as_list,
+    as_structure,
+    as_text,
+    is_absent,
+    parse_json,
+    without_table_nulls,
+)
+from finetune.data.limits import MESSAGES
 from finetune.errors import brief, did_you_mean
 
 _ROLES: dict[str, Role] = {
@@ -21,11 +35,13 @@ _ROLES: dict[str, Role] = {
 _LOSS_KEYS = ("weight", "loss", "loss_weight", "train")
 _KEYS = ("image", "images", "tools", "tool_calls", "function_call", "metadata", "reasoning_content", *_LOSS_KEYS)
 _HARMLESS = ("id", "name", "tool_call_id")
+_BUILT_IN_TOOLS = ("python", "simple_browser", "cogview")
+_PYTHON_MESSAGES = re.compile(r"\[?\{'(role|from)': |\[\{'content': ")
 
 
 @dataclass
 class Turn:
-    """A message whose images are still to be found."""
+    """Holds a message while its row is being read, before its images are resolved to files."""
 
     role: Role
     content: str = ""
@@ -33,39 +49,45 @@ class Turn:
     reasoning: str = ""
     tools: list[dict[str, Any]] = field(default_factory=list)
     images: list[tuple[Any, int]] = field(default_factory=list)
-    """Each with its offset in the content. None stands for the next one of the row's list."""
+    """Each image comes with its offset in the content. None stands for the next image in the row's own list."""
     calls: list[Call] = field(default_factory=list)
     ids: list[Any] = field(default_factory=list)
-    """Of the calls that it makes, or of the one that it answers."""
+    """The ids of the calls that the turn makes, or of the one call that it answers."""
     has_loss: bool = True
 
     @property
     def is_empty(self) -> bool:
+        """Whether the turn has no text, no image and no tool call."""
         return not (self.content.strip() or self.images or self.calls)
 
     def add_calls(self, value: Any, place: str) -> None:
-        for call_id, call in read_calls(value, place):
-            self.ids.append(call_id)
-            self.calls.append(call)
+        """Append the tool calls in `value`, which is one call, a list of them, or either as JSON text."""
+        for entry in as_list(value, place):
+            entry = as_structure(entry, place)
+            self.calls.append(_read_call(entry, place))
+            self.ids.append(entry.get("id"))
 
 
 def has_role(entry: dict[str, Any], read_options: ReadOptions) -> bool:
-    return not {"role", "from", plain_name(read_options.columns.get("role", "role"))}.isdisjoint(map(plain_name, entry))
+    """Return whether an object is a message, which it is if it has a key for its role."""
+    return not {"role", "from", normalize_name(read_options.columns.get("role", "role"))}.isdisjoint(
+        map(normalize_name, entry)
+    )
 
 
-def read_turn(entry: dict[str, Any], place: str, read_options: ReadOptions, unused: list[str]) -> list[Turn]:
-    """Adds the keys that it has no use for to `unused`."""
-    rest = {key: value for key, value in plain_keys(entry, place).items() if value is not None}
+def _read_message(entry: dict[str, Any], place: str, read_options: ReadOptions, unused: list[str]) -> list[Turn]:
+    """Read one message. It gives one turn, or two where ChatGLM3 writes a call and its result together."""
+    rest = {key: value for key, value in normalize_keys(entry, place).items() if value is not None}
 
     def take(*keys: str) -> Any:
         values = [rest.pop(key) for key in keys if key in rest]
         return next((value for value in values if not is_absent(value)), values[0] if values else None)
 
-    name = take(plain_name(read_options.columns.get("role", "role")), "role", "from")
+    name = take(normalize_name(read_options.columns.get("role", "role")), "role", "from")
     turn = Turn(_role(name, place, read_options))
-    content = take(plain_name(read_options.columns.get("content", "content")), "content", "value", "text")
+    content = take(normalize_name(read_options.columns.get("content", "content")), "content", "value", "text")
     turns = [turn]
-    if plain_name(name) in ("function_call", "tool_call"):
+    if normalize_name(name) in ("function_call", "tool_call"):
         turn.add_calls(content, place)
     elif turn.role == "observation" and rest.keys() & {"observation", "parameters"}:
         # ChatGLM3 writes a call and its result as one turn.
@@ -90,6 +112,7 @@ def read_turn(entry: dict[str, Any], place: str, read_options: ReadOptions, unus
 
 
 def image_list(value: Any, place: str) -> list[Any]:
+    """Return the images in a field that holds one image, a list of them, or a list as JSON text."""
     if isinstance(value, str) and value.lstrip().startswith(('["', "['", "[]", "[{")):
         value = as_list(value, f"the images of {place}")
     return [image for image in (value if isinstance(value, list) else [value]) if not is_absent(image)]
@@ -101,17 +124,18 @@ def _misspelling_of(key: str) -> str | None:
 
 
 def _role(name: Any, place: str, read_options: ReadOptions) -> Role:
-    plain = plain_name(name) if isinstance(name, str) else ""
-    own = next((role for role, own_name in read_options.roles.items() if plain_name(own_name) == plain), None)
+    plain = normalize_name(name) if isinstance(name, str) else ""
+    own = next((role for role, own_name in read_options.roles.items() if normalize_name(own_name) == plain), None)
     if role := own or _ROLES.get(plain):
         return role
     raise RowError(
         f"{place} has the role {brief(name)}.{did_you_mean(plain, _ROLES)} "
-        "Use system, user, assistant or tool, or name your own in data.roles."
+        "Use system, user, assistant or tool, or map your own names, as in data.roles.user=customer."
     )
 
 
 def _has_loss(value: Any, place: str) -> bool:
+    """Read a turn's `weight` or `loss`. False means that the turn is masked out of the loss."""
     spelling = str(value).strip().lower()
     if is_absent(value) or spelling in ("1", "1.0", "true"):
         return True
@@ -121,9 +145,9 @@ def _has_loss(value: Any, place: str) -> bool:
 
 
 def _read_content(turn: Turn, content: Any, place: str) -> None:
-    types = (
-        [part.get("type") if isinstance(part, dict) else None for part in content] if isinstance(content, list) else []
-    )
+    """Fill in a turn from its content, which is text, a list of typed parts, or a tool's result as JSON."""
+    parts = content if isinstance(content, list) else []
+    types = [part.get("type") if isinstance(part, dict) else None for part in parts]
     # A tool's result may be any JSON, and may have a "type" of its own.
     is_text = types and all(kind in ("text", "image_url", "input_image") for kind in types)
     if turn.role == "observation" and isinstance(content, dict | list | bool) and not is_text:
@@ -133,7 +157,7 @@ def _read_content(turn: Turn, content: Any, place: str) -> None:
         turn.content = as_text(content, f"the content of {place}")
         return
     for part in content:
-        kind = plain_name(str(part["type"]))
+        kind = normalize_name(str(part["type"]))
         keys = (kind, "text", "value", "image_url", "image", "url", "path", "content")
         value = next((part[key] for key in keys if part.get(key) is not None), None)
         if value is None and kind in ("text", "reasoning") and any(part[key] for key in part.keys() - {"type"}):
@@ -148,3 +172,131 @@ def _read_content(turn: Turn, content: Any, place: str) -> None:
             turn.add_calls(value or part, place)
         else:
             raise RowError(f"{place} has a part of type {brief(kind)}. Use text, image_url, reasoning or tool_call.")
+
+
+def read_turns(value: Any, read_options: ReadOptions, unused: list[str], name: str = "message") -> list[Turn]:
+    """Read a list of messages. A round may also be `[question, answer]` or `{"input": ..., "output": ...}`."""
+    turns = []
+    for number, entry in enumerate(as_list(value, f"the {name} list")[: MESSAGES + 1], 1):
+        place = f"{name} {number}"
+        if isinstance(entry, str) and entry.startswith("{"):
+            entry = as_structure(entry, place)
+        if isinstance(entry, list) and len(entry) == 2:
+            turns += [Turn("user", as_text(entry[0], place)), Turn("assistant", as_text(entry[1], place))]
+        elif isinstance(entry, dict) and has_role(entry, read_options):
+            turns += _read_message(entry, place, read_options, unused)
+        elif isinstance(entry, dict) and (pair := _as_round(entry, place, read_options)):
+            turns += pair
+        elif not is_absent(entry):
+            raise RowError(
+                f'{place} is {brief(entry)}. It should be ["question", "answer"], or an object with '
+                '"role" and "content". For other names, set data.columns.role and data.columns.content.'
+            )
+    return turns
+
+
+def _as_round(entry: dict[str, Any], place: str, read_options: ReadOptions) -> list[Turn]:
+    """Read an entry such as `{"input": ..., "output": ...}`. Return no turns if it has another shape."""
+    try:
+        fields, unused = find_fields(normalize_keys(entry, place), ReadOptions())
+    except RowError:
+        return []
+    if unused or "response" not in fields or not fields.keys() <= {"system", "prompt", "input", "response"}:
+        return []
+    return [
+        Turn("system", as_text(fields.get("system"), place)),
+        *read_prompt_and_response(fields, read_options, unused),
+    ]
+
+
+def read_prompt_and_response(fields: Fields, read_options: ReadOptions, unused: list[str]) -> list[Turn]:
+    """Read a row that has a prompt and a response in separate fields, as Alpaca does."""
+    turns = read_prompt(fields, read_options, unused)
+    if is_absent(response := fields.get("response")) and read_options.needs_reply:
+        raise _missing("response", fields, unused)
+    return turns + read_reply(response, read_options, unused, as_text(fields.get("reasoning"), "the reasoning"))
+
+
+def read_prompt(fields: Fields, read_options: ReadOptions, unused: list[str]) -> list[Turn]:
+    """Read a row's history and prompt. A line break joins the `prompt` and the `input`."""
+    if is_absent(fields.get("prompt")) and is_absent(fields.get("input")):
+        raise _missing("prompt", fields, unused)
+    turns = read_turns(fields.get("history"), read_options, unused, "history entry")
+    if _holds_messages(prompt := fields.get("prompt"), read_options):
+        # The response is given apart, so it alone gets loss: assistant turns inside the prompt are masked.
+        return [replace(turn, has_loss=False) for turn in turns + read_turns(prompt, read_options, unused)]
+    texts = (as_text(prompt, "the prompt"), as_text(fields.get("input"), "the input"))
+    return [*turns, Turn("user", "\n".join(text for text in texts if text.strip()))]
+
+
+def read_reply(value: Any, read_options: ReadOptions, unused: list[str], reasoning: str = "") -> list[Turn]:
+    """Read a response, which is text or a list of messages."""
+    if _holds_messages(value, read_options):
+        return read_turns(value, read_options, unused)
+    return [Turn("assistant", as_text(value, "the response"), reasoning=reasoning)]
+
+
+def parse_message_cell(cell: Any, read_options: ReadOptions) -> Any:
+    """Parse a table's cell if it holds messages as JSON text. Return any other cell as it is."""
+    if isinstance(cell, str) and _PYTHON_MESSAGES.match(cell):
+        return as_structure(cell, "a cell")
+    if isinstance(cell, str) and cell.startswith(("[{", '{"')):
+        with suppress(RowError):
+            if _holds_messages(parsed := parse_json(cell), read_options):
+                return parsed
+    return cell
+
+
+def _holds_messages(value: Any, read_options: ReadOptions) -> bool:
+    """Return whether a value is a message, or a list that starts with one."""
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and has_role(first, read_options)
+
+
+def _missing(name: str, fields: Fields, unused: list[str]) -> RowError:
+    elsewhere = f" If it is in one of {brief(unused, 100)}, set data.columns.{name}." if unused else ""
+    rest = {key: value for key, value in fields.items() if not is_absent(value)}
+    return RowError(f"it has no {name}, only {brief(rest)}. Fill it in, or remove the row.{elsewhere}")
+
+
+def read_tools(value: Any, place: str) -> list[dict[str, Any]]:
+    """Return tool definitions in OpenAI's format. ShareGPT and ChatGLM3 give only the inner function."""
+    tools = []
+    for entry in as_list(value, place):
+        # Text has not been through a table, so its nulls are meant.
+        is_filled = not isinstance(value, str) and _has_table_nulls(entry)
+        tool = without_table_nulls(entry) if is_filled else as_structure(entry, place)
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if isinstance(function, dict) and isinstance(function.get("name"), str):
+            if function is tool:
+                function = {key: item for key, item in tool.items() if (key, item) != ("type", "function")}
+            tool = {"type": "function", "function": function}
+        elif not (isinstance(tool, dict) and tool.get("type") in _BUILT_IN_TOOLS):
+            raise RowError(f'{place} holds {brief(tool)}. A tool is an object with "name" and "parameters".')
+        as_json(tool, place)
+        tools.append(tool)
+    return tools
+
+
+def _has_table_nulls(value: Any) -> bool:
+    """Return whether a tool has been through a table, which gives it the other tools' parameters as nulls."""
+    if isinstance(value, dict):
+        may_be_null = ("default", "const")
+        return any(key not in may_be_null if item is None else _has_table_nulls(item) for key, item in value.items())
+    return isinstance(value, list) and any(map(_has_table_nulls, value))
+
+
+def _read_call(entry: Any, place: str) -> Call:
+    function = (entry.get("function") or entry) if isinstance(entry, dict) else None
+    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name.strip():
+        raise RowError(f'{place} holds {brief(entry)}. A call is an object with "name" and "arguments".')
+    if "\n" in name.strip():
+        raise RowError(f"{place} calls {brief(name)}. Remove the line break from the tool's name.")
+    keys = ("arguments", "parameters", "input")
+    given = next((function[key] for key in keys if function.get(key) is not None), None)
+    arguments = {} if is_absent(given) else as_structure(given, f"the arguments in {place}")
+    if not isinstance(arguments, dict):
+        raise RowError(f'the arguments in {place} are {brief(arguments)}. They should be an object: {{"city": "Oslo"}}')
+    # This raises if the arguments cannot be written as JSON.
+    as_json(arguments, place)
+    return Call(name.strip(), arguments)

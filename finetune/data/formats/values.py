@@ -1,4 +1,7 @@
-"""Single values: JSON as people write it, text that came as a number, and a list that came as text."""
+"""These helpers parse a row's JSON, and coerce its values: a number to text, or JSON text to a list.
+
+Each raises `RowError` for a value that will not do. `place` names the value in that message.
+"""
 
 import json
 import math
@@ -16,7 +19,7 @@ WHOLE_TABLE = 'It seems to be a whole pandas table. Write it with to_json(orient
 
 
 class _Decimal(float):
-    """Remembers that it was written `1.50`."""
+    """A float that remembers how it was written, so that `1.50` can become the text `1.50`."""
 
     spelling: str
 
@@ -42,10 +45,10 @@ _DECODER = json.JSONDecoder(
 
 
 def parse_json(text: str, line: int = 0) -> Any:
-    """`line` is where the text begins in its file."""
+    """Parse JSON text within the limits on a row. `line` is where the text begins in its file, if that is known."""
     check_characters(text)
     if len(text) > VALUES and sum(map(_STRINGS.sub("", text).count, ",[{")) > VALUES:
-        raise RowError(f"it holds over {VALUES:,} values. Split it. If it holds all the rows, save their list alone.")
+        raise RowError(f"it holds over {VALUES:,} values. Split it. If it holds all the rows, save only that list.")
     try:
         value = _DECODER.decode(text)
     except RecursionError as error:
@@ -59,22 +62,25 @@ def parse_json(text: str, line: int = 0) -> Any:
             json.dumps(value, ensure_ascii=False).encode()
         except UnicodeEncodeError as error:
             half = brief(error.object[error.start])
-            raise RowError(f"it holds {half}, half of an emoji that was cut, which is not text. Remove it.") from error
+            raise RowError(f"it holds {half}, which is half of an emoji (a lone surrogate). Remove it.") from error
     return value
 
 
 def json_mistake(text: str, line: int, *, unless_cut: bool = False) -> str | None:
-    """What the parser says of a text, and where. With `unless_cut`, nothing if it only ran out of text."""
+    """Describe the first syntax error in JSON text, or return None if there is none.
+
+    With `unless_cut`, the text may be the start of something longer, so ending too early is no error.
+    """
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
         if unless_cut and (error.pos > len(text.rstrip()) - 8 or error.msg.startswith("Unterminated")):
             return None
-        where = f"line {line + error.lineno - 1}, " * (line > 0 and error.lineno > 1) + f"column {error.colno}"
+        where = f"line {line + error.lineno - 1}, " if line > 0 and error.lineno > 1 else ""
         near = brief(text[max(error.pos - 25, 0) : error.pos + 25], 80)
         return (
-            f"not valid JSON ({error.msg.removesuffix(' at')}, at {where}) near {near}. "
-            'Use double quotes, write \\" and \\n inside text, and remove comments, code fences and last commas.'
+            f"not valid JSON ({error.msg.removesuffix(' at')}, at {where}column {error.colno}) near {near}. "
+            'Use double quotes, write \\" and \\n inside text, and remove comments, code fences and trailing commas.'
         )
     except (ValueError, RecursionError):
         pass
@@ -92,24 +98,26 @@ def _check_depth(value: Any) -> None:
 
 
 def check_characters(text: str) -> None:
-    """A reader leaves each byte that it cannot decode as a surrogate."""
+    """Refuse text that holds undecodable bytes, which the readers leave in it as lone surrogates."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         near = text[max(error.start - 15, 0) : error.start + 15].encode(errors="replace").decode()
         raise RowError(
             f"it holds bytes that are not text, near {brief(near)}. Save the file as UTF-8, "
-            "or set data.encoding to what it is: gb18030, big5, shift_jis or cp1252, say."
+            "or name its encoding, for example data.encoding=cp1252 (or gb18030, big5, shift_jis)."
         ) from error
 
 
 def is_absent(value: Any) -> bool:
+    """Return whether a value counts as missing: null, NaN, blank text, or an empty list or object."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value == [] or value == {} or (isinstance(value, float) and math.isnan(value))
 
 
 def as_text(value: Any, place: str) -> str:
+    """Return a value as text. A number becomes the text that was written, and a missing value is empty."""
     if isinstance(value, str):
         return value
     if is_absent(value):
@@ -124,7 +132,7 @@ def as_text(value: Any, place: str) -> str:
 
 
 def as_structure(value: Any, place: str) -> Any:
-    """A list or an object may come as JSON text, as it must in a table's cell."""
+    """Parse a list or an object that came as JSON text, as it must in a table's cell. Return others as they are."""
     if not isinstance(value, str):
         return value
     if re.match(r"\s*[\[{]+'", value):
@@ -139,7 +147,7 @@ def as_structure(value: Any, place: str) -> Any:
 
 
 def as_list(value: Any, place: str) -> list[Any]:
-    """One object counts as a list of one."""
+    """Return a value as a list, parsing JSON text first. A single object counts as a list of one."""
     value = None if is_absent(value) else as_structure(value, place)
     if is_absent(value):
         return []
@@ -148,16 +156,17 @@ def as_list(value: Any, place: str) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def without_filling(value: Any) -> Any:
-    """Undo what a table does to objects of different shapes: it adds nulls, and makes floats of whole numbers."""
+def without_table_nulls(value: Any) -> Any:
+    """Undo what a table does to objects of different shapes: drop the nulls, and turn `3.0` back into `3`."""
     if isinstance(value, dict):
-        return {key: without_filling(item) for key, item in value.items() if item is not None}
+        return {key: without_table_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return list(map(without_filling, value))
+        return list(map(without_table_nulls, value))
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def as_json(value: Any, place: str) -> str:
+    """Return a value as JSON text, with non-ASCII characters left as they are."""
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:

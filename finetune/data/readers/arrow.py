@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, without the nulls that a table fills in for the keys of other rows."""
+"""This reader takes Parquet and Arrow files, and removes the nulls that a table adds for the keys of other rows."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from finetune.data.formats.values import without_filling
+from finetune.data.formats.values import without_table_nulls
 from finetune.data.limits import NESTING, ROW_CHARACTERS, ROW_TOO_LARGE
 from finetune.data.readers.records import Record, UnreadableFile
 from finetune.errors import brief
@@ -21,20 +21,21 @@ Converter = Callable[[Any], Any]
 
 
 def is_arrow(magic: bytes, suffix: str) -> bool:
+    """Return whether a file that starts with the bytes `magic` is Parquet or Arrow."""
     return magic.startswith((_PARQUET + b"\x15", _ARROW_FILE)) or (
         magic.startswith((_PARQUET, _ARROW_STREAM)) and suffix in (".parquet", ".arrow")
     )
 
 
 def read_arrow(raw: IO[bytes], magic: bytes) -> Iterator[Record]:
+    """Yield a record for each row of a Parquet file, an Arrow file or an Arrow stream."""
     container, number = "Parquet" if magic.startswith(_PARQUET) else "Arrow", 0
     try:
         for batch in _batches(raw, magic):
-            converters = {field.name: _converter(field.type) for field in batch.schema}
-            if len(converters) < len(names := batch.schema.names):
-                raise UnreadableFile(
-                    f"two columns are named {brief(max(names, key=names.count))}. Rename or remove one."
-                )
+            names, converters = batch.schema.names, {field.name: _converter(field.type) for field in batch.schema}
+            if len(converters) < len(names):
+                repeated = max(names, key=names.count)
+                raise UnreadableFile(f"two columns are named {brief(repeated)}. Rename or remove one.")
             batch.validate(full=True)
             labels = map(_class_labels(batch.schema).get, names)
             batch = pa.RecordBatch.from_arrays(list(map(_as_written, batch.columns, labels)), names)
@@ -64,7 +65,7 @@ def _batches(raw: IO[bytes], magic: bytes) -> Iterator[pa.RecordBatch]:
         parquet = ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
         for index in range(parquet.num_row_groups):
             group = parquet.metadata.row_group(index)
-            # The metadata tells the size before anything is unpacked.
+            # The metadata tells the size before anything is decompressed.
             if (size := group.total_byte_size // max(group.num_rows, 1)) > ROW_CHARACTERS:
                 raise UnreadableFile(f"in row group {index + 1}, {ROW_TOO_LARGE}")
             rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(size, 1)))
@@ -72,14 +73,13 @@ def _batches(raw: IO[bytes], magic: bytes) -> Iterator[pa.RecordBatch]:
 
 
 def _as_written(column: pa.Array, labels: list[str] | None) -> pa.Array:
-    """Numbers and dates as a person would write them: 42 for the float that a null made of it."""
+    """Turn floats, dates and class numbers into text as a person would write it: `42`, not `42.0`."""
     if labels and pa.types.is_integer(column.type):
         return pa.array([dict(enumerate(labels)).get(index) for index in column.to_pylist()], pa.string())
     if pa.types.is_floating(column.type):
         numbers = column.to_numpy(zero_copy_only=False)
-        return pa.array(
-            [None if np.isnan(n) else np.format_float_positional(n, trim="-") for n in numbers], pa.string()
-        )
+        texts = [None if np.isnan(number) else np.format_float_positional(number, trim="-") for number in numbers]
+        return pa.array(texts, pa.string())
     if pa.types.is_temporal(column.type):
         texts = column.cast(pa.string()).to_pylist()
         return pa.array([text and _NO_TIME.sub("", text) for text in texts], pa.string())
@@ -87,7 +87,7 @@ def _as_written(column: pa.Array, labels: list[str] | None) -> pa.Array:
 
 
 def _class_labels(schema: pa.Schema) -> dict[str, list[str]]:
-    """`datasets` stores a class as its number, and the names beside the table."""
+    """Return the class names of each `ClassLabel` column, which `datasets` stores in the schema's metadata."""
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
         return {name: kind["names"] for name, kind in features.items() if isinstance(kind, dict) and "names" in kind}
@@ -96,7 +96,7 @@ def _class_labels(schema: pa.Schema) -> dict[str, list[str]]:
 
 
 def _converter(kind: pa.DataType, depth: int = 0) -> Converter:
-    """For a value that is not null."""
+    """Return a function that turns a non-null value of this Arrow type into what JSON would have held."""
     if depth > NESTING:
         raise UnreadableFile(f"its columns are nested over {NESTING} levels deep. Flatten them.")
     if pa.types.is_struct(kind):
@@ -111,6 +111,6 @@ def _converter(kind: pa.DataType, depth: int = 0) -> Converter:
     if getattr(kind, "extension_name", "") == "arrow.json":
         return json.loads
     if depth and pa.types.is_floating(kind):
-        return without_filling
+        return without_table_nulls
     is_foreign = depth and (pa.types.is_temporal(kind) or pa.types.is_decimal(kind))
     return str if is_foreign else lambda value: value

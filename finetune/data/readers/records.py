@@ -1,4 +1,4 @@
-"""What a reader gives for each row."""
+"""Every file reader yields `Record`s, and reads its lines in bounded memory."""
 
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
@@ -7,28 +7,34 @@ from finetune.data.limits import ROW_CHARACTERS
 
 
 class Record(NamedTuple):
+    """Holds one row of a file before it is interpreted, or the reason why it cannot be read."""
+
     container: str = ""
-    """The kind of file, for the report."""
+    """The type of file, such as `CSV`, for the report."""
     line: int = 0
     row: int = 0
-    """Counted where the line does not find the row. Both start at 1, and are 0 where they do not apply."""
+    """The row's number, in a file where the line is not enough. Both count from 1, and are 0 where they do not apply."""
     value: str | dict[str, Any] = ""
-    """JSON text, whose parsing is left to the workers, or the row's columns."""
+    """This is JSON text, which the worker processes parse, or a table's cells by their column."""
     size: int = 0
+    """The row's approximate size in characters."""
     remark: str = ""
+    """Something doubtful about the row, for the report."""
     problem: str = ""
     fatal: bool = False
-    """The rest of the file cannot be read, so skipping is no way on."""
+    """Whether the problem makes the rest of the file unreadable, so that skipping the row would not help."""
 
 
 class UnreadableFile(Exception):
+    """Signals that a file cannot be read from `line` on, or at all if `line` is 0."""
+
     def __init__(self, problem: str, line: int = 0) -> None:
         super().__init__(problem)
         self.line = line
 
 
 def bounded_lines(text: IO[str]) -> Iterator[tuple[int, str | None]]:
-    """Each line with its number. One that is over the limit is None, and is never held whole."""
+    """Yield each line with its number. A line over the size limit comes as None, and is never held whole."""
     for number, line in enumerate(iter(lambda: text.readline(ROW_CHARACTERS + 2), ""), 1):
         if len(line) <= ROW_CHARACTERS + 1:
             yield number, line
