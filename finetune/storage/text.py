@@ -1,25 +1,58 @@
-"""Reading text and JSON files as editors really save them."""
+"""Text and JSON files are read here, in whichever encoding an editor saved them."""
 
 import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import chardet
 
 from finetune.errors import UserError
-from finetune.storage.encodings import detect_encoding
+
+ENCODING_LABELS = {"big5hkscs": "Big5", "cp932": "Shift-JIS", "cp949": "EUC-KR", "euc_jis_2004": "EUC-JP"}
+"""The name that users know for each Python codec that reads a superset of that encoding."""
+# Single-byte code pages such as cp1252 are no candidates, because they decode any bytes, damaged UTF-8 included.
+_CANDIDATES = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", *ENCODING_LABELS)
+_LONG_ASCII_RUN = re.compile(rb"([\x00-\x7f]{16})[\x00-\x7f]+")
+_BLOCK_BYTES = 1 << 16
+
+
+def detect_encoding(file: IO[bytes]) -> str:
+    """Return the name of the Python codec that reads the file, and leave the file at its start.
+
+    A file that fits no candidate, or looks binary, counts as UTF-8, so that decoding it fails at the bad line.
+    """
+    found = chardet.detect(_sample(file), include_encodings=_CANDIDATES, no_match_encoding="utf-8", compat_names=False)
+    return found["encoding"] or "utf-8"
+
+
+def _sample(file: IO[bytes]) -> bytearray:
+    """Return the file's start without its long runs of ASCII: the text that matters may follow megabytes of them."""
+    sample = bytearray()
+    while len(sample) <= chardet.DEFAULT_MAX_BYTES and (block := file.read(_BLOCK_BYTES)):
+        # Zero bytes must keep their positions, by which chardet knows UTF-16.
+        if b"\0" in block:
+            sample += block
+        elif sample or not block.isascii():
+            sample += _LONG_ASCII_RUN.sub(rb"\1", block)
+    file.seek(0)
+    return sample
 
 
 def read_text(path: Path) -> str:
+    """Return the whole text of a file, such as a recipe or a chat template."""
     try:
         with path.open("rb") as file:
             return path.read_text(encoding=detect_encoding(file))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise UserError(f"{path} is not readable text ({error}). Save it as UTF-8.") from error
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise UserError(f"{path}:{line}: this line is not readable text ({error}). Save the file as UTF-8.") from error
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    """The JSON object in a file. An optional file that is absent reads as an empty object."""
+    """Return the JSON object in a file. An `optional` file that does not exist reads as an empty object."""
     if optional and not path.exists():
         return {}
 
@@ -40,6 +73,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def refuse_lfs_pointer(path: Path) -> None:
+    """Raise `UserError` if the file is only the placeholder that a clone without Git LFS leaves."""
     with path.open("rb") as file:
         if file.read(24) == b"version https://git-lfs.":
             raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}.")
