@@ -30,7 +30,7 @@ help:
 	@echo "make soak          kill a run 50 times, and compare it with one that was left alone"
 	@echo "make bench         compare speed, memory and start-up with LLaMA-Factory, on 2 CPU ranks"
 	@echo "make bench-null    count and model a step of the 9B models on the null GPU, beside LLaMA-Factory"
-	@echo "make bench-gpu     measure 9B models on one card"
+	@echo "make bench-gpu     measure 9B models on one GPU"
 	@echo "make wheels        fill wheels/ for a machine without a network; there, add PYTHON=python3 WHEELS=wheels"
 	@echo "make bench-plan    compare finetune plan with measured memory"
 	@echo "The other benchmarks are listed in docs/development.md."

@@ -47,11 +47,12 @@ def _child(log: Path, words: list[str]) -> int:
     if words[0] == "export":
         _measure(export, "write_result", "merge", log)
         return main(words)
-    from finetune.training import result, setup
+    from finetune.models import build
+    from finetune.training import run
 
-    _measure(setup, "load_values", "load", log)
+    _measure(build, "load_weights", "load", log)
     _measure(store.CheckpointStore, "save", "last checkpoint", log)
-    _measure(result, "write_result", "model/", log)
+    _measure(run, "write_result", "model/", log)
     return rank.run_rank(words)
 
 

@@ -42,22 +42,22 @@ def _begin() -> Callable[[], NoReturn]:
 
 def _ours(arguments: list[str]) -> None:
     from finetune.cli.rank import run_rank
+    from finetune.distributed.zero import construction
     from finetune.training import run as training_run
-    from finetune.training import setup
 
-    plan_job, output = training_run.plan_job, os.dup(1)
+    open_run, output = training_run.RunSpec.open, os.dup(1)
 
-    def begin_and_plan(*inputs: Any) -> Any:
+    def begin_and_open(*inputs: Any) -> Any:
         end = _begin()
 
         def end_on_screen(*_model: Any, **_options: Any) -> None:
             os.dup2(output, 1)
             end()
 
-        setup.check_materialized = end_on_screen
-        return plan_job(*inputs)
+        construction.check_materialized = end_on_screen
+        return open_run(*inputs)
 
-    training_run.plan_job = begin_and_plan  # type: ignore[assignment]
+    training_run.RunSpec.open = begin_and_open  # type: ignore[assignment, method-assign]
     run_rank(arguments)
 
 

@@ -16,7 +16,7 @@ from benchmarks.workloads import ANSWER_SHARE
 from finetune.config.schema import ModelSection
 from finetune.data.batch import PackedSequences
 from finetune.distributed.zero.startup import join_group
-from finetune.models.spec import Pretrained
+from finetune.models.spec import ModelSpec
 
 ROWS_IN_A_PASS, WARM_STEPS, TIMED_STEPS = 2, 2, 2
 _LEGACY_TARGETS = r".*encoder.*\.(query_key_value|dense|dense_h_to_4h|dense_4h_to_h)"
@@ -44,12 +44,12 @@ class WithImages(torch.nn.Module):
 
 def main(folder: str, length: int, rows: int) -> None:
     """Train on steps of `rows` random rows of `length` tokens, and report tokens per second and peak memory."""
-    group, pretrained = join_group(), Pretrained.open(ModelSection(path=folder))
+    group, spec = join_group(), ModelSpec.open(ModelSection(path=folder))
     with group.device:
-        model = pretrained.construct(torch.bfloat16)
+        model = spec.construct(torch.bfloat16)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.01)
-    images: Any = pretrained.processor.images
+    images: Any = spec.processor.images
     adapter = LoraConfig(r=8, lora_alpha=32, target_modules=_LEGACY_TARGETS if images else "all-linear")
     model = get_peft_model(model, adapter, autocast_adapter_dtype=False)
     module = WithImages(model, images.size, images.side**2 + 2) if images else model
@@ -61,7 +61,7 @@ def main(folder: str, length: int, rows: int) -> None:
     ends = []
     for _ in range(WARM_STEPS + TIMED_STEPS):
         for _ in range(passes):
-            ids = torch.randint(pretrained.config.vocab_size, (ROWS_IN_A_PASS, length), device=group.device)
+            ids = torch.randint(spec.config.vocab_size, (ROWS_IN_A_PASS, length), device=group.device)
             labels = ids.masked_fill(torch.arange(length, device=group.device) < (1 - ANSWER_SHARE) * length, -100)
             loss = engine(input_ids=ids, labels=labels, use_cache=False)["loss"]
             engine.backward(loss)

@@ -26,13 +26,13 @@ def _rank(arguments: list[str]) -> None:
 
     output = os.dup(1)
 
-    def report(loop: Trainer, *_line: Any) -> None:
-        layers: list[Any] = [each for each in loop.engine.model.modules() if isinstance(each, QuantizedLinear)]
+    def report(trainer: Trainer, *_line: Any) -> None:
+        layers: list[Any] = [each for each in trainer.engine.model.modules() if isinstance(each, QuantizedLinear)]
         held = sum(
             each.untyped_storage().nbytes() for layer in layers for each in (layer.weight, layer.weight.ds_tensor)
         )
-        figures = [held, sum(layer.packing.nbytes for layer in layers), memory_status("RssAnon") - before]
-        loop.group.all_gather_object(None)
+        figures = [held, sum(layer.layout.nbytes for layer in layers), memory_status("RssAnon") - before]
+        trainer.group.all_gather_object(None)
         os.dup2(output, 1)
         finish(figures)
 

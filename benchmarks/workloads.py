@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from demo.tiny_model import DECODER, write_config
 from finetune.config.schema import ModelSection
-from finetune.models.spec import Pretrained
+from finetune.models.spec import ModelSpec
 from finetune.storage.tensors import TensorSpec, write_safetensors
 
 # These are sizes of decoders, with the keys of a transformers config.
@@ -85,7 +85,7 @@ def write_weights(folder: Path, shared: Path | None = None) -> None:
     for file in set(weight_map.values()):
         (folder / file).hardlink_to(Path(shared or "", file))
     shards: list[dict[str, TensorSpec]] = [{}]
-    for name, tensor in Pretrained.open(ModelSection(path=str(folder))).meta_model().state_dict().items():
+    for name, tensor in ModelSpec.open(ModelSection(path=str(folder))).base.state_dict().items():
         if name not in weight_map:
             if sum(spec.nbytes for spec in shards[-1].values()) > _SHARD_BYTES:
                 shards.append({})
@@ -102,7 +102,7 @@ def write_weights(folder: Path, shared: Path | None = None) -> None:
 def write_hollow_weights(folder: Path) -> Path:
     """Give a model bf16 weights that are all zero, and take no room: they are a hole in a sparse file."""
     header, end = {}, 0
-    for name, tensor in Pretrained.open(ModelSection(path=str(folder))).meta_model().state_dict().items():
+    for name, tensor in ModelSpec.open(ModelSection(path=str(folder))).base.state_dict().items():
         header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [end, end := end + 2 * tensor.numel()]}
     text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
     # The tensors begin on a block of their own, so that all of them lie in the hole.

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from finetune.config.schema import ModelSection
-from finetune.models.spec import Pretrained
+from finetune.models.spec import ModelSpec
 
 _CONTROLS = (
     *("<|endoftext|>", "[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"),
@@ -59,7 +59,7 @@ def write_model(folder: Path, fields: dict[str, Any], words: Sequence[str] = (),
     """Write what `write_config` does, and random bf16 weights in two shards."""
     write_config(folder, fields, words)
     generator = torch.Generator().manual_seed(seed)
-    shapes = Pretrained.open(ModelSection(path=str(folder))).meta_model().state_dict()
+    shapes = ModelSpec.open(ModelSection(path=str(folder))).base.state_dict()
     names = list(shapes)
     weight_map: dict[str, str] = {}
     for number, shard in enumerate((names[: len(names) // 2], names[len(names) // 2 :]), 1):

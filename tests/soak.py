@@ -35,7 +35,7 @@ _DISK_CALLS = ("fsync", "rename", "replace", "unlink", "rmdir", "mkdir")
 def _halt_in(phase, rank, calls_to_pass, marker):
     """Make `rank` halt, to be killed, before one of its disk calls in a save or in writing the result."""
     from finetune.checkpoint.store import CheckpointStore
-    from finetune.training import result
+    from finetune.training import run as training_run
 
     if int(os.environ["RANK"]) != rank:
         return
@@ -59,7 +59,7 @@ def _halt_in(phase, rank, calls_to_pass, marker):
     if phase == "save":
         CheckpointStore.save = within(CheckpointStore.save)
     else:
-        result.write_result = within(result.write_result)
+        training_run.write_result = within(training_run.write_result)
     for name in _DISK_CALLS:
         setattr(os, name, partial(counted, getattr(os, name)))
 

@@ -181,9 +181,10 @@ def _prepare_for_training(
     model: PreTrainedModel, spec: ModelSpec, placement: Placement, layout: TrainingLayout
 ) -> None:
     """Fuse the blocks, tell ZeRO-3 which modules to gather as one, and turn on activation checkpointing."""
-    from finetune.distributed.zero import construction
+    from finetune.distributed.zero.construction import check_materialized
+    from finetune.distributed.zero.gather import gather_by_block
 
-    construction.check_materialized(model, partitioned=layout.gathers_by_block)
+    check_materialized(model, partitioned=layout.gathers_by_block)
     blocks = {name: model.get_submodule(name) for name in layout.blocks}
     # From NVMe, each tensor in flight takes one of a few large pinned buffers, and a block has too many. So it is not
     # gathered as one, which fused modules depend on.
@@ -196,6 +197,6 @@ def _prepare_for_training(
             is_unit = name in adapted or re.search(spec.family.gathered_whole, name)
             if is_unit and not name.startswith(tuple(f"{unit}." for unit in units)):
                 units[name] = module
-        construction.gather_by_block(units.values())
+        gather_by_block(units.values())
     offloads_from = placement.device if layout.offloads_activations else None
     recompute_in_backward((blocks[name] for name in layout.recomputed), offloads_from)

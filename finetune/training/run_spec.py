@@ -107,8 +107,8 @@ def _check_data(recipe: Recipe, model: ModelSpec, data: PreparedData) -> None:
     vocab_size = len(model.base.get_input_embeddings().weight)
     if (largest := max(part.findings.largest_id for part in data.parts)) >= vocab_size:
         raise UserError(
-            f"The tokenizer in {recipe.model.path} gives the id {largest:,}, but the embedding has {vocab_size:,} rows. "
-            "Use the tokenizer files that belong to these weights."
+            f"The tokenizer in {recipe.model.path} gives the id {largest:,}, but the embedding has "
+            f"{vocab_size:,} rows. Use the tokenizer files that belong to these weights."
         )
     if recipe.tune.language == recipe.tune.router == "frozen" and not data.train.images.any():
         raise UserError(

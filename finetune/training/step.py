@@ -12,7 +12,7 @@ from finetune.training.model import TrainingModel
 def train_step(
     model: TrainingModel, objective: Objective, batch: GlobalBatch, learning_rate: float, dropout_seed: int
 ) -> tuple[dict[str, float], float | None]:
-    """Update the weights once. Return the objective's metrics, and the gradient norm or None if the step was skipped."""
+    """Update the weights once. Return the metrics, and the gradient norm or None if the step was skipped."""
     batch, engine = objective.prepare(batch, model.infer, model.generate), model.engine
     if objective.is_sequence_level and batch.splits_conversations:
         # The gradient of one sequence depends on the log-probabilities of the conversation's others, which are in

@@ -1,4 +1,4 @@
-"""The training loop. It owns time: which step comes next, at what learning rate, and when to evaluate, save and stop."""
+"""The training loop. It owns time: which step comes next, its learning rate, and when to evaluate, save and stop."""
 
 import time
 from collections.abc import Callable

@@ -20,7 +20,7 @@ from finetune.checkpoint.shards import Checkpoint
 from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.config.recipe import load_recipe
 from finetune.errors import UserError
-from finetune.training.run_spec import plan_job
+from finetune.training.run_spec import RunSpec
 from tests.support.hooks import during_step, signal_self, wait_for
 from tests.support.ranks import Ranks
 from tests.support.results import assert_curve, fingerprint, metrics, tensors_in
@@ -204,7 +204,7 @@ def test_changes_that_would_spoil_the_run_are_named(finished, tmp_path, change, 
     with pytest.raises(UserError) as caught:
         check_resumable(
             Checkpoint.open(finished / "checkpoints/step-6"),
-            plan_job(recipe, load_deepspeed_file(recipe)).identity,
+            RunSpec.open(recipe, load_deepspeed_file(recipe)).identity,
             finished,
         )
     _, only_change, ways_on = str(caught.value).splitlines()

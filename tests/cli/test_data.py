@@ -84,7 +84,7 @@ def _prepare_slowly_on_rank_one():
     from finetune.distributed.zero import startup
     from finetune.training import run as training_run
 
-    plan_job, join_group = training_run.plan_job, training_run.join_group
+    open_run, join_group = training_run.RunSpec.open, training_run.join_group
 
     def join_and_hurry():
         group = join_group()
@@ -93,14 +93,14 @@ def _prepare_slowly_on_rank_one():
 
     def plan_slowly(*arguments):
         time.sleep(6 * int(os.environ["RANK"]))
-        return plan_job(*arguments)
+        return open_run(*arguments)
 
     def train_at_leisure(*arguments):
         torch.distributed.distributed_c10d._set_pg_timeout(startup._TIMEOUT)
         return train_on(*arguments)
 
     train_on = training_run._train_on
-    training_run.join_group, training_run.plan_job, training_run._train_on = (
+    training_run.join_group, training_run.RunSpec.open, training_run._train_on = (
         join_and_hurry,
         plan_slowly,
         train_at_leisure,

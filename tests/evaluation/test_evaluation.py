@@ -33,7 +33,7 @@ def scored(*pairs):
     for reply, wanted in pairs:
         reply, wanted = (each if isinstance(each, Answer) else Answer(each) for each in (reply, wanted))
         tally.add_reply(Reply("", [], "stop", **vars(reply)), wanted)
-    return tally.of_replies()
+    return tally.reply_metrics()
 
 
 def test_chinese_is_scored_by_its_characters():
@@ -102,10 +102,10 @@ def test_three_ranks_measure_what_eval_does_on_a_model_that_has_half_learnt(tmp_
     assert found["rouge1"] > found["base"]["rouge1"]
     assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
 
-    pretrained = open_model(REFERENCE / "glm-4v/model")
-    plain, hits = PeftModel.from_pretrained(load_legacy(pretrained.folder), run / "adapter"), []
-    for tokens in encode_file(pretrained, held):
-        logits, batch = legacy_logits(pretrained, plain, tokens)
+    spec = open_model(REFERENCE / "glm-4v/model")
+    plain, hits = PeftModel.from_pretrained(load_legacy(spec.folder), run / "adapter"), []
+    for tokens in encode_file(spec, held):
+        logits, batch = legacy_logits(spec, plain, tokens)
         hits.append(logits[batch.logits_to_keep].argmax(1) == batch.targets)
     assert found["token_accuracy"] == pytest.approx(torch.cat(hits).float().mean().item())
 

@@ -42,7 +42,7 @@ def write_eight_heads(folder):
     config |= {"num_attention_heads": 8, "kv_channels": 8, "ffn_hidden_size": 104, "add_bias_linear": True}
     (folder / "config.json").write_text(json.dumps(config | {"padded_vocab_size": config["padded_vocab_size"] + 3}))
     torch.manual_seed(0)
-    shapes = open_model(folder).meta_model().named_parameters()
+    shapes = open_model(folder).base.named_parameters()
     save_file({name: torch.randn(p.shape) * 0.3 + ("norm" in name) for name, p in shapes}, folder / "model.safetensors")
 
 
@@ -51,7 +51,7 @@ def test_eight_heads_run_on_eight_ranks_and_other_counts_are_refused(tmp_path):
     plain, processor, rows = load_legacy(folder), open_model(folder).processor, ["Hello", "Name a colour.", "你好"]
     plain.generation_config.eos_token_id = list(processor.stop_ids)
     with load(folder, tensor_parallel=8) as model:
-        prompts = [model._question(0, row).prompt.input_ids for row in rows]
+        prompts = [model._request(0, row).prompt.input_ids for row in rows]
         found = ids_of(model.generate(rows, EIGHT))
     assert found == [plain_greedy(plain, {"input_ids": torch.tensor([ids])}) for ids in prompts]
     with pytest.raises(UserError, match=r"The counts that work are 1, 2, 4, 8\."):
@@ -106,7 +106,7 @@ def test_the_reference_adapter_replies_as_under_peft_beyond_one_growth_of_the_ca
     folder = REFERENCE / "chatglm3"
     plain = PeftModel.from_pretrained(load_legacy(folder / "model"), folder / "adapter").get_base_model()
     with load(folder / "model", folder / "adapter", tensor_parallel=4) as model:
-        prompt = model._question(0, "Hello").prompt.input_ids
+        prompt = model._request(0, "Hello").prompt.input_ids
         object.__setattr__(model.processor, "stop_ids", [])
         object.__setattr__(model.processor, "context", None)
         (reply,) = model.generate(["Hello"], Sampling(20))
@@ -134,7 +134,7 @@ def test_sampling_follows_the_seed_and_the_flags():
 
         assert sampled() == sampled(batch_size=1) != sampled(seed=1) != greedy
         assert sampled(top_k=1) == sampled(top_p=1e-6) == sampled(temperature=1e-5) == greedy
-        plain, prompt = load_legacy(REFERENCE / "glm-4/model"), model._question(0, rows[0]).prompt.input_ids
+        plain, prompt = load_legacy(REFERENCE / "glm-4/model"), model._request(0, rows[0]).prompt.input_ids
         plain.generation_config.update(repetition_penalty=5.0, eos_token_id=list(model.processor.stop_ids))
         wanted = plain_greedy(plain, {"input_ids": torch.tensor([prompt])})
         assert sampled(temperature=0, repetition_penalty=5)[0] == wanted
@@ -164,7 +164,7 @@ def test_a_lost_rank_is_an_error_and_no_hang():
 
 def test_ctrl_c_in_the_middle_of_a_pass_leaves_the_ranks_in_step():
     with load(REFERENCE / "glm-4/model", tensor_parallel=2) as model:
-        block = model._shard.model.transformer.encoder.layers[1]
+        block = model._shard.causal_lm.model.transformer.encoder.layers[1]
         with (
             block.register_forward_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT)),
             pytest.raises(KeyboardInterrupt),

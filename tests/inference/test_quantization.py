@@ -63,7 +63,7 @@ def test_a_quantized_model_replies_as_a_plain_one_with_the_rounded_weights(tmp_p
     plain = rounded_to(kind, load_legacy(folder / "model"))
     with load(folder / "model") as model:
         plain.generation_config.eos_token_id = list(model.processor.stop_ids)
-        prompts = [model._question(0, row).prompt.input_ids for row in reference_rows(case)]
+        prompts = [model._request(0, row).prompt.input_ids for row in reference_rows(case)]
     assert ids_of(lines) == [plain_greedy(plain, {"input_ids": torch.tensor([ids])}) for ids in prompts]
 
 
@@ -115,11 +115,11 @@ def test_no_bf16_reaches_a_device_that_has_none(tmp_path, monkeypatch, case, kin
         with pytest.raises(UserError, match="this device has none"):
             load(folder, dtype="bf16")
         with load(folder, adapter, quantize=kind, overrides=["data.feature_cache_gib=0"]) as model:
-            tensors = [*model._shard.model.parameters(), *model._shard.model.buffers()]
+            tensors = [*model._shard.causal_lm.model.parameters(), *model._shard.causal_lm.model.buffers()]
             assert all(tensor.is_meta for tensor in tensors)
             # The meta device has no values to bring back.
             monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: tensor)
-            batch = collate([model._question(0, row).prompt], model.processor.images)
-            assert (batch.pixels is not None) == (case == "glm-4v")
-            assert model.score(batch, "log_probs").is_meta
+            batch = collate([model._request(0, row).prompt], model.processor.images)
+            assert (batch.pixel_values is not None) == (case == "glm-4v")
+            assert model.forward(batch).log_probs.is_meta
     assert device.operations > 100

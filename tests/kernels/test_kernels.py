@@ -107,9 +107,9 @@ def test_rounding_to_16_bits_is_no_false_alarm(uncompiled, probe, dtype):
 def test_each_native_family_equals_transformers(tmp_path, uncompiled, model_type, lora):
     write_family(tmp_path, model_type)
     plain = model_class(model_type).from_pretrained(tmp_path, experts_implementation="eager")
-    pretrained = open_model(tmp_path)
-    packs = pretrained.family.enable_packing(pretrained.config, 100)
-    fused = pretrained.construct(torch.float32)
+    spec = open_model(tmp_path)
+    packs = spec.family.enable_packing(spec.config, 100)
+    fused = spec.construct(torch.float32)
     for parameter in plain.parameters():
         parameter.data.add_(0.05 * torch.randn_like(parameter))
     if lora:
@@ -117,13 +117,13 @@ def test_each_native_family_equals_transformers(tmp_path, uncompiled, model_type
         for model in (plain, fused):
             inject_adapter_in_model(LoraConfig(r=2, target_modules=layers[:-1], init_lora_weights=False), model)
     fused.load_state_dict(plain.state_dict())
-    Fusion(pretrained.family, ALL, packs).apply(fused)
+    Fusion(spec.family, ALL, packs).apply(fused)
 
     sequences = [torch.randint(250, [length]) for length in (19, 2, 8)][: 3 if packs else 1]
-    batch = collate([Tokens(ids.tolist(), ids.tolist()) for ids in sequences], pretrained.processor.images)
+    batch = collate([Tokens(ids.tolist(), ids.tolist()) for ids in sequences], spec.processor.images)
     logits = torch.cat([plain(ids[None], use_cache=False).logits[0, :-1] for ids in sequences])
     losses = [
-        -CausalLM(fused, pretrained.family, ALL)(batch=batch).mean(),
+        -CausalLM(fused, spec.family, ALL)(batch=batch).log_probs.mean(),
         torch.nn.functional.cross_entropy(logits, batch.targets),
     ]
     sum(losses).backward()
@@ -159,7 +159,7 @@ def test_the_fused_cross_entropy_equals_torchs(uncompiled, tokens, rule):
     logits = head(hidden) * rule.scale
     logits = rule.cap * torch.tanh(logits / rule.cap) if rule.cap else logits
     wanted = -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-    found, hits = ChunkedHead(head, rule, 200, fast=True)(hidden, targets, with_hits=True)
-    torch.testing.assert_close((found, hits), (wanted, (logits.argmax(1) == targets).float()))
+    found, hits = ChunkedHead(head, rule, 200, fast=True)(hidden, targets)
+    torch.testing.assert_close((found, hits), (wanted, logits.argmax(1) == targets))
     inputs, grad_output = [hidden, *head.parameters()], torch.randn(tokens)
     torch.testing.assert_close(*(torch.autograd.grad(each, inputs, grad_output) for each in (found, wanted)))

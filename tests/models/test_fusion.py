@@ -34,7 +34,7 @@ def plain_model(model_type, lora, **changes):
     return model
 
 
-def fused_scorer(plain, *, offload=False):
+def fused_model(plain, *, offload=False):
     model = copy.deepcopy(plain)
     family = FAMILIES[model.config.model_type]
     family.enable_packing(model.config, 10_000)
@@ -61,12 +61,15 @@ def plain_loss(model, sequences):
 @pytest.mark.parametrize("model_type", ["glm", "glm4"])
 def test_loss_and_gradients(model_type, lora, offload):
     plain, sequences = plain_model(model_type, lora), rows(40, 3, 21)
-    scorer = fused_scorer(plain, offload=offload)
-    losses = [-scorer(batch=collate(sequences, None)).mean(), plain_loss(plain, sequences)]
+    causal_lm = fused_model(plain, offload=offload)
+    losses = [-causal_lm(batch=collate(sequences, None)).log_probs.mean(), plain_loss(plain, sequences)]
     sum(losses).backward()
     torch.testing.assert_close(*losses)
     torch.testing.assert_close(
-        *({name: p.grad for name, p in model.named_parameters() if p.requires_grad} for model in (scorer.model, plain))
+        *(
+            {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+            for model in (causal_lm.model, plain)
+        )
     )
 
 
@@ -90,7 +93,7 @@ def test_dropout_has_the_gradient_of_its_own_mask(gated):
 
 
 def test_an_mlp_keeps_only_its_input_its_wide_product_and_the_adapters_middles():
-    mlp, widths = fused_scorer(plain_model("glm", lora="all-linear")).model.model.layers[0].mlp, []
+    mlp, widths = fused_model(plain_model("glm", lora="all-linear")).model.model.layers[0].mlp, []
 
     def note(tensor):
         widths.extend([] if isinstance(tensor, nn.Parameter) else [tensor.shape[-1]])
@@ -111,14 +114,14 @@ def test_no_tensor_is_square_in_the_length_or_has_all_the_logits():
             return result
 
     length = words = 3000
-    scorer = fused_scorer(plain_model("glm", lora="all-linear", vocab_size=words))
+    causal_lm = fused_model(plain_model("glm", lora="all-linear", vocab_size=words))
     with Record():
-        scorer(batch=collate(rows(length), None)).sum().backward()
+        causal_lm(batch=collate(rows(length), None)).log_probs.sum().backward()
     assert max(sizes) < length * words / 8
 
 
 def test_a_fused_pass_runs_on_the_meta_device():
     """Where there are no values, a stray CPU tensor or a host sync raises."""
-    scorer = fused_scorer(plain_model("glm4", lora="all-linear").to("meta"))
-    scorer(batch=collate(rows(9, 5), None).to("meta")).sum().backward()
-    assert all(parameter.grad.is_meta for parameter in scorer.parameters() if parameter.requires_grad)
+    causal_lm = fused_model(plain_model("glm4", lora="all-linear").to("meta"))
+    causal_lm(batch=collate(rows(9, 5), None).to("meta")).sum().backward()
+    assert all(parameter.grad.is_meta for parameter in causal_lm.parameters() if parameter.requires_grad)

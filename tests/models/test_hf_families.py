@@ -15,7 +15,7 @@ from finetune.cli import main
 from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.config.recipe import load_recipe
 from finetune.errors import UserError
-from finetune.training.run_spec import plan_job
+from finetune.training.run_spec import RunSpec
 from tests.support.data import prepared, refusal, write
 from tests.support.families import (
     TEMPLATE,
@@ -60,7 +60,9 @@ class Case:
 
     def plan(self, **settings):
         recipe = load_recipe("glm4_lora.yaml", [f"{key}={value}" for key, value in (self.settings | settings).items()])
-        return plan_job(recipe, load_deepspeed_file(recipe))
+        spec = RunSpec.open(recipe, load_deepspeed_file(recipe))
+        assert spec.identity.tensors
+        return spec
 
     def check(self, model):
         """Half the steps on 3 ranks that gather by block, and half on 1, then the result and its merge."""
@@ -142,7 +144,9 @@ def test_an_adapter_that_holds_the_whole_decoder(tmp_path, model_type, tied):
     train(case.run, case.settings | {"data.eval": case.settings["data.train"]})
     adapted = PeftModel.from_pretrained(case.load(), case.run / "adapter")
     assert plain_loss(adapted, case.rows).item() == pytest.approx(metrics(case.run)[-1]["eval_loss"], rel=2e-5)
-    assert case.plan(**{"lora.init_from": case.run / "adapter"}).initial_adapter.specs.keys() >= {"lm_head.weight"}
+    assert case.plan(**{"lora.init_from": case.run / "adapter"}).model.initial_adapter.specs.keys() >= {
+        "lm_head.weight"
+    }
     assert main(["export", str(case.run), "--out", str(tmp_path / "merged"), "--merge"]) == 0
     assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == template.read_text()
 

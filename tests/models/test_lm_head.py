@@ -28,11 +28,11 @@ def test_values_and_gradients(tokens, chunk, bias, lora, rule):
     logits = model(hidden) * rule.scale
     logits = rule.cap * torch.tanh(logits / rule.cap) if rule.cap else logits
     plain = -nn.functional.cross_entropy(logits, targets, reduction="none")
-    chunked = ChunkedHead(model[0], rule, chunk)(hidden, targets)
-    inputs, upstream = [hidden, *(p for p in model.parameters() if p.requires_grad)], torch.randn(tokens)
+    chunked = ChunkedHead(model[0], rule, chunk)(hidden, targets).log_probs
+    inputs, grad_output = [hidden, *(p for p in model.parameters() if p.requires_grad)], torch.randn(tokens)
     torch.testing.assert_close(chunked, plain)
     torch.testing.assert_close(
-        torch.autograd.grad(chunked, inputs, upstream), torch.autograd.grad(plain, inputs, upstream)
+        torch.autograd.grad(chunked, inputs, grad_output), torch.autograd.grad(plain, inputs, grad_output)
     )
 
 
@@ -47,5 +47,5 @@ def test_the_full_logits_never_exist():
 
     head = ChunkedHead(nn.Linear(4, 500, bias=False), LogitRule(), chunk=5000)
     with Record():
-        head(torch.randn(200, 4, requires_grad=True), torch.randint(500, (200,))).sum().backward()
+        head(torch.randn(200, 4, requires_grad=True), torch.randint(500, (200,))).log_probs.sum().backward()
     assert max(sizes) == 5000

@@ -136,11 +136,11 @@ def test_auto_precision(stored, device, bf16_works, wanted):
 
 def _record_loading(folder):
     """Note how much the rank reads, and then holds."""
+    from finetune.distributed.zero import construction
     from finetune.models.weights import ModelWeights
-    from finetune.training import setup
 
     seen = {"read": 0}
-    read, check = ModelWeights.read, setup.check_materialized
+    read, check = ModelWeights.read, construction.check_materialized
 
     def counting_read(self, name, start, stop):
         seen["read"] += 0 if name.endswith("inv_freq") else stop - start
@@ -152,7 +152,7 @@ def _record_loading(folder):
         check(model, **options)
         (folder / f"seen-{os.environ['RANK']}.json").write_text(json.dumps(seen))
 
-    ModelWeights.read, setup.check_materialized = counting_read, measuring_check
+    ModelWeights.read, construction.check_materialized = counting_read, measuring_check
 
 
 @pytest.mark.parametrize(("mode", "not_held"), [("full", "inv_freq"), ("lora", "inv_freq|vision|word_embeddings")])

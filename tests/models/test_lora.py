@@ -13,7 +13,7 @@ from finetune.cli import main
 from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.config.recipe import load_recipe
 from finetune.errors import UserError
-from finetune.training.run_spec import plan_job
+from finetune.training.run_spec import RunSpec
 from tests.support.oracle import encode_file, legacy_loss, load_legacy, open_model, plain_curve
 from tests.support.results import assert_curve, metrics, tensors_in
 from tests.support.runs import REFERENCE, train
@@ -35,14 +35,16 @@ def tune(modes):
 
 def plan(settings):
     recipe = load_recipe("glm4v_lora.yaml", [f"{key}={value}" for key, value in (BASE | settings).items()])
-    return plan_job(recipe, load_deepspeed_file(recipe))
+    spec = RunSpec.open(recipe, load_deepspeed_file(recipe))
+    assert spec.identity.tensors
+    return spec
 
 
 @pytest.fixture(scope="module")
 def loss_of():
-    pretrained = open_model(MODEL)
-    rows = encode_file(pretrained, DATA)
-    return lambda model: legacy_loss(pretrained, model, rows)
+    spec = open_model(MODEL)
+    rows = encode_file(spec, DATA)
+    return lambda model: legacy_loss(spec, model, rows)
 
 
 def test_every_mix_trains_just_its_parts():

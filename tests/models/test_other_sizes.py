@@ -85,13 +85,13 @@ def image_features(stored, pixels):
 @torch.no_grad()
 def test_logits_with_an_image(folder, tmp_path):
     Image.radial_gradient("L").save(tmp_path / "image.png")
-    pretrained, model = open_model(folder), load_legacy(folder)
-    tokens = pretrained.processor.prompt([Message("user", "What?", images=[Attachment(tmp_path / "image.png")])])
-    logits, batch = legacy_logits(pretrained, model, tokens)
+    spec, model = open_model(folder), load_legacy(folder)
+    tokens = spec.processor.prompt([Message("user", "What?", images=[Attachment(tmp_path / "image.png")])])
+    logits, batch = legacy_logits(spec, model, tokens)
 
     native = as_native(folder, {"rope_type": "default", "rope_theta": 70000.0}).double()
     text, length = native.model.embed_tokens(torch.tensor(tokens.input_ids)), len(tokens.input_ids)
-    vectors = torch.cat([text[:4], image_features(tensors_in(folder), batch.pixels[0].double()), text[7:]])[None]
+    vectors = torch.cat([text[:4], image_features(tensors_in(folder), batch.pixel_values[0].double()), text[7:]])[None]
     positions = torch.tensor([[*range(5), *[5] * 9, *range(6, length)]])
     wanted = native(inputs_embeds=vectors, position_ids=positions, attention_mask=torch.ones_like(positions)).logits[0]
     torch.testing.assert_close(logits.double(), wanted, atol=2e-5, rtol=0)
@@ -111,10 +111,8 @@ def test_chatglm2_32k_divides_the_positions(tmp_path):
 
 
 def test_curve_when_no_tensor_divides_among_the_ranks(folder, tmp_path):
-    data, pretrained = REFERENCE / "glm-4v/data.jsonl", open_model(folder)
+    data, spec = REFERENCE / "glm-4v/data.jsonl", open_model(folder)
     settings = {"model.path": folder, "data.train": data, "train.steps": 3, "train.schedule": "constant"}
     train(tmp_path / "run", settings | {"train.learning_rate": 1e-3}, ranks=4, recipe="glm4v_full.yaml", by_block=True)
-    rows = encode_file(pretrained, data)
-    assert_curve(
-        tmp_path / "run", plain_curve(load_legacy(folder), lambda m: legacy_loss(pretrained, m, rows), 3, 1e-3)
-    )
+    rows = encode_file(spec, data)
+    assert_curve(tmp_path / "run", plain_curve(load_legacy(folder), lambda m: legacy_loss(spec, m, rows), 3, 1e-3))

@@ -10,7 +10,7 @@ from finetune.chat.messages import Attachment, Message
 from finetune.config.schema import ModelSection
 from finetune.errors import UserError
 from finetune.models.registry import find_family
-from finetune.models.spec import Pretrained
+from finetune.models.spec import ModelSpec
 from tests.support.oracle import open_model
 from tests.support.runs import REFERENCE
 
@@ -82,9 +82,9 @@ def test_names_and_counts_on_the_meta_device(published, tmp_path, name, family, 
     folder.chmod(0o755)
     if not (folder / "tokenizer.model").exists():
         shutil.copyfile(published / "chatglm3-6b/tokenizer.model", folder / "tokenizer.model")
-    pretrained = open_model(folder)
-    model = pretrained.meta_model()
-    assert pretrained.family.name == family
+    spec = open_model(folder)
+    model = spec.base
+    assert spec.family.name == family
     assert (sum(parameter.numel() for parameter in model.parameters()), len(model.state_dict())) == (
         parameters,
         tensors,
@@ -105,7 +105,7 @@ def test_every_published_config_is_built_or_refused_by_name(published):
         except UserError as error:
             found[folder.name] = re.search("first ChatGLM-6B.*Use zai-org/chatglm3-6b", str(error)) and "refused"
             continue
-        model = Pretrained("", folder, family, family.load_config(folder), None).meta_model()
+        model = ModelSpec("", folder, family, family.load_config(folder), None).base
         assert all(parameter.is_meta for parameter in model.parameters())
         found[folder.name] = (family.name, sum(parameter.numel() for parameter in model.parameters()))
         if family.name == "glm4v":

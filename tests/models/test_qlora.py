@@ -91,13 +91,13 @@ def test_a_resume_on_other_ranks_an_ordinary_adapter_and_a_merge_into_the_origin
 
 def test_glm_4v_follows_a_plain_loop_on_the_rounded_weights(tmp_path):
     folder = REFERENCE / "glm-4v"
-    pretrained, plain = open_model(folder / "model"), rounded_to("nf4", load_legacy(folder / "model"))
+    spec, plain = open_model(folder / "model"), rounded_to("nf4", load_legacy(folder / "model"))
     plain, rows = (
         PeftModel.from_pretrained(plain, folder / "adapter", is_trainable=True),
-        encode_file(pretrained, folder / "data.jsonl"),
+        encode_file(spec, folder / "data.jsonl"),
     )
     train(tmp_path / "run", reference_settings("glm-4v", "lora") | NF4, ranks=3)
-    assert_curve(tmp_path / "run", plain_curve(plain, lambda model: legacy_loss(pretrained, model, rows), 8, 5e-3))
+    assert_curve(tmp_path / "run", plain_curve(plain, lambda model: legacy_loss(spec, model, rows), 8, 5e-3))
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])

@@ -14,9 +14,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from torch.nn.functional import logsigmoid
 
+from finetune.config.objectives import OBJECTIVES
 from finetune.config.schema import TrainSection
 from finetune.data.sampler import Sampler
-from finetune.objectives.losses import OBJECTIVES, Scores
+from finetune.objectives.base import load_objective
 from tests.support.data import chat, write
 from tests.support.families import model_class, plain_inputs, write_data, write_family
 from tests.support.inference import evaluate, reference_rows
@@ -87,7 +88,7 @@ def case(tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("mode", ["lora", "full"])
-@pytest.mark.parametrize("objective", sorted(OBJECTIVES.keys() - {"sft"}))
+@pytest.mark.parametrize("objective", [name for name, spec in OBJECTIVES.items() if spec.pairs])
 def test_an_objective_follows_its_paper(tmp_path, case, objective, mode, ranks):
     assert "up to 16 pairs, packed" in train(tmp_path / "run", case.settings(objective, mode), ranks)
     assert_curve(tmp_path / "run", case.curve(objective, mode))
@@ -107,7 +108,7 @@ def test_an_objective_follows_its_paper(tmp_path, case, objective, mode, ranks):
         ("simpo", "full", {"data.packing": False, "deepspeed": "zero2.json"}),
     ],
 )
-def test_sides_in_different_passes_give_the_same_curve(tmp_path, case, objective, mode, changes):
+def test_sides_in_different_micro_batches_give_the_same_curve(tmp_path, case, objective, mode, changes):
     train(tmp_path / "run", case.settings(objective, mode) | changes, ranks=3, by_block=True)
     assert_curve(tmp_path / "run", case.curve(objective, mode))
 
@@ -141,8 +142,9 @@ def test_the_losses_are_trls():
     random = torch.manual_seed(0)
     tokens = torch.randint(1, 30, (5, 2), generator=random).double()
     log_probs, reference = (-3 * torch.rand(5, 2, generator=random, dtype=torch.float64) * tokens for _ in range(2))
+    columns = {"supervised_tokens": tokens, "reference_log_probs": reference}
     ours = {
-        name: OBJECTIVES[name](Scores(log_probs, tokens, reference), TrainSection(objective=name, beta=0.3, gamma=0.7))
+        name: load_objective(TrainSection(objective=name, beta=0.3, gamma=0.7)).pair_metrics(log_probs, columns)
         for name in ("dpo", "orpo", "simpo")
     }
     trainer = MagicMock(beta=0.3, simpo_gamma=0.7, alpha=0.0, label_smoothing=0.0, loss_type="simpo")
@@ -156,7 +158,7 @@ def test_the_losses_are_trls():
         (ours["orpo"]["odds_ratio_loss"], -orpo / 0.3),
         (ours["orpo"]["reward_chosen"], orpo_rewards),
     ):
-        assert found.item() == pytest.approx(theirs.mean().item())
+        assert found.mean().item() == pytest.approx(theirs.mean().item())
 
 
 def pairs_of(case):

@@ -13,9 +13,10 @@ from finetune.cli import main
 from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.config.recipe import load_recipe
 from finetune.distributed.hardware import Hardware
+from finetune.distributed.parallel_dims import ParallelDims
 from finetune.planner.advice import advise
-from finetune.planner.outline import outline_run
 from finetune.planner.plan import Plan
+from finetune.training.run_spec import RunSpec
 from tests.support.hooks import during_step
 from tests.support.results import assert_curve
 from tests.support.runs import ROOT, expected, reference_settings, train
@@ -29,9 +30,9 @@ def glm4v(tmp_path_factory):
     return {"model.path": model, "data.train": workloads.write_data(folder / "a.jsonl", [2400, 400] * 8, images=True)}
 
 
-@pytest.mark.parametrize("cards", [1, 4])
-def test_glm4v_lora_fits_cards_of_24_gb_as_shipped(glm4v, cards):
-    plan = our_plan(glm4v, "--gpu-memory", 24, "--ranks", cards, recipe="glm4v_lora.yaml")
+@pytest.mark.parametrize("gpus", [1, 4])
+def test_glm4v_lora_fits_gpus_of_24_gb_as_shipped(glm4v, gpus):
+    plan = our_plan(glm4v, "--gpu-memory", 24, "--ranks", gpus, recipe="glm4v_lora.yaml")
     assert plan["fits"] and plan["overrides"] == []
     assert type(plan["device_bytes"]) is int and sum(plan["device"].values()) == plan["device_bytes"] < 22 * GIB
     # The authors' count of a rank-8 adapter's parameters.
@@ -41,7 +42,7 @@ def test_glm4v_lora_fits_cards_of_24_gb_as_shipped(glm4v, cards):
     assert 2 * (13.91e9 - 9.4e9) < plan["pinned_bytes"] < 2 * (13.91e9 - 9.4e9) + GIB
 
 
-def test_auto_spends_a_larger_card_on_speed(glm4v):
+def test_auto_spends_a_larger_gpu_on_speed(glm4v):
     small, large = (our_plan(glm4v, "--gpu-memory", size, "--ranks", 2) for size in (16, 80))
     assert small["fits"] and small["recomputed_blocks"] > 0 and not small["keeps_gathered"]
     assert large["fits"] and large["recomputed_blocks"] == 0 and large["keeps_gathered"]
@@ -68,10 +69,13 @@ def test_when_nothing_fits_it_says_what_else_to_change(glm4v, capsys):
     assert "No setting" in output and "data.max_length" in output and "activations" in output
 
 
-def test_a_host_that_is_too_small_moves_the_optimizer_to_the_cards(glm4v):
+def test_a_host_that_is_too_small_moves_the_optimizer_to_the_gpus(glm4v):
     recipe = load_recipe("glm4_full.yaml", [f"{key}={value}" for key, value in glm4v.items()])
-    outline = outline_run(recipe, load_deepspeed_file(recipe), None, None)
-    plan = Plan(outline, Hardware(4, 4, 80 * GIB, 128 * GIB), "bf16", torch.bfloat16)
+    spec, hardware = (
+        RunSpec.open(recipe, load_deepspeed_file(recipe)),
+        Hardware(ParallelDims(4), 4, 80 * GIB, 128 * GIB),
+    )
+    plan = Plan(recipe, spec.zero, spec.model, spec.data.train, hardware, "bf16", torch.bfloat16)
     assert not plan.fits and advise(plan).overrides == ["deepspeed=zero3.json"]
 
 
@@ -97,7 +101,7 @@ def test_more_steps_change_no_choice(glm4v):
 
 
 @pytest.mark.parametrize("size", ["0", "-3", "nan", "24GB"])
-def test_a_card_needs_a_size(size, capsys):
+def test_a_gpu_needs_a_size(size, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", "--recipe", "glm4_lora.yaml", "--gpu-memory", size])
     assert "such as 24" in capsys.readouterr().err

@@ -14,11 +14,11 @@ from finetune.config.recipe import load_recipe
 from finetune.data.prepare import prepare
 from finetune.errors import UserError
 from finetune.models.locate import model_folder, processor_fingerprint
-from finetune.models.spec import Pretrained
+from finetune.models.spec import ModelSpec
 from tests.support.runs import REFERENCE
 
 TEXT_MODEL, VISION_MODEL = REFERENCE / "glm-4/model", REFERENCE / "glm-4v/model"
-_open = cache(Pretrained.open)
+_open = cache(ModelSpec.open)
 
 
 def prepared(train, model=TEXT_MODEL, *overrides, **data):

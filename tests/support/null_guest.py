@@ -21,7 +21,7 @@ from finetune.api import Sampling, load
 from finetune.cli.rank import run_rank
 from finetune.distributed.transfers import Transfer
 from finetune.training import run as training_run
-from finetune.training.step import Step
+from finetune.training import step
 from finetune.training.trainer import Trainer
 
 
@@ -45,15 +45,15 @@ def _output_of(result):
 
 def _train(case, result):
     """Notes the counts of each step, from the end of the one before, and apart from them those of its micro-batches."""
-    backward, advance, pending = Step._backward, Trainer._advance, Counter()
+    backward, advance, pending = step.accumulate_gradients, Trainer._advance, Counter()
     graphs = dynamo_counters["stats"]
 
-    def counted_backward(self, seed):
+    def counted_backward(model, objective, batch):
         pending.update(counters.take())
         compiled = graphs["unique_graphs"]
-        total = backward(self, seed)
+        total = backward(model, objective, batch)
         pending.update(inside := counters.take())
-        inside.update(micro_batches=len(self.data.batches), compilations=graphs["unique_graphs"] - compiled)
+        inside.update(micro_batches=len(batch.micro_batches), compilations=graphs["unique_graphs"] - compiled)
         result.setdefault("micro_batches", []).append(inside)
         return total
 
@@ -64,7 +64,7 @@ def _train(case, result):
         return line
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(Step, "_backward", counted_backward))
+        stack.enter_context(patch.object(step, "accumulate_gradients", counted_backward))
         stack.enter_context(patch.object(Trainer, "_advance", counted_advance))
         if int(os.environ["WORLD_SIZE"]) > 1:
             stack.enter_context(patch.object(Trainer, "_save", side_effect=_Trained))
@@ -79,7 +79,7 @@ def _generate(case, result):
     with load(**case["load"]) as model:
         result["loading"] = counters.take()
         replies = model.generate(case["conversations"], Sampling(max_new_tokens=3))
-        result["devices"] = sorted({parameter.device.type for parameter in model._shard.model.parameters()})
+        result["devices"] = sorted({parameter.device.type for parameter in model._shard.causal_lm.model.parameters()})
     result.update(generating=counters.take(), lengths=[len(reply.token_ids) for reply in replies])
 
 

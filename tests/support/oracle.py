@@ -8,18 +8,19 @@ from finetune.chat.messages import Tokens
 from finetune.config.schema import ModelSection, ReadOptions
 from finetune.data.batch import collate
 from finetune.data.formats import read_row
+from finetune.models.build import load_weights
 from finetune.models.quantization import bitsandbytes
-from finetune.models.spec import Pretrained, load_values
+from finetune.models.spec import ModelSpec
 
 
 def open_model(folder, **settings):
-    return Pretrained.open(ModelSection(path=str(folder), **settings))
+    return ModelSpec.open(ModelSection(path=str(folder), **settings))
 
 
 def load_legacy(folder):
-    pretrained = open_model(folder)
-    model = pretrained.construct(torch.float32)
-    load_values(model, [pretrained.weights(pretrained.meta_model())], torch.float32, torch.device("cpu"))
+    spec = open_model(folder)
+    model = spec.construct(torch.float32)
+    load_weights(model, [spec.weights], torch.float32, torch.device("cpu"))
     return model.eval()
 
 
@@ -42,21 +43,21 @@ def messages_in(path):
     return [read_row(line, 1, ReadOptions(), path.parent.joinpath).messages for line in path.read_text().splitlines()]
 
 
-def encode_file(pretrained, path):
-    return [tokens for messages in messages_in(path) for tokens in pretrained.processor.encode(messages)]
+def encode_file(spec, path):
+    return [tokens for messages in messages_in(path) for tokens in spec.processor.encode(messages)]
 
 
-def legacy_logits(pretrained, model, tokens):
+def legacy_logits(spec, model, tokens):
     """For one sequence, with its batch. `model` may be wrapped by peft."""
     model = model.get_base_model() if hasattr(model, "peft_config") else model
-    batch = collate([tokens], pretrained.processor.images)
-    return model.get_output_embeddings()(pretrained.family.hidden_states(model, batch)), batch
+    batch = collate([tokens], spec.processor.images)
+    return model.get_output_embeddings()(spec.family.hidden_states(model, batch)), batch
 
 
-def legacy_loss(pretrained, model, rows):
+def legacy_loss(spec, model, rows):
     total = 0
     for tokens in rows:
-        logits, batch = legacy_logits(pretrained, model, tokens)
+        logits, batch = legacy_logits(spec, model, tokens)
         total += cross_entropy(logits[batch.logits_to_keep], batch.targets, reduction="sum")
     return total / supervised_count(rows)
 

@@ -21,14 +21,14 @@ from tests.support.runs import REFERENCE, expected, reference_settings, train
 
 
 def _observe(log):
-    """After each step, a line about rank 0: what it has gathered and sent through the tower, and what it holds."""
+    """After each step, a line about rank 0: what it has gathered and sent through the vision encoder, and what it holds."""
     from deepspeed import comm
 
     from finetune.distributed.zero import flat
     from finetune.models.frozen_encoder import FrozenEncoder
     from finetune.training.trainer import Trainer
 
-    advance, tower = Trainer._advance, FrozenEncoder.__call__
+    advance, encode = Trainer._advance, FrozenEncoder.__call__
     counts = {"gathered": 0, "images": 0}
 
     def counting(gather):
@@ -38,9 +38,9 @@ def _observe(log):
 
         return counting_gather
 
-    def counting_tower(self, pixels, grids):
+    def counting_encode(self, pixels, grids):
         counts["images"] += len(pixels)
-        return tower(self, pixels, grids)
+        return encode(self, pixels, grids)
 
     def advance_and_note(self, *arguments):
         line = advance(self, *arguments)
@@ -51,14 +51,14 @@ def _observe(log):
         mapped = [name for name, own in slices.items() if any(own.data_ptr() in file for file in files)]
         modules = self.engine.model.modules()
         counts["hooks"] = sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in modules)
-        trained = sum(map(math.prod, self.job.trained.values()))
+        trained = sum(map(math.prod, self.spec.model.trained.values()))
         if self.group.rank == 0:
             with log.open("a") as file:
                 file.write(json.dumps(counts | {"held": list(held), "mapped": mapped, "trained": trained}) + "\n")
         counts.update(gathered=0, images=0)
         return line
 
-    Trainer._advance, FrozenEncoder.__call__ = advance_and_note, counting_tower
+    Trainer._advance, FrozenEncoder.__call__ = advance_and_note, counting_encode
     # DeepSpeed gathers through the first, and the flat adapters through the second.
     comm.allgather_fn = counting(comm.allgather_fn)
     flat.dist = SimpleNamespace(**vars(flat.dist))
