@@ -16,7 +16,7 @@ class Evaluator:
     """Runs a model on held-out data, and accumulates the metrics of its tokens, its replies and an objective."""
 
     def __init__(self, forward: Forward, *, generates: bool, group: Group | None = None) -> None:
-        """With `group`, each data-parallel rank adds its own share of the data, and all get the metrics of the whole."""
+        """With `group`, each data-parallel rank adds its own share of the data, and all get the same metrics."""
         self._forward, self._generates, self._group = forward, generates, group
         self.sums = MetricAccumulator()
         self._objective_sums, self._normalizer = defaultdict[str, float](float), 0
@@ -45,7 +45,7 @@ class Evaluator:
         self.sums.add_reply(reply, request.expected)
 
     def metrics(self) -> dict[str, float | None]:
-        """Return all metrics by name. If there was an objective, `loss` is its loss, and otherwise the cross-entropy."""
+        """Return all metrics by name. `loss` is the objective's if there was one, and otherwise the cross-entropy."""
         own = (self.sums, self._objective_sums)
         sums, objective_sums = zip(*(self._group.gather_over_data(own) if self._group else [own]), strict=True)
         total = MetricAccumulator(sums)

@@ -24,7 +24,7 @@ from finetune.models.frozen_encoder import EncoderWeights
 from finetune.models.frozen_inputs import FrozenInputs
 from finetune.models.fusion import Fusion
 from finetune.models.lora import adapted_parameters
-from finetune.models.quantization import NF4_BLOCK, QuantizedWeights, plan_quantization, quantize
+from finetune.models.quantization import NF4_BLOCK, QuantizedWeights, QuantLayout, plan_quantization, quantize
 from finetune.models.spec import ModelSpec
 from finetune.models.tensor_parallel import Splitter, SplitWeights
 from finetune.models.weights import ModelWeights, plain_name
@@ -80,7 +80,8 @@ def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource 
     dtype, device, layout = placement.dtype, placement.device, placement.training
     sources = [*([checkpoint] if checkpoint else []), spec.initial_adapter, spec.weights]
     trained: dict[str, nn.Parameter] = {}
-    quantized, not_quantized = {}, 0
+    quantized: dict[str, QuantLayout] = {}
+    not_quantized = 0
 
     def construct() -> PreTrainedModel:
         nonlocal sources, quantized, not_quantized

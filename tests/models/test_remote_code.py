@@ -123,7 +123,7 @@ def test_what_a_bare_zero_init_makes_of_them():
 def test_a_failure_points_to_the_built_in_code_and_leaves_nothing_patched(tmp_path):
     write_own(tmp_path / "base", ["skip_init", "unknown"])
     with pytest.raises(UserError, match=r"(?s)modeling_own\.py:\d+: KeyError.*built-in glm-4 implementation"):
-        open_model(tmp_path / "base", trust_remote_code=True).base
+        open_model(tmp_path / "base", trust_remote_code=True).check_tuning()
     assert modeling_own.build("context").mix.weight.is_meta
     assert not modeling_own.build("context").to_empty(device="cpu").mix.weight.is_meta
     assert not hasattr(PreTrainedConfig(), "max_length")

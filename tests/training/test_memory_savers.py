@@ -21,7 +21,7 @@ from tests.support.runs import REFERENCE, expected, reference_settings, train
 
 
 def _observe(log):
-    """After each step, a line about rank 0: what it has gathered and sent through the vision encoder, and what it holds."""
+    """After each step, log what rank 0 has gathered and sent through the vision encoder, and what it holds."""
     from deepspeed import comm
 
     from finetune.distributed.zero import flat
