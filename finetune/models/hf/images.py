@@ -29,7 +29,7 @@ class GridImages:
         try:
             patches = self.image_processor.get_number_of_image_patches(height, width, {})
         except ValueError as cause:
-            raise RowError(f"the model cannot take a {width} x {height} pixel image ({cause}). Crop it.") from cause
+            raise RowError(f"the model rejects an image of {width} x {height} pixels: {cause}. Crop it.") from cause
         return patches // self.image_processor.merge_size**2
 
     def pixels(self, path: Path | None) -> Pixels:
