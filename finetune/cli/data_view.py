@@ -23,7 +23,7 @@ _BAR_WIDTH = 40
 def as_json(prepared: PreparedData, show: int) -> dict[str, Any]:
     """Return the object that `--json` prints, with the ids and labels of the first `show` conversations."""
     train, evaluation = prepared.train, prepared.eval
-    shared, shared_examples = shared_rows(train, evaluation) if evaluation else (0, [])
+    shared, shared_examples = shared_rows(train, evaluation)
     examples = [
         {"conversation": number, "place": train.place_of(sequence), "input_ids": tokens.input_ids}
         | {"labels": tokens.labels, "images": [str(image.path) for image in tokens.images]}

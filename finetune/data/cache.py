@@ -30,7 +30,7 @@ TABLE, PROBLEMS, STAMPS, _SUMMARY = "sequences.arrow", "problems.jsonl", "images
 _LIBRARIES = ("chardet", "jinja2", "pillow", "sentencepiece", "tiktoken", "tokenizers", "transformers")
 _POLL_SECONDS = 0.25
 
-ShowProgress = Callable[[float], None]
+OnProgress = Callable[[float], None]
 """This callback gets the fraction of the work that is done, from 0 to 1."""
 
 
@@ -98,9 +98,7 @@ def _content_hash(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def open_entry(
-    key: str, build: Callable[[Path, ShowProgress], None], show: ShowProgress, *, retry_fetches: bool
-) -> Entry:
+def open_entry(key: str, build: Callable[[Path, OnProgress], None], show: OnProgress, *, retry_fetches: bool) -> Entry:
     """Return the entry for `key`. If it is missing or stale, call `build(folder, show)` to write it first.
 
     One process builds it. The others wait on a file lock, with no timeout, and show the builder's progress. With

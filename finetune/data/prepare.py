@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from finetune.config.schema import DataSection, Recipe, Source
-from finetune.data.cache import ShowProgress, entry_key, open_entry
+from finetune.data.cache import OnProgress, entry_key, open_entry
 from finetune.data.dataset import Dataset, RowPool, TokenizedSource, hold_out, weighted
 from finetune.data.findings import DROPPED, bad_rows_error
 from finetune.data.sources import list_files
@@ -71,7 +71,7 @@ def prepare(
     def tokenized(source: Source, *, held_out: bool) -> TokenizedSource:
         files, read_options = list_files(source, held_out=held_out), data.read_options_of(source)
 
-        def build(folder: Path, show: ShowProgress) -> None:
+        def build(folder: Path, show: OnProgress) -> None:
             from finetune.data.tokenizing import RowTokenizer, tokenize_source
 
             tokenizer = RowTokenizer(load_processor(), data, read_options, pairs)

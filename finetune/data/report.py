@@ -52,8 +52,10 @@ def dataset_stats(dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def shared_rows(train: Dataset, evaluation: Dataset) -> tuple[int, list[list[str]]]:
+def shared_rows(train: Dataset, evaluation: Dataset | None) -> tuple[int, list[list[str]]]:
     """Return how many eval rows are also trained on, and `[eval location, train location]` for the first few."""
+    if evaluation is None:
+        return 0, []
     rows, held = _distinct_rows(train), _distinct_rows(evaluation)
     trained = train.pool.digests[rows]
     shared = held[np.isin(evaluation.pool.digests[held], trained)]
@@ -68,11 +70,10 @@ def notes(prepared: PreparedData) -> list[str]:
     limit = "data.max_length" if prepared.max_length == prepared.settings.max_length else "the model's context"
     over = f"over {prepared.max_length:,} tokens ({limit})"
     lines = [line for part in prepared.parts for line in _notes_on(part, over)]
-    if prepared.eval and (shared := shared_rows(prepared.train, prepared.eval))[0]:
-        pairs = [" = ".join(pair) for pair in shared[1]]
-        lines.append(
-            f"{counted(shared[0], 'evaluation row')} also in the training data: {_list_first(pairs, shared[0])}"
-        )
+    count, examples = shared_rows(prepared.train, prepared.eval)
+    if count:
+        pairs = [" = ".join(pair) for pair in examples]
+        lines.append(f"{counted(count, 'evaluation row')} also in the training data: {_list_first(pairs, count)}")
     return lines
 
 

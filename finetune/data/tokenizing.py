@@ -1,4 +1,4 @@
-"""This module tokenizes rows into `input_ids` and `labels`, fits them to `data.max_length`, and writes the cache.
+r"""This module tokenizes rows into `input_ids` and `labels`, fits them to `data.max_length`, and writes the cache.
 
 The labels are the loss mask: `labels[i]` is `input_ids[i]` where that token gets loss, and `IGNORE_INDEX` (-100) where
 it is masked. They are not shifted here. A conversation gets its labels in three steps:
@@ -12,8 +12,8 @@ it is masked. They are not shifted here. A conversation gets its labels in three
 
 For example, in GLM-4's format, where `<|user|>` ends a reply:
 
-    input_ids  [gMASK]  <sop>  <|user|>  ⏎     Hi    <|assistant|>  ⏎   Hello  <|user|>
-    labels     -100     -100   -100      -100  -100  -100           ⏎   Hello  <|user|>
+    input_ids  [gMASK]  <sop>  <|user|>  \n    Hi    <|assistant|>  \n  Hello  <|user|>
+    labels     -100     -100   -100      -100  -100  -100           \n  Hello  <|user|>
 """
 
 import hashlib
@@ -32,7 +32,7 @@ from finetune.chat.messages import IGNORE_INDEX, Message, RowError, Tokens, last
 from finetune.chat.processor import Processor
 from finetune.config.schema import DataSection, ReadOptions
 from finetune.data import findings as events
-from finetune.data.cache import PROBLEMS, STAMPS, TABLE, ShowProgress, Summary
+from finetune.data.cache import PROBLEMS, STAMPS, TABLE, OnProgress, Summary
 from finetune.data.findings import Findings, Problem, RowLocation
 from finetune.data.formats import Row
 from finetune.data.formats.columns import normalize_name
@@ -72,7 +72,7 @@ class RowTokenizer:
     def __call__(self, chunk: Chunk) -> TokenizedChunk:
         """Read and tokenize a chunk of records. A bad row raises nothing, and is listed in the findings."""
         entries: list[dict[str, Any]] = []
-        findings = Findings()
+        findings, columns = Findings(), self.read_options.columns.values()
         reader = RowReader(chunk.folder, self.read_options, pairs=self.pairs)
         for record in chunk.records:
             place = RowLocation(chunk.file, record.line, record.row)
@@ -89,18 +89,15 @@ class RowTokenizer:
             findings.formats[f"{record.container}: {row.format}"] += 1
             findings.has_reasoning |= any(message.thinks for message in (*row.messages, *row.rejected))
             findings.unused.update(row.unused)
-            findings.mapped.update(
-                name for name in self.read_options.columns.values() if normalize_name(name) in row.keys
-            )
+            findings.mapped.update(name for name in columns if normalize_name(name) in row.keys)
             for remark in filter(None, (event, record.remark, *self._remarks(row))):
                 findings.note(remark, place)
             if conversations and _has_identical_sides(conversations[0]):
                 findings.note(events.IDENTICAL, place)
         findings.largest_id = max((int(entry["input_ids"].max()) for entry in entries), default=0)
         findings.failed_fetch = reader.images.failed_fetch
-        return TokenizedChunk(
-            pa.RecordBatch.from_pylist(entries, SCHEMA), findings, reader.images.stamps, chunk.bytes_read
-        )
+        batch = pa.RecordBatch.from_pylist(entries, SCHEMA)
+        return TokenizedChunk(batch, findings, reader.images.stamps, chunk.bytes_read)
 
     def encode(self, row: Row) -> tuple[list[list[Tokens]], str]:
         """Return the row's conversations, each a list of sequences, and an event if the row was too long.
@@ -213,7 +210,7 @@ def cut_to_fit(tokens: Tokens, max_length: int, *, whole_turns: bool) -> Tokens 
 
 
 def tokenize_source(
-    folder: Path, paths: list[Path], limit: int | None, tokenizer: RowTokenizer, show: ShowProgress
+    folder: Path, paths: list[Path], limit: int | None, tokenizer: RowTokenizer, show: OnProgress
 ) -> None:
     """Tokenize the first `limit` rows of the files in worker processes, and write a cache entry into `folder`."""
     findings, pending, bytes_read = Findings(), [], 0

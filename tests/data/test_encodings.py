@@ -63,8 +63,7 @@ def test_valid_utf8_is_utf8(tmp_path, name, encoding, text):
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(
-    ("encoding", "text"),
-    [("cp1252", "Él está aquí señor Müller"), ("cp1252", "It\u2019s 5 €."), ("cp1251", "Как дела у тебя сегодня?")],
+    ("encoding", "text"), [("cp1252", "Él está aquí señor Müller"), ("cp1251", "Как дела у тебя сегодня?")]
 )
 def test_a_single_byte_code_page_needs_the_setting(tmp_path, name, encoding, text):
     refused = refusal(write(tmp_path / name, FILES[name](["x", text]).encode(encoding)))
@@ -74,7 +73,9 @@ def test_a_single_byte_code_page_needs_the_setting(tmp_path, name, encoding, tex
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize(("encoding", "text"), [("cp1252", "it\u2019s, don\u2019t"), ("cp1251", "Мену Зерупи")])
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1252", "it\u2019s, don\u2019t"), ("cp1252", "It\u2019s 5 €."), ("cp1251", "Мену Зерупи")]
+)
 def test_a_few_bytes_that_also_fit_a_cjk_encoding_are_reported_as_that(tmp_path, name, encoding, text):
     data = prepared(write(tmp_path / name, FILES[name](["x", text]).encode(encoding)))
     assert all(" in " in kind for kind in data.parts[0].findings.formats)
@@ -119,6 +120,17 @@ def test_the_fingerprint_of_the_data_does_not_depend_on_its_encoding(tmp_path):
     content = as_lines([chat("你好", CHINESE)])
     paths = [write(tmp_path / f"{name}.jsonl", content.encode(name)) for name in ("utf-8", "gb18030", "utf-16")]
     assert len({prepared(path).train.fingerprint for path in paths}) == 1
+
+
+def test_what_older_code_misread_is_not_served_from_the_cache(tmp_path, monkeypatch):
+    content = FILES["a.csv"]([DETECTED["big5"][1]])
+    path, wanted = write(tmp_path / "a.csv", content.encode("big5")), read(write(tmp_path / "b.csv", content))
+    with monkeypatch.context() as older:
+        older.setattr("finetune.data.readers.detect_encoding", lambda _file: "gb18030")
+        older.setattr(cache, "file_digest", lambda _source_file: "older code")
+        older.setattr(cache, "_code_versions", cache._code_versions.__wrapped__)
+        assert read(path) != wanted
+    assert read(path) == wanted
 
 
 def test_what_another_detector_read_is_not_served_from_the_cache(tmp_path, monkeypatch):

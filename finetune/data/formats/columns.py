@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Container, Iterable, Mapping
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from finetune.chat.messages import RowError
@@ -76,7 +77,7 @@ def find_fields(row: Mapping[str, Any], read_options: ReadOptions) -> tuple[Fiel
     if all(name in _ROW_NUMBERS for name in present):
         return {}, []
     mapped = _mapped(row, read_options)
-    columns = _choose_columns(mapped, present, row)
+    columns = _candidates(mapped, present, row)
     _refuse_other_tasks(row, present, columns, mapped)
     fields = {}
     for field, (name, *others) in columns.items():
@@ -95,8 +96,8 @@ def find_fields(row: Mapping[str, Any], read_options: ReadOptions) -> tuple[Fiel
 def is_known_format(names: Iterable[str], read_options: ReadOptions, *, or_text: bool = True) -> bool:
     """Return whether these column names make up a row format. With `or_text`, a document counts as one."""
     present = tuple(map(normalize_name, names))
-    fields = _choose_columns(_mapped(present, read_options), present, present).keys()
-    rejected = {normalize_name(read_options.columns.get("rejected", "rejected")), *SIDES["rejected"]}
+    fields = _candidates(_mapped(present, read_options), present, present).keys()
+    rejected = {column_for("rejected", read_options), *SIDES["rejected"]}
     return (
         "messages" in fields
         or (len(present) > 1 and not rejected.isdisjoint(present))
@@ -107,13 +108,13 @@ def is_known_format(names: Iterable[str], read_options: ReadOptions, *, or_text:
 
 def is_known_column(name: str, read_options: ReadOptions) -> bool:
     """Return whether a column of this name could be read as some field."""
-    lists = (
-        *_NAMES.values(),
-        *SIDES.values(),
-        *_LAST_RESORTS.values(),
-        map(normalize_name, read_options.columns.values()),
-    )
-    return any(normalize_name(name) in names for names in lists)
+    usual = chain(*_NAMES.values(), *SIDES.values(), *_LAST_RESORTS.values())
+    return normalize_name(name) in (*usual, *map(normalize_name, read_options.columns.values()))
+
+
+def column_for(field: Column, read_options: ReadOptions) -> str:
+    """Return the normalized name that `data.columns` gives a field, or else the field's own name."""
+    return normalize_name(read_options.columns.get(field, field))
 
 
 def column_advice(names: Iterable[str]) -> str:
@@ -142,7 +143,7 @@ def _mapped(keys: Container[str], read_options: ReadOptions) -> dict[Column, str
     return mapped if any(name in keys for name in mapped.values()) else {}
 
 
-def _choose_columns(
+def _candidates(
     mapped: Mapping[Column, str], present: tuple[str, ...], keys: Container[str]
 ) -> dict[Column, list[str]]:
     """Return the candidate columns for each field. `present` lists those of the row's `keys` that hold something.
@@ -153,9 +154,8 @@ def _choose_columns(
     free = [name for name in present if name not in mapped.values()]
     found = {field: own for field, names in _NAMES.items() if (own := [name for name in free if name in names])}
     found |= {field: [name] for field, name in mapped.items()}
-    is_pair = any(mapped.get(field) in present for field in _LAST_RESORTS) or (
-        mapped.keys() & _LAST_RESORTS.keys() and not mapped.keys() & {"messages", "text"}
-    )
+    maps_only_a_pair = mapped.keys() & _LAST_RESORTS.keys() and not mapped.keys() & {"messages", "text"}
+    is_pair = maps_only_a_pair or any(mapped.get(field) in present for field in _LAST_RESORTS)
     if not is_pair and mapped.get("text") in present:
         return {"text": found["text"]}
     if not is_pair and "messages" in found:
@@ -193,7 +193,7 @@ def _refuse_other_tasks(
     if {*SIDES["rejected"]} & {*present}:
         raise RowError(
             "it is a preference pair. Set train.objective to dpo, orpo or simpo. To learn only the chosen side, "
-            "where that is normalized text, set data.columns.response=chosen."
+            "where that is plain text, set data.columns.response=chosen."
         )
     if "text" in chosen and (answers := [name for name in ("label", *_LAST_RESORTS["response"]) if name in present]):
         raise RowError(

@@ -8,7 +8,7 @@ from typing import Any
 
 from finetune.chat.messages import Message, RowError, last_reply_start
 from finetune.config.schema import PromptReadOptions, ReadOptions
-from finetune.data.formats.columns import SIDES, Fields, find_fields, is_known_format, normalize_name
+from finetune.data.formats.columns import SIDES, Fields, column_for, find_fields, is_known_format
 from finetune.data.formats.turns import Turn, parse_message_cell, read_prompt, read_reply, read_turns
 from finetune.data.formats.values import is_absent
 
@@ -96,8 +96,7 @@ def _contents(turns: list[Turn]) -> list[tuple[str, str]]:
 
 
 def _take(row: dict[str, Any], side: Any, read_options: ReadOptions) -> Any:
-    own = [normalize_name(read_options.columns[side])] if side in read_options.columns else []
-    return next((row.pop(name) for name in (*own, *SIDES[side]) if name in row), None)
+    return next((row.pop(name) for name in (column_for(side, read_options), *SIDES[side]) if name in row), None)
 
 
 def _is_two_texts(value: Any) -> bool:

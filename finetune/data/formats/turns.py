@@ -13,7 +13,7 @@ from typing import Any
 
 from finetune.chat.messages import Call, RowError
 from finetune.config.schema import ReadOptions, Role
-from finetune.data.formats.columns import Fields, find_fields, normalize_keys, normalize_name
+from finetune.data.formats.columns import Fields, column_for, find_fields, normalize_keys, normalize_name
 from finetune.data.formats.values import (
     as_json,
     as_list,
@@ -70,9 +70,7 @@ class Turn:
 
 def has_role(entry: dict[str, Any], read_options: ReadOptions) -> bool:
     """Return whether an object is a message, which it is if it has a key for its role."""
-    return not {"role", "from", normalize_name(read_options.columns.get("role", "role"))}.isdisjoint(
-        map(normalize_name, entry)
-    )
+    return not {"role", "from", column_for("role", read_options)}.isdisjoint(map(normalize_name, entry))
 
 
 def _read_message(entry: dict[str, Any], place: str, read_options: ReadOptions, unused: list[str]) -> list[Turn]:
@@ -83,9 +81,9 @@ def _read_message(entry: dict[str, Any], place: str, read_options: ReadOptions, 
         values = [rest.pop(key) for key in keys if key in rest]
         return next((value for value in values if not is_absent(value)), values[0] if values else None)
 
-    name = take(normalize_name(read_options.columns.get("role", "role")), "role", "from")
+    name = take(column_for("role", read_options), "role", "from")
     turn = Turn(_role(name, place, read_options))
-    content = take(normalize_name(read_options.columns.get("content", "content")), "content", "value", "text")
+    content = take(column_for("content", read_options), "content", "value", "text")
     turns = [turn]
     if normalize_name(name) in ("function_call", "tool_call"):
         turn.add_calls(content, place)

@@ -22,9 +22,8 @@ Converter = Callable[[Any], Any]
 
 def is_arrow(magic: bytes, suffix: str) -> bool:
     """Return whether a file that starts with the bytes `magic` is Parquet or Arrow."""
-    return magic.startswith((_PARQUET + b"\x15", _ARROW_FILE)) or (
-        magic.startswith((_PARQUET, _ARROW_STREAM)) and suffix in (".parquet", ".arrow")
-    )
+    is_likely = magic.startswith((_PARQUET, _ARROW_STREAM)) and suffix in (".parquet", ".arrow")
+    return is_likely or magic.startswith((_PARQUET + b"\x15", _ARROW_FILE))
 
 
 def read_arrow(raw: IO[bytes], magic: bytes) -> Iterator[Record]:

@@ -13,7 +13,7 @@ class Record(NamedTuple):
     """The type of file, such as `CSV`, for the report."""
     line: int = 0
     row: int = 0
-    """The row's number, in a file where the line is not enough. Both count from 1, and are 0 where they do not apply."""
+    """The row's number, where the line is not enough. Both count from 1, and are 0 where they do not apply."""
     value: str | dict[str, Any] = ""
     """This is JSON text, which the worker processes parse, or a table's cells by their column."""
     size: int = 0

@@ -78,10 +78,9 @@ def read_table(text: IO[str], header: Header, read_options: ReadOptions) -> Iter
     """Yield a record for each row under the header, with its cells by column name."""
     names: list[str] = []
     for number, name in enumerate(map(str.strip, header.names), 1):
-        if (is_repeat := normalize_name(name) in map(normalize_name, names)) and is_known_column(name, read_options):
-            raise UnreadableFile(
-                f"two columns are named {brief(normalize_name(name))}. Rename or remove one.", header.line
-            )
+        normalized = normalize_name(name)
+        if (is_repeat := normalized in map(normalize_name, names)) and is_known_column(name, read_options):
+            raise UnreadableFile(f"two columns are named {brief(normalized)}. Rename or remove one.", header.line)
         names.append(f"column {number}" if is_repeat or not name else name)
     title = f"the table begins, under a header on line {header.line}; the lines above that are not read"
     remark = title if header.line > 1 else ""
