@@ -1,6 +1,6 @@
 # make sft
 #
-# The tiny model's vision encoder is random, so unlike a real one it needs tuning too.
+# The tiny model's vision encoder is random, so unlike a real one it must be trained too.
 extends: glm4v_lora.yaml
 model:
   path: runs/demo-inputs/model
