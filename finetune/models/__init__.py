@@ -1,1 +1,4 @@
-"""Model families, their weights and LoRA. Only this package knows one family from another."""
+"""Models: their families, their weights, LoRA and quantization.
+
+Only the folders `chatglm/` and `hf/` know one family from another. All other code goes through a `Family` record.
+"""

@@ -1,5 +1,6 @@
-"""Recomputing a block in the backward pass, and offloading the input that it saves for that."""
+"""Activation checkpointing, which recomputes a block in the backward pass, and offloading of its saved input."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -15,9 +16,9 @@ from finetune.distributed.transfers import CopyStream, Transfer, pinned_empty
 
 
 def recompute_in_backward(blocks: Iterable[nn.Module], offload_from: torch.device | None = None) -> None:
-    """Make each block save only its input. With `offload_from`, a GPU, that waits in pinned memory on the host.
+    """Make each block save only its input. If `offload_from` is a GPU, that input is offloaded to pinned host memory.
 
-    Wrapping `forward` leaves ZeRO's hooks outside, so nothing is gathered twice.
+    Only `forward` is wrapped, so ZeRO's hooks do not run again in the recomputation, and nothing is gathered twice.
     """
     offloader = _Offloader(offload_from) if offload_from and offload_from.type == "cuda" else None
     for block in blocks:
@@ -44,15 +45,16 @@ class _Slot:
 class _Offloader:
     """A stack of block inputs, each in a pinned buffer that the next micro-batch uses again.
 
-    An input is copied out while its block runs, and copied back while the block after it runs backwards. So the GPU
-    holds one input more than it would without the side stream, however far the host is ahead.
+    An input is copied out while its block runs, and copied back while the next block runs its backward pass. So
+    the GPU holds one input more than it would without the copy stream, however far the host is ahead.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._stream = CopyStream(device)
-        self._buffers: list[torch.Tensor] = []
+        self._buffers: dict[int, torch.Tensor] = defaultdict(partial(torch.empty, 0))
         self._stack: list[_Slot] = []
         self._leaving: Transfer | None = None
+        """The latest copy to the host, which may still be running."""
 
     def offloading(self, hidden: torch.Tensor) -> saved_tensors_hooks:
         """Return a context in which saving `hidden` offloads it. Other tensors are saved as they are."""
@@ -91,10 +93,9 @@ class _Offloader:
         self._leaving = None
 
     def _buffer(self, depth: int, nbytes: int) -> torch.Tensor:
-        """A buffer grows to the largest input that it has met. The old one is freed before the new one is pinned."""
-        if depth == len(self._buffers):
-            self._buffers.append(torch.empty(0))
+        """Return the pinned bytes for one depth of the stack. A buffer grows to the largest input that it has held."""
         if self._buffers[depth].nbytes < nbytes:
-            self._buffers[depth] = torch.empty(0)
+            # The old buffer is freed before the new one is pinned.
+            del self._buffers[depth]
             self._buffers[depth] = pinned_empty(nbytes, torch.uint8)
         return self._buffers[depth][:nbytes]

@@ -1,4 +1,4 @@
-"""Where an adapter's first values come from: a PEFT folder, or the seed."""
+"""The values that a LoRA adapter starts from: those of a saved adapter, or new ones drawn from the seed."""
 
 import hashlib
 import math
@@ -17,27 +17,30 @@ from finetune.storage.text import read_json
 
 PEFT_PREFIX = "base_model.model."
 NO_TARGETS = "dummy-target-modules"
-"""peft's `target_modules` for an adapter that has only `modules_to_save`."""
+"""This is peft's `target_modules` for an adapter that has only `modules_to_save`."""
 LORA_TENSOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 _SHAPE_KEYS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
-_VARIANT_KEYS = ("use_dora", "lora_bias", "layer_replication", "trainable_token_indices")
+_VARIANTS = ("use_dora", "lora_bias", "layer_replication", "trainable_token_indices", "alora_invocation_tokens")
 
 
 class SavedAdapter:
-    """An adapter's config and tensors, with the tensors under the model's names."""
+    """A `TensorSource` with the tensors of a PEFT folder or of a checkpoint, under the model's names for them."""
 
     def __init__(self, folder: Path, config: Mapping[str, Any], tensors: TensorSource) -> None:
         self.folder, self._tensors = folder, tensors
         self.shape: dict[str, Any] = {key: config[key] for key in _SHAPE_KEYS if config.get(key) is not None}
+        """The keys of peft's config that set the rank and the scale of each layer."""
         self.saved_modules: list[str] = config.get("modules_to_save") or []
         self.parameters: list[str] = sorted(config.get("target_parameters") or ())
+        """The fused expert tensors that have LoRA."""
         self._names = {plain_name(name.removeprefix(PEFT_PREFIX)): name for name in tensors.specs}
         self.specs = {name: tensors.specs[stored] for name, stored in self._names.items()}
         self.targets = sorted({match["module"] for name in self.specs if (match := LORA_TENSOR.fullmatch(name))})
+        """The names of the modules that have LoRA."""
 
     @property
     def is_peft_folder(self) -> bool:
-        """Otherwise it is a checkpoint, which has tied weights once."""
+        """Whether it was saved in peft's format. Otherwise it is a checkpoint, which holds a tied weight only once."""
         return (self.folder / "adapter_config.json").exists()
 
     @property
@@ -47,7 +50,7 @@ class SavedAdapter:
 
     @classmethod
     def open(cls, folder: Path) -> "SavedAdapter":
-        """From a PEFT folder."""
+        """Open a PEFT folder, and refuse anything but plain LoRA."""
         config = read_json(folder / "adapter_config.json")
         if variant := _variant(config):
             raise UserError(
@@ -59,36 +62,47 @@ class SavedAdapter:
         if not file.specs or not all(spec.numel for spec in file.specs.values()):
             raise UserError(
                 f"lora.init_from: the tensors in {file.path} are empty, as they are when an adapter is saved "
-                "under ZeRO-3 without being gathered. It holds nothing to continue from."
+                "under ZeRO-3 without being gathered. Save it again with its weights gathered."
             )
         return cls(folder, config, file)
 
+    def holds_whole(self, name: str) -> bool:
+        """Tell whether the adapter has a fully tuned copy of a parameter, in one of its `modules_to_save`."""
+        return name in self.specs and any(f".{module}." in f".{name}" for module in self.saved_modules)
+
     def fingerprint(self) -> str:
+        """Return a digest of the adapter's rank, scale and tensors."""
         return json_digest([self.shape, {name: sample_digest(self, name) for name in self.specs}])
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """Return the elements from `start` to `stop` of a flattened tensor."""
         return self._tensors.read(self._names[name], start, stop)
 
 
 def _variant(config: Mapping[str, Any]) -> str | None:
+    """Return the setting that makes an adapter something other than plain LoRA, if there is one."""
     if config.get("peft_type") != "LORA":
         return f"peft_type is {config.get('peft_type')}"
     if config.get("bias", "none") != "none":
         return f"bias is {config['bias']}"
-    # These rewrite the base's weights when they are applied.
+    # These initializations also rewrite the base model's weights.
     if str(config.get("init_lora_weights")).lower().startswith(("pissa", "olora", "loftq", "corda", "lora_ga")):
         return f"init_lora_weights is {config['init_lora_weights']}"
-    return next((f"{key} is set" for key in (*_VARIANT_KEYS, "alora_invocation_tokens") if config.get(key)), None)
+    return next((f"{key} is set" for key in _VARIANTS if config.get(key)), None)
 
 
 class FreshAdapter:
-    """peft's default start, A uniform and B zero, drawn for each tensor by name so that no rank count changes it."""
+    """A `TensorSource` with peft's default initialization: A is uniform, and B is zero.
+
+    Each tensor has its own random generator, seeded by its name, so the values do not depend on the number of ranks.
+    """
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], seed: int) -> None:
         self.specs = {name: TensorSpec(shape, torch.float32) for name, shape in shapes.items()}
         self._seed = seed
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """Return the elements from `start` to `stop` of a flattened LoRA matrix, in fp32."""
         spec = self.specs[name]
         if name.endswith(".lora_B.weight"):
             return torch.zeros(stop - start)

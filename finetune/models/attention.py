@@ -1,4 +1,4 @@
-"""Causal attention over sequences laid end to end: in one call where the device allows, and otherwise one by one."""
+"""Causal attention over packed sequences: in one varlen call where the GPU allows, and otherwise one by one."""
 
 from collections.abc import Hashable
 
@@ -17,9 +17,10 @@ def attend_within(
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> torch.Tensor:
-    """Attend within each sequence. Tensors are [batch, tokens, heads, head_dim], with fewer heads for keys and values.
+    """Attend within each sequence, and return [batch, tokens, heads, head_dim].
 
-    In generation, the new keys and values are appended to each sequence's KV cache, under the key `layer`.
+    `query` has that shape too, and `key` and `value` are [batch, tokens, kv_heads, head_dim]. In generation, the new
+    keys and values are first appended to each sequence's KV cache, under the key `layer`.
     """
     lengths, cu_seqlens, kv_caches = sequences
     # The flash kernel takes another path for single tokens, such as an idle rank's, which no probe has checked.

@@ -1,7 +1,7 @@
-"""Experts, which files store one matrix at a time and transformers holds fused.
+"""The routed experts of a mixture-of-experts layer, which files store one matrix at a time and transformers fuses.
 
-`gate_up_proj` is, flattened, each expert's gate and then its up matrix, and `down_proj` each expert's down matrix.
-So a range of a fused tensor is a few ranges of stored ones.
+`gate_up_proj` is [experts, 2 * intermediate_size, hidden_size], with each expert's gate matrix before its up matrix.
+`down_proj` is [experts, hidden_size, intermediate_size]. So a flattened fused tensor is the stored ones end to end.
 """
 
 import re
@@ -20,14 +20,18 @@ _FUSED = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
 
 class Piece(NamedTuple):
+    """The place of one stored expert matrix in a fused tensor."""
+
     fused: str
+    """The name of the fused tensor."""
     expert: int
     block: int
-    """Its place among the expert's matrices in the fused tensor."""
+    """Its index among the `blocks` matrices that each expert has in that tensor: 1 for up, and otherwise 0."""
     blocks: int
 
 
 def piece_of(stored_name: str) -> Piece | None:
+    """Return where a stored tensor belongs in a fused one, or None if it is not an expert's matrix."""
     if not (found := _STORED.fullmatch(stored_name)):
         return None
     name, kinds = next((name, kinds) for name, kinds in _FUSED.items() if found["kind"] in kinds)
@@ -35,11 +39,15 @@ def piece_of(stored_name: str) -> Piece | None:
 
 
 def expert_parameters(model: nn.Module) -> list[str]:
+    """Return the names of a model's fused expert tensors."""
     return [name for name, parameter in model.named_parameters() if ".experts." in name and parameter.ndim == 3]
 
 
 class FusedExperts:
-    """A source's tensors, with the experts fused. Those that the model has under their stored names stay apart."""
+    """A `TensorSource` with another source's tensors, in which the experts are fused.
+
+    Those in `kept_apart` are not fused, because the model has them under their stored names.
+    """
 
     def __init__(self, stored: TensorSource, kept_apart: Container[str]) -> None:
         self._stored = stored
@@ -49,7 +57,7 @@ class FusedExperts:
         for name, spec in stored.specs.items():
             if name not in kept_apart and (piece := piece_of(name)):
                 experts[piece.fused] = max(experts[piece.fused], piece.expert + 1)
-                # Set for now, to keep the files' order.
+                # This placeholder keeps the tensors in the files' order. The real spec is set below.
                 self.specs.setdefault(piece.fused, spec)
             else:
                 self.specs[name] = spec
@@ -58,22 +66,21 @@ class FusedExperts:
             self._pieces[fused] = [f"{module}.{e}.{kind}_proj.weight" for e in range(count) for kind in _FUSED[name]]
             first = self.specs[fused]
             if odd := next((piece for piece in self._pieces[fused] if stored.specs.get(piece) != first), None):
-                fault = "has another shape or type than the other experts" if odd in stored.specs else "is missing"
-                raise UserError(f"The model's weights are damaged: {odd} {fault}. Fetch or copy the model again.")
+                fault = "has another shape or dtype than the other experts" if odd in stored.specs else "is missing"
+                raise UserError(f"The model's weights are damaged: {odd} {fault}. Download or copy the model again.")
             self.specs[fused] = TensorSpec((count, len(_FUSED[name]) * first.shape[0], *first.shape[1:]), first.dtype)
 
     def stored_names(self, name: str) -> list[str]:
-        """The stored tensors that, end to end, make up this one."""
+        """Return the names of the stored tensors that, end to end, make up this one."""
         return self._pieces.get(name, [name])
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """Return the elements from `start` to `stop` of a flattened tensor, which may span several stored ones."""
         if name not in self._pieces:
             return self._stored.read(name, start, stop)
         spec, pieces = self.specs[name], self._pieces[name]
         size, values = spec.numel // len(pieces), scratch_tensor([stop - start], spec.dtype)
-        for index in range(start // size, -(-stop // size)):
-            first, last = max(start, index * size), min(stop, (index + 1) * size)
-            values[first - start : last - start] = self._stored.read(
-                pieces[index], first - index * size, last - index * size
-            )
+        for offset in range(start - start % size, stop, size):
+            piece, first, last = pieces[offset // size], max(start, offset), min(stop, offset + size)
+            values[first - start : last - start] = self._stored.read(piece, first - offset, last - offset)
         return values

@@ -1,4 +1,4 @@
-"""A frozen vision encoder, which runs between two steps and outside the engine."""
+"""A frozen vision encoder, which runs between two optimizer steps and outside the DeepSpeed engine."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -11,14 +11,18 @@ from finetune.models.family import Stage
 from finetune.models.weights import ModelWeights
 
 SWEEP_IMAGES = 16
-"""The most images that go through the encoder on one copy of its weights to the device."""
+"""The most images that go through the encoder in one sweep, for which its weights are copied to the GPU once."""
 EncoderWeights = Literal["device", "pinned", "files"]
-"""Where the encoder's weights wait. From `pinned` host memory a GPU fetches each stage while the one before it runs.
-From the model's `files` it fetches a stage when that is due, and the CPU uses them where they lie."""
+"""Where the encoder's weights are kept between sweeps.
+
+- `device`: on the device.
+- `pinned`: in pinned host memory, from which the GPU prefetches each stage while the one before it runs.
+- `files`: in the memory-mapped weight files. A GPU copies a stage when it is due, and the CPU uses it in place.
+"""
 
 
 class FrozenEncoder:
-    """The first stages of a vision encoder. No weight is read until an image needs it."""
+    """Runs the frozen first stages of a vision encoder. No weight is read until an image needs it."""
 
     def __init__(
         self,
@@ -44,11 +48,12 @@ class FrozenEncoder:
             for stage, module in zip(self.stages, loaded, strict=True):
                 for index, grid in enumerate(grids[start : start + SWEEP_IMAGES]):
                     values[index] = stage.run(module, values[index], grid[None])
-            # These copies wait for the GPU, and need no pinned memory: it has nothing else to do until they are used.
+            # These copies block, and need no pinned memory: the GPU has nothing else to do until the features are used.
             features += [each.cpu() for each in values]
         return features
 
     def _fetched(self) -> Iterator[nn.Module]:
+        """Yield each stage's module with its weights on the device, which are read from the files if need be."""
         for index, module in enumerate(self._modules):
             if index not in self._on_device:
                 stored = self._stored(index)
@@ -60,6 +65,7 @@ class FrozenEncoder:
                 _release(module)
 
     def _prefetched(self) -> Iterator[nn.Module]:
+        """Yield each stage's module with its weights on the GPU, while the next stage's are copied there."""
         if not self._pinned:
             self._stream, self._pinned = CopyStream(self._device), list(map(self._pin, range(len(self.stages))))
         upcoming = [self._stream.fetch(self._pinned[0][1])]
@@ -79,10 +85,8 @@ class FrozenEncoder:
         return layout, buffer
 
     def _stored(self, index: int) -> dict[str, torch.Tensor]:
-        prefix = self.stages[index].module
-        return {
-            name: self._weights.view_whole(f"{prefix}.{name}") for name, _ in self._modules[index].named_parameters()
-        }
+        prefix, module = self.stages[index].module, self._modules[index]
+        return {name: self._weights.view_whole(f"{prefix}.{name}") for name, _ in module.named_parameters()}
 
     def _install(self, module: nn.Module, tensors: dict[str, torch.Tensor]) -> None:
         for name, values in tensors.items():

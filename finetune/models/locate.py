@@ -1,6 +1,8 @@
-"""From `model.path` to files on this machine. A hub model's weights are fetched last, once all else is checked."""
+"""Finding the files that `model.path` names, on this machine or on the Hugging Face Hub.
 
-from collections.abc import Sequence
+A hub model's weights are downloaded last, once everything else has been checked. This module must not import torch.
+"""
+
 from pathlib import Path
 from typing import Any
 
@@ -9,37 +11,18 @@ from finetune.errors import UserError, did_you_mean
 from finetune.storage.digests import file_digest, json_digest
 from finetune.storage.text import read_json, refuse_lfs_pointer
 
-WEIGHT_SUFFIXES = (
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".gguf",
-    ".h5",
-    ".msgpack",
-    ".onnx",
-    ".ot",
-    ".tflite",
-)
+_OTHER_FRAMEWORKS = (".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".tflite")
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", *_OTHER_FRAMEWORKS)
 TEMPLATE_FOLDER = "additional_chat_templates"
 _LAYOUTS = ("model.safetensors", "pytorch_model.bin")
-_PROCESSOR_FILES = (
-    "config.json",
-    "generation_config.json",
-    "*token*",
-    "vocab*",
-    "merges*",
-    "*.jinja",
-    "*template*",
-    "*processor*",
-)
+_TOKENIZER_FILES = ("*token*", "vocab*", "merges*")
+_PROCESSOR_FILES = ("config.json", "generation_config.json", *_TOKENIZER_FILES, "*.jinja", "*template*", "*processor*")
 
 
 def model_folder(path: str) -> Path:
-    """A folder with the config and the tokenizer."""
+    """Return the folder with a model's config and tokenizer. For a hub id, all but the weights are downloaded."""
     folder = expand_home(path)
-    # On the hub, such a repository says so in its name.
+    # A GGUF repository on the hub says so in its name.
     is_gguf = any(folder.glob("*.gguf")) if folder.is_dir() else path.lower().endswith("gguf")
     if is_gguf and not any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "*.bin")):
         raise UserError(
@@ -56,7 +39,7 @@ def model_folder(path: str) -> Path:
     if (folder / "config.json").is_file():
         return folder
     if (folder / "adapter_config.json").is_file():
-        raise UserError(f"model.path: {path} is an adapter. Give its base as model.path, and it as lora.init_from.")
+        raise UserError(f"model.path: {path} is an adapter. Give it as lora.init_from, and its base as model.path.")
     if (folder / "model_index.json").is_file():
         raise UserError(
             f"model.path: {path} generates images or video. To train a model that reads images, "
@@ -66,24 +49,18 @@ def model_folder(path: str) -> Path:
 
 
 def adapter_folder(name: str) -> Path:
-    """A folder, or a PEFT repository on the hub."""
+    """Return the folder of an adapter that is given by its path, or by its hub id, in which case it is downloaded."""
     if (folder := expand_home(name)).is_dir():
         return folder
     return _download(name, "--adapter", allow_patterns=["adapter_*", "chat_template.jinja"])
 
 
 def processor_fingerprint(section: ModelSection, folder: Path) -> str:
-    """Of all that decides how the model tokenizes. Even the folder's name may tell its family."""
-    digests = {file.name: file_digest(file) for file in _processor_files(folder)}
+    """Return a digest of all that decides how the model tokenizes. The folder's name may decide its family."""
+    settings = section.model_dump(exclude={"path", "dtype", "quantize", "chat_template"})
     template = section.chat_template and file_digest(section.chat_template)
-    return json_digest(
-        [
-            section.model_dump(exclude={"path", "dtype", "quantize", "chat_template"}),
-            folder.resolve().name,
-            template,
-            digests,
-        ]
-    )
+    digests = {file.name: file_digest(file) for file in _processor_files(folder)}
+    return json_digest([settings, folder.resolve().name, template, digests])
 
 
 def _processor_files(folder: Path) -> set[Path]:
@@ -92,7 +69,7 @@ def _processor_files(folder: Path) -> set[Path]:
 
 
 def weight_files(path: str, folder: Path) -> list[Path]:
-    """Safetensors if the model has them, otherwise `.bin` files."""
+    """Return a model's safetensors files, or else its `.bin` files. For a hub id, they are downloaded first."""
     is_local = expand_home(path).is_dir()
     layouts = [_shard_names(folder, layout) for layout in _LAYOUTS]
     for names in layouts:
@@ -103,15 +80,15 @@ def weight_files(path: str, folder: Path) -> list[Path]:
     for layout, names in zip(_LAYOUTS, layouts, strict=True):
         if names != [layout]:
             missing = ", ".join(name for name in names if not (folder / name).is_file())
-            raise UserError(f"{folder} lacks {missing}, which its index lists. Fetch or copy the model again.")
-    raise UserError(f"{folder} has no weights: none of {', '.join(_LAYOUTS)} or an index of their shards.")
+            raise UserError(f"{folder} lacks {missing}, which its index lists. Download or copy the model again.")
+    raise UserError(f"{folder} has no weights. It needs {' or '.join(_LAYOUTS)}, or shards with an index.")
 
 
 def _shard_names(folder: Path, layout: str) -> list[str]:
     index = folder / f"{layout}.index.json"
     names = sorted(set(read_json(index, optional=True).get("weight_map", {}).values()))
     if any(Path(name).name != name for name in names):
-        raise UserError(f"{index} names files outside its own folder. Fetch or copy the model again.")
+        raise UserError(f"{index} names files outside its own folder. Download or copy the model again.")
     return names or [layout]
 
 
@@ -121,9 +98,9 @@ def _download(hub_id: str, setting: str = "model.path", **selection: Any) -> Pat
     try:
         return Path(snapshot_download(hub_id, **selection))
     except Exception as error:
-        # No such model, no access and no network each come as another type, some of them the HTTP client's.
+        # A missing model, denied access and a network failure raise different types, some of them the HTTP client's.
         parent = expand_home(hub_id).parent
-        neighbours: Sequence[str] = [entry.name for entry in parent.iterdir()] if parent.is_dir() else []
+        neighbours = [entry.name for entry in parent.iterdir()] if parent.is_dir() else []
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise UserError(
             f"{setting}: there is no folder {hub_id}, and fetching it from the hub failed ({reason})."

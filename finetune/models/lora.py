@@ -1,7 +1,11 @@
-"""What a recipe trains in a model: which layers get LoRA, and which parameters are tuned in full."""
+"""What is trained in a model: which layers get LoRA, and which parameters are tuned in full.
+
+`plan_tuning` decides that from a recipe, and `tuning_of` from a saved adapter. Both look only at the names and shapes
+of a model on the meta device, and return a `Tuning`, which can then be applied to any copy of that model.
+"""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -19,23 +23,28 @@ from finetune.errors import UserError, did_you_mean, listing
 from finetune.models.adapter import LORA_TENSOR, NO_TARGETS, FreshAdapter, SavedAdapter
 from finetune.models.experts import expert_parameters
 from finetune.models.family import Family
-from finetune.models.imports import hide_module
-from finetune.models.weights import plain_name
+from finetune.models.quantization import hide_module
+from finetune.models.weights import first_names, plain_name
 from finetune.storage.tensors import TensorSource, read_whole
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """Which layers of a model get LoRA, and which parameters are tuned in full. All the rest is frozen."""
+
     full: frozenset[str]
-    """Parameters that are tuned in full."""
-    adapter_config: dict[str, Any] | None
-    """As `adapter_config.json` will hold it."""
-    saved: SavedAdapter | None
-    notes: list[str]
+    """The names of the parameters that are tuned in full."""
     frozen_routers: list[str]
+    """The names of the mixture-of-experts routers that are not trained."""
+    adapter_config: dict[str, Any] | None = None
+    """The content of `adapter_config.json`, or None if there is no adapter."""
+    saved: SavedAdapter | None = None
+    """The saved adapter or checkpoint that the tuned tensors start from."""
+    notes: Sequence[str] = ()
+    """Remarks for the user about settings that have no effect."""
 
     def apply(self, model: PreTrainedModel) -> dict[str, nn.Parameter]:
-        """Add the LoRA layers and freeze the rest. Returns the trained parameters by their plain names."""
+        """Add the LoRA layers, freeze what is not trained, and return the trained parameters by their plain names."""
         if self.adapter_config:
             _inject(self.adapter_config, model)
         for router in map(model.get_submodule, self.frozen_routers):
@@ -50,25 +59,23 @@ class Tuning:
         return {name: parameter for name, parameter in named.items() if parameter.requires_grad}
 
     def initial_adapter(self, trained: dict[str, nn.Parameter], seed: int) -> TensorSource:
-        """Where the adapter starts from."""
+        """Return the first values of the adapter: the saved ones, checked against `trained`, or else new ones."""
         shapes = {name: full_shape(parameter) for name, parameter in trained.items()}
         if self.saved is None:
             return FreshAdapter({name: shape for name, shape in shapes.items() if name not in self.full}, seed)
         problems = [f"{name} is missing" for name in shapes if name not in self.saved.specs and name not in self.full]
-        problems += [
-            f"{name} has the shape {list(spec.shape)}, not {list(shapes[name])}"
-            for name, spec in self.saved.specs.items()
-            if shapes.get(name, spec.shape) != spec.shape
-        ]
+        for name, spec in self.saved.specs.items():
+            if shapes.get(name, spec.shape) != spec.shape:
+                problems.append(f"{name} has the shape {list(spec.shape)}, not {list(shapes[name])}")
         _refuse_misfits(self.saved, problems)
         return self.saved
 
     def check_frozen(self, base: TensorSource, family: Family) -> None:
-        """An adapter to continue may hold frozen weights only as the base has them: the result would lose others."""
+        """Refuse a saved adapter that changes a weight which this run freezes: the result would lose that change."""
         for name in self.saved.specs if self.saved else ():
             if self.saved and name in base.specs and name not in self.full:
-                theirs, original = read_whole(self.saved, name), read_whole(base, name)
-                if not torch.equal(theirs, original.to(theirs.dtype)):
+                saved, original = read_whole(self.saved, name), read_whole(base, name)
+                if not torch.equal(saved, original.to(saved.dtype)):
                     raise UserError(
                         f"lora.init_from: {self.saved.folder} changes {name}, which this recipe does not train. "
                         f"Set tune.{family.part_of(name)}=full, or merge the adapter and give the result as model.path."
@@ -79,211 +86,141 @@ def _inject(config: dict[str, Any], model: PreTrainedModel) -> None:
     try:
         # peft would import bitsandbytes only to see that no layer is one of its own.
         with no_init_weights(), hide_module("bitsandbytes"):
-            # It would train a copy of each of `modules_to_save` beside the original. We train the original.
+            # peft would train a copy of each of `modules_to_save` beside the original. We train the original.
             inject_adapter_in_model(LoraConfig(**config | {"modules_to_save": None}), model)
     except ValueError as error:
-        raise UserError(f"lora.targets: peft cannot adapt these layers, so name others. {error}") from error
+        raise UserError(f"lora.targets: peft cannot adapt these layers, so name others. It says: {error}") from error
     finally:
         import_utils.is_bnb_available.cache_clear()
         import_utils.is_bnb_4bit_available.cache_clear()
 
 
-def tuning_of(saved: SavedAdapter | None, family: Family, meta_model: PreTrainedModel) -> Tuning:
-    """What a run trained to make `saved`. Inference arranges the model as that run did."""
-    if not saved:
-        return Tuning(frozenset(), None, None, [], _routers(family, meta_model))
-    _check_saved(saved, meta_model, linears := adaptable(meta_model), family)
-    full = {name for name, _ in meta_model.named_parameters() if name in saved.specs}
-    names = meta_model.state_dict(keep_vars=True)
-    if saved.saved_modules and (
-        tied := [n for n in names.keys() - saved.specs if any(names[n] is names[f] for f in full)]
-    ):
-        _refuse_misfits(saved, [f"{tied[0]} is tied to a weight that it replaces alone"] * saved.is_peft_folder)
-    targets = [name for name in saved.targets if name in linears]
-    config = _adapter_config(meta_model, saved.shape, targets, saved.parameters, full, 0.0) if saved.targets else None
-    routers = [name for name in _routers(family, meta_model) if f"{name}.weight" not in full]
-    return Tuning(frozenset(full), config, saved, [], routers)
-
-
-def _routers(family: Family, meta_model: PreTrainedModel) -> list[str]:
-    return [
-        name for name, _ in meta_model.named_modules() if name.endswith(".gate") and family.part_of(name) == "router"
-    ]
-
-
 def plan_tuning(recipe: Recipe, family: Family, meta_model: PreTrainedModel, saved: SavedAdapter | None) -> Tuning:
-    """`saved` is the adapter to continue."""
-    parameters = [name for name, _ in meta_model.named_parameters() if family.is_trainable(name)]
-    present = {family.part_of(name) for name in parameters}
+    """Return what a recipe trains. If it continues the adapter `saved`, that one's targets and rank apply."""
+    part_of = {name: family.part_of(name) for name, _ in meta_model.named_parameters() if family.is_trainable(name)}
+    present = set(part_of.values())
     modes = {part: recipe.tune.mode(part) for part in get_args(Part) if recipe.tune.mode(part) != "frozen"}
     notes = [f"tune.{part} has no effect: this model has no such part." for part in modes if part not in present]
     if not present & modes.keys():
-        raise UserError("Every part of this model is frozen. Set tune.language to lora or full.")
-    lora_parts = [part for part, mode in modes.items() if mode == "lora" and part in present]
-    full = {name for name in parameters if modes.get(family.part_of(name)) == "full"}
+        raise UserError(
+            "Every part of this model is frozen, so nothing would train. Set tune.language to lora or full."
+        )
+    lora_parts = {part for part in present if modes.get(part) == "lora"}
+    full = {name for name, part in part_of.items() if modes.get(part) == "full"}
     routers = [] if "router" in modes else _routers(family, meta_model)
     if not lora_parts and not saved:
-        return Tuning(frozenset(full), None, None, notes, routers)
+        return Tuning(frozenset(full), routers, notes=notes)
 
-    candidates = [
-        name for name in adaptable(meta_model) if family.part_of(name) in lora_parts and family.is_trainable(name)
-    ]
-    fused = saved.parameters if saved else _expert_targets(recipe, meta_model)
-    if saved and recipe.lora.experts and not fused:
-        raise UserError(
-            f"lora.experts is true, but {saved.folder} adapts no experts, and its targets apply. Remove one."
-        )
-    if fused and recipe.lora.dropout:
-        raise UserError("peft's LoRA on experts has no dropout. Set lora.dropout=0.")
+    candidates = [name for name in _adaptable(meta_model) if part_of.get(f"{name}.weight") in lora_parts]
+    experts = _expert_targets(recipe, meta_model, saved)
     if saved:
         _check_saved(saved, meta_model, candidates, family)
         targets, shape = [name for name in saved.targets if name in candidates], saved.shape
-        full |= {name for name in parameters if family.part_of(name) in modes and _saved_whole(saved, name)}
+        full |= {name for name, part in part_of.items() if part in modes and saved.holds_whole(name)}
     else:
-        targets = choose_targets(meta_model, candidates, recipe.lora.targets)
-        alpha = float(recipe.lora.alpha)
+        targets, alpha = _choose_targets(meta_model, candidates, recipe.lora.targets), float(recipe.lora.alpha)
         shape = {"r": recipe.lora.rank, "lora_alpha": int(alpha) if alpha.is_integer() else alpha}
-    for part in set(lora_parts) - {family.part_of(name) for name in (*targets, *full, *fused)}:
+    for part in lora_parts - {family.part_of(name) for name in (*targets, *full, *experts)}:
         source = "the adapter in lora.init_from has" if saved else "lora.targets matches"
-        there = sorted({name.rpartition(".")[2] for name in candidates if family.part_of(name) == part})
+        layers = _last_names([name for name in candidates if family.part_of(name) == part])
         raise UserError(
-            f"tune.{part} is lora, but {source} no layer in that part, whose linear layers are {', '.join(there)}. "
+            f"tune.{part} is lora, but {source} no layer in that part, whose linear layers are {', '.join(layers)}. "
             f"Target one of them, or set tune.{part} to frozen or full."
         )
-    config = _adapter_config(meta_model, shape, targets, fused, full, recipe.lora.dropout)
-    return Tuning(frozenset(full), config, saved, notes, routers)
+    config = _adapter_config(meta_model, shape | {"lora_dropout": recipe.lora.dropout}, targets, experts, full)
+    return Tuning(frozenset(full), routers, config, saved, notes)
 
 
-def _adapter_config(
-    meta_model: PreTrainedModel,
-    shape: dict[str, Any],
-    targets: list[str],
-    fused: list[str],
-    full: set[str],
-    dropout: float,
-) -> dict[str, Any]:
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        **shape,
-        "lora_dropout": dropout,
-        "target_modules": describe_targets(meta_model, targets) or NO_TARGETS,
-        "modules_to_save": modules_holding(meta_model, full) or None,
-        "fan_in_fan_out": any(isinstance(meta_model.get_submodule(name), Conv1D) for name in targets),
-        "bias": "none",
-    }
-    if fused:
-        config |= {"target_parameters": fused} | ({} if targets else {"target_modules": []})
-    return config
+def tuning_of(saved: SavedAdapter | None, family: Family, meta_model: PreTrainedModel) -> Tuning:
+    """Return what was trained to make `saved`, so that inference can arrange the model as that run did."""
+    if not saved:
+        return Tuning(frozenset(), _routers(family, meta_model))
+    _check_saved(saved, meta_model, linears := _adaptable(meta_model), family)
+    full = {name for name, _ in meta_model.named_parameters() if name in saved.specs}
+    if saved.saved_modules and saved.is_peft_folder:
+        tied = [name for name, first in first_names(meta_model).items() if first in full and name not in saved.specs]
+        _refuse_misfits(saved, [f"{name} is tied to a weight that it replaces alone" for name in tied])
+    targets, shape = [name for name in saved.targets if name in linears], saved.shape | {"lora_dropout": 0.0}
+    config = _adapter_config(meta_model, shape, targets, saved.parameters, full) if saved.targets else None
+    routers = [name for name in _routers(family, meta_model) if f"{name}.weight" not in full]
+    return Tuning(frozenset(full), routers, config, saved)
 
 
-def _expert_targets(recipe: Recipe, meta_model: PreTrainedModel) -> list[str]:
-    if not recipe.lora.experts:
-        return []
-    if recipe.tune.language != "lora" or not (names := expert_parameters(meta_model)):
-        raise UserError("lora.experts needs a model with routed experts, and tune.language=lora. Remove it.")
-    return sorted({".".join(name.split(".")[-2:]) for name in names})
+def _routers(family: Family, meta_model: PreTrainedModel) -> list[str]:
+    gates = (name for name, _ in meta_model.named_modules() if name.endswith(".gate"))
+    return [name for name in gates if family.part_of(name) == "router"]
 
 
-def adapted_parameters(model: nn.Module) -> dict[str, Any]:
-    """The LoRA layers that sit on a bare parameter, each with that parameter's name and number of experts."""
-    wrappers = ((name, module) for name, module in model.named_modules() if isinstance(module, ParamWrapper))
-    return {
-        name: {"name": plain_name(f"{name}.{module.parameter_name}"), "experts": module.num_experts}
-        for name, module in wrappers
-    }
-
-
-def lora_scales(model: nn.Module) -> dict[str, float]:
-    """The factor on each LoRA layer's output, as peft worked it out."""
-    return {name: module.scaling["default"] for name, module in model.named_modules() if isinstance(module, LoraLayer)}
-
-
-def transposed_layers(model: nn.Module) -> list[str]:
-    """The LoRA layers on GPT-2's kind of linear, which stores its weight as [in, out]."""
-    return [name for name in lora_scales(model) if isinstance(model.get_submodule(name).base_layer, Conv1D)]
-
-
-def _saved_whole(saved: SavedAdapter, name: str) -> bool:
-    return name in saved.specs and any(f".{module}." in f".{name}" for module in saved.saved_modules)
-
-
-def _check_saved(saved: SavedAdapter, meta_model: PreTrainedModel, candidates: list[str], family: Family) -> None:
-    linears, tensors = (
-        set(adaptable(meta_model)),
-        dict(meta_model.named_parameters()) | dict(meta_model.named_buffers()),
-    )
-    owners = {name.rpartition(".")[0] for name in tensors if name.endswith(tuple(saved.parameters))}
-    targets = {name for name in saved.targets if plain_name(name) not in owners}
-    problems = [f"{name} is not a linear layer of this model" for name in sorted(targets - linears)]
-    problems += [
-        f"{name} is not a weight of its own in this model"
-        for name in saved.specs
-        if name not in tensors and not LORA_TENSOR.fullmatch(name) and not _is_tied_copy(saved, meta_model, name)
-    ]
-    _refuse_misfits(saved, problems)
-    for name in targets - set(candidates):
-        part = family.part_of(name)
-        raise UserError(f"lora.init_from: {saved.folder} has LoRA layers in the {part} part. Set tune.{part}=lora.")
-
-
-def _is_tied_copy(saved: SavedAdapter, meta_model: PreTrainedModel, name: str) -> bool:
-    tensors = meta_model.state_dict(keep_vars=True)
-    own = next((own for own, tensor in tensors.items() if tensor is tensors.get(name)), None)
-    return own in saved.specs and torch.equal(read_whole(saved, str(own)), read_whole(saved, name))
-
-
-def _refuse_misfits(saved: SavedAdapter, problems: list[str]) -> None:
-    if problems:
-        raise UserError(
-            f"lora.init_from: {saved.folder} does not fit this model:\n{listing(problems)}\n"
-            "Set model.path to the model that the adapter was trained on."
-        )
-
-
-def adaptable(meta_model: PreTrainedModel) -> list[str]:
-    """Every linear layer, except a head that shares its weight with the embedding and so could not be merged."""
+def _adaptable(meta_model: PreTrainedModel) -> list[str]:
+    """Name every linear layer, except an LM head that is tied to the embedding, whose LoRA could not be merged."""
     embedding = meta_model.get_input_embeddings().weight
-    return [
-        name
-        for name, module in meta_model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module.weight is not embedding
-    ]
+    linears = ((name, module) for name, module in meta_model.named_modules() if isinstance(module, nn.Linear | Conv1D))
+    return [name for name, layer in linears if layer.weight is not embedding]
 
 
-def choose_targets(meta_model: PreTrainedModel, candidates: Sequence[str], wanted: str | Sequence[str]) -> list[str]:
+def _choose_targets(meta_model: PreTrainedModel, candidates: Sequence[str], wanted: str | Sequence[str]) -> list[str]:
+    """Return the candidates that `lora.targets` selects. Each of its entries must match the end of some name."""
     if wanted == ALL_LINEAR:
         return [name for name in candidates if meta_model.get_submodule(name) is not meta_model.get_output_embeddings()]
     for target in wanted:
-        if not any(_ends_with(name, target) for name in candidates):
-            if target in ("experts", "gate_up_proj", "gate") and expert_parameters(meta_model):
-                setting = "tune.router=full" if target == "gate" else "lora.experts=true"
-                raise UserError(f"lora.targets: {target} is no linear layer. Remove it, and set {setting}.")
-            there = _last_names(candidates)
-            raise UserError(
-                f"lora.targets: {target!r} matches no linear layer in the parts set to lora."
-                f"{did_you_mean(target, there)} The names there are {', '.join(there)}."
-            )
-    return [name for name in candidates if any(_ends_with(name, target) for target in wanted)]
+        if any(f".{name}".endswith(f".{target}") for name in candidates):
+            continue
+        if target in ("experts", "gate_up_proj", "gate") and expert_parameters(meta_model):
+            setting = "tune.router=full" if target == "gate" else "lora.experts=true"
+            raise UserError(f"lora.targets: {target} is not a linear layer. Remove it, and set {setting} to train it.")
+        layers = _last_names(candidates)
+        raise UserError(
+            f"lora.targets: {target!r} matches no linear layer in the parts that `tune` sets to lora."
+            f"{did_you_mean(target, layers)} The layers in those parts are {', '.join(layers)}."
+        )
+    return [name for name in candidates if f".{name}".endswith(tuple(f".{target}" for target in wanted))]
 
 
-def describe_targets(meta_model: PreTrainedModel, targets: Collection[str]) -> list[str] | str:
-    """The shortest `target_modules` that selects exactly these. The tower reuses the decoder's module names."""
+def _expert_targets(recipe: Recipe, meta_model: PreTrainedModel, saved: SavedAdapter | None) -> list[str]:
+    """Return peft's `target_parameters`: the fused tensors of routed experts that get LoRA."""
+    targets = saved.parameters if saved else []
+    if recipe.lora.experts and not targets:
+        if saved:
+            raise UserError(f"lora.experts is true, but {saved.folder} adapts no experts. Remove it or lora.init_from.")
+        if recipe.tune.language != "lora" or not (names := expert_parameters(meta_model)):
+            raise UserError("lora.experts needs a model with routed experts and tune.language=lora. Remove the key.")
+        targets = sorted({".".join(name.split(".")[-2:]) for name in names})
+    if targets and recipe.lora.dropout:
+        raise UserError(f"lora.dropout is {recipe.lora.dropout}, but LoRA on experts has none. Set lora.dropout=0.")
+    return targets
+
+
+def _adapter_config(
+    meta_model: PreTrainedModel, settings: Mapping[str, Any], targets: list[str], experts: list[str], full: set[str]
+) -> dict[str, Any]:
+    """Return the content of `adapter_config.json`. `settings` are peft's keys for the rank, the scale and dropout."""
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        **settings,
+        "target_modules": _target_modules(meta_model, targets) or ([] if experts else NO_TARGETS),
+        "modules_to_save": _modules_to_save(meta_model, full) or None,
+        "fan_in_fan_out": any(isinstance(meta_model.get_submodule(name), Conv1D) for name in targets),
+        "bias": "none",
+    }
+    return config | {"target_parameters": experts} if experts else config
+
+
+def _target_modules(meta_model: PreTrainedModel, targets: Collection[str]) -> list[str] | str:
+    """Return the shortest `target_modules` that selects exactly these. A vision encoder may reuse a decoder's names."""
     if expert_parameters(meta_model):
         # peft would widen a bare `down_proj`, or any pattern, to the routed experts.
         return sorted(targets)
-    chosen = set(targets)
-    others = [name for name, _ in meta_model.named_modules() if name not in chosen]
-    names = _last_names(targets)
-    if not any(other.rpartition(".")[2] in names for other in others):
+    others, names = dict(meta_model.named_modules()).keys() - targets, _last_names(targets)
+    if set(names).isdisjoint(_last_names(others)):
         return names
     pattern = "|".join(sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in targets}))
     return sorted(targets) if any(re.fullmatch(pattern, other) for other in others) else pattern
 
 
-def modules_holding(meta_model: PreTrainedModel, parameters: Collection[str]) -> list[str]:
-    """`modules_to_save` for fully trained parameters. peft ignores a bare parameter, so its whole owner is named."""
-    # peft copies each saved module, so a head that is tied to a saved embedding has to be saved too.
+def _modules_to_save(meta_model: PreTrainedModel, parameters: Collection[str]) -> list[str]:
+    """Return the modules that hold these parameters. peft ignores a bare parameter, so its whole owner is named."""
+    # peft copies each saved module, so an LM head that is tied to a saved embedding has to be saved too.
     trained = {id(parameter) for name, parameter in meta_model.named_parameters() if name in parameters}
 
     def search(prefix: str, module: nn.Module) -> list[str]:
@@ -298,9 +235,52 @@ def modules_holding(meta_model: PreTrainedModel, parameters: Collection[str]) ->
     return [found for name, child in meta_model.named_children() for found in search(name, child)]
 
 
-def _ends_with(name: str, target: str) -> bool:
-    return name == target or name.endswith(f".{target}")
-
-
 def _last_names(names: Collection[str]) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in names})
+
+
+def _check_saved(saved: SavedAdapter, meta_model: PreTrainedModel, candidates: list[str], family: Family) -> None:
+    """Refuse an adapter with a tensor that has no place in the model, or with LoRA outside `candidates`."""
+    tensors, first_name = (
+        dict(meta_model.named_parameters()) | dict(meta_model.named_buffers()),
+        first_names(meta_model),
+    )
+    adapted_experts = {name.rpartition(".")[0] for name in tensors if name.endswith(tuple(saved.parameters))}
+    targets = {name for name in saved.targets if plain_name(name) not in adapted_experts}
+    problems = [f"{name} is not a linear layer of this model" for name in sorted(targets - set(_adaptable(meta_model)))]
+    for name in saved.specs:
+        if name not in tensors and not LORA_TENSOR.fullmatch(name):
+            # peft saves a tied weight under each of its names. That does no harm as long as the copies are equal.
+            first = first_name.get(name, "")
+            if first not in saved.specs or not torch.equal(read_whole(saved, first), read_whole(saved, name)):
+                problems.append(f"{name} is not a weight of its own in this model")
+    _refuse_misfits(saved, problems)
+    for part in map(family.part_of, targets - set(candidates)):
+        raise UserError(f"lora.init_from: {saved.folder} has LoRA layers in the {part} part. Set tune.{part}=lora.")
+
+
+def _refuse_misfits(saved: SavedAdapter, problems: list[str]) -> None:
+    if problems:
+        raise UserError(
+            f"lora.init_from: {saved.folder} does not fit this model:\n{listing(problems)}\n"
+            "Set model.path to the model that the adapter was trained on."
+        )
+
+
+def adapted_parameters(model: nn.Module) -> dict[str, Any]:
+    """Return the LoRA layers that wrap a fused expert tensor, each with that tensor's name and number of experts."""
+    return {
+        name: {"name": plain_name(f"{name}.{module.parameter_name}"), "experts": module.num_experts}
+        for name, module in model.named_modules()
+        if isinstance(module, ParamWrapper)
+    }
+
+
+def lora_scales(model: nn.Module) -> dict[str, float]:
+    """Return the factor on each LoRA layer's output, which is usually alpha / rank, by the layer's name."""
+    return {name: module.scaling["default"] for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+
+
+def transposed_layers(model: nn.Module) -> list[str]:
+    """Return the names of the LoRA layers on GPT-2's `Conv1D`, whose weight is [in_features, out_features]."""
+    return [name for name in lora_scales(model) if isinstance(model.get_submodule(name).base_layer, Conv1D)]

@@ -1,11 +1,13 @@
-"""Frozen linear layers in bitsandbytes' int8 or nf4, quantized as their weights are read.
+"""Frozen linear layers in bitsandbytes' int8 or nf4 format, which are quantized as their weights are read.
 
-A layer's codes, and then its fp32 scales, lie in one flat parameter that claims the model's own dtype. So ZeRO-3
-partitions, offloads and gathers it like any other weight, and a rank quantizes only the range that it holds.
+A layer's quantized codes, followed by its fp32 scales, lie in one flat parameter whose bytes are viewed as the model's
+dtype. So ZeRO-3 partitions, offloads and gathers it like any other weight, and a rank quantizes only its own range.
 """
 
 import logging
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -18,7 +20,6 @@ from transformers import PreTrainedModel
 from finetune.config.schema import Quantization
 from finetune.errors import UserError, counted
 from finetune.kernels.linear import Projection, linear
-from finetune.models.imports import hide_module
 from finetune.models.weights import plain_name
 from finetune.storage.tensors import TensorSource, TensorSpec, first_holding, scratch_tensor
 
@@ -28,16 +29,29 @@ _SCALE_BYTES = 4
 _QUANTIZED_AT_ONCE = 1 << 20
 
 
+@contextmanager
+def hide_module(name: str) -> Iterator[None]:
+    """Make a module seem not to be installed, which keeps a library from importing it as an optional dependency."""
+    loaded = sys.modules.get(name)
+    sys.modules[name] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[name]
+        if loaded:
+            sys.modules[name] = loaded
+
+
 @cache
 def bitsandbytes() -> Any:
-    """On some processors its import would fetch a kernel from the hub and run it. We use none."""
+    """Import and return bitsandbytes, without the kernel that it would download from the hub and run on some CPUs."""
     log = logging.getLogger("bitsandbytes.backends.cpu.ops")
     log.disabled = True
     try:
         with hide_module("kernels"):
             import bitsandbytes
     except ImportError as error:
-        raise UserError(f"Quantizing needs bitsandbytes, which does not import ({error}). Install it.") from error
+        raise UserError(f"Quantizing needs bitsandbytes ({error}). Run: pip install bitsandbytes") from error
     finally:
         log.disabled = False
     if Version(bitsandbytes.__version__) < Version(_OLDEST_BITSANDBYTES):
@@ -50,44 +64,52 @@ def bitsandbytes() -> Any:
 
 @dataclass(frozen=True)
 class QuantLayout:
+    """How a weight matrix of [rows, width] is stored once it is quantized: first its codes, and then its scales."""
+
     kind: Quantization
     rows: int
     width: int
 
     @property
     def is_possible(self) -> bool:
-        """On the CPU, bitsandbytes' nf4 is silently wrong at other widths. The scales after the codes must align."""
+        """Whether the shape can be quantized.
+
+        On the CPU, bitsandbytes' nf4 is silently wrong unless each row is whole blocks. In int8, the scales that follow
+        the codes must be aligned.
+        """
         return self.width % NF4_BLOCK == 0 if self.kind == "nf4" else self.rows * self.width % _SCALE_BYTES == 0
 
     @property
     def block(self) -> int:
-        """The weights that share a scale."""
+        """The number of weights that share a scale."""
         return NF4_BLOCK if self.kind == "nf4" else self.width
 
     @property
     def code_bytes(self) -> int:
+        """The size of the codes alone."""
         return self.rows * self.width // (2 if self.kind == "nf4" else 1)
 
     @property
     def nbytes(self) -> int:
+        """The size of the codes and the scales together."""
         return self.code_bytes + self.rows * self.width // self.block * _SCALE_BYTES
 
     def dequantize(self, packed: torch.Tensor) -> torch.Tensor:
-        """The matrix, in the dtype that `packed` claims."""
+        """Return the matrix, [rows, width], in the dtype of `packed`, which is the layer's flat parameter."""
         codes, scales = self._split(packed)
         if self.kind == "int8":
             return codes.view(torch.int8).view(self.rows, -1).to(packed.dtype).mul_((scales / 127)[:, None])
         return bitsandbytes().functional.dequantize_4bit(codes, self._state(scales, packed.dtype))
 
     def multiply(self, inputs: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """Without gradients. On a GPU, nf4 has a kernel that never makes the matrix."""
+        """Map [..., width] to [..., rows], without gradients. On a GPU, nf4 does so without dequantizing the matrix."""
         if self.kind == "int8":
             return nn.functional.linear(inputs, self.dequantize(packed), bias)
         codes, scales = self._split(packed)
         return bitsandbytes().matmul_4bit(inputs, codes, self._state(scales, packed.dtype), bias=bias)
 
     def _split(self, packed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        # A gathered weight may begin anywhere in its message, and a view as fp32 may not.
+        # A gathered weight may begin at any offset in the all-gather's buffer, but a view as fp32 must be aligned.
         is_aligned = packed.storage_offset() * packed.itemsize % _SCALE_BYTES == 0
         content = (packed.detach() if is_aligned else packed.detach().clone()).view(torch.uint8)
         return content[: self.code_bytes, None], content[self.code_bytes :].view(torch.float32)
@@ -100,7 +122,7 @@ class QuantLayout:
         """Return the codes of fp32 weights, [blocks, block], as flat bytes."""
         if self.kind == "nf4":
             return bitsandbytes().functional.quantize_4bit(blocks, blocksize=NF4_BLOCK, quant_type="nf4")[0].view(-1)
-        # bitsandbytes' own arithmetic. Its operator for this takes only fp16 on a GPU, which cannot hold every weight.
+        # This is bitsandbytes' arithmetic. Its own GPU operator takes only fp16, which cannot hold every weight.
         codes = (blocks * (127.0 / _scales(blocks)[:, None])).round_().nan_to_num_()
         return codes.to(torch.int8).view(-1).view(torch.uint8)
 
@@ -110,11 +132,11 @@ def _scales(blocks: torch.Tensor) -> torch.Tensor:
 
 
 class _Quantizer:
-    """Makes any range of one layer's bytes, from only the weights that it stands for, and reads those once."""
+    """Computes any range of one layer's quantized bytes. It reads only the weights behind that range, and those once."""
 
     def __init__(self, layout: QuantLayout, read: Callable[[int, int], torch.Tensor], device: torch.device) -> None:
         self._layout, self._read, self._device = layout, read, device
-        # The scales lie after all the codes, so they are kept from when their weights were read. NaN is unknown.
+        # The scales lie after all the codes, so they are kept from when their weights were read. NaN means not yet.
         self._scales = scratch_tensor([layout.rows * layout.width // layout.block], torch.float32).fill_(torch.nan)
 
     def __call__(self, start: int, stop: int) -> torch.Tensor:
@@ -139,7 +161,7 @@ class _Quantizer:
         return self._scales[first:last].view(torch.uint8)
 
     def _load(self, first: int, last: int) -> torch.Tensor:
-        """The weights travel in their stored dtype, and are widened on the device."""
+        """Return blocks of weights in fp32 on the device, and note their scales. They travel in their stored dtype."""
         block = self._layout.block
         blocks = self._read(first * block, last * block).to(self._device).float().view(-1, block)
         self._scales[first:last] = _scales(blocks)
@@ -147,6 +169,8 @@ class _Quantizer:
 
 
 class QuantizedLinear(nn.Module):
+    """A frozen linear layer whose `weight` is the flat parameter that `layout` describes."""
+
     def __init__(self, layout: QuantLayout, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
         super().__init__()
         self.layout, self.in_features, self.out_features = layout, layout.width, layout.rows
@@ -154,47 +178,49 @@ class QuantizedLinear(nn.Module):
         self.bias = bias
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Map [..., in_features] to [..., out_features]. The backward pass dequantizes the weight again."""
         if torch.is_grad_enabled():
             return linear(inputs, [Projection(self.out_features, self.weight, self.bias, self.layout.dequantize)])
         return self.layout.multiply(inputs, self.weight, self.bias)
 
 
 def plan_quantization(
-    model: PreTrainedModel, kind: Quantization | None, is_outside: Callable[[str], bool]
+    model: PreTrainedModel, kind: Quantization | None, skip: Callable[[str], bool]
 ) -> tuple[dict[str, QuantLayout], int]:
-    """For the frozen linear layers, and how many more have a width that cannot be quantized.
+    """Return the layout of each frozen linear layer by name, and the number of others whose shape rules one out.
 
-    The head stays as it is: it decides each token, and may be the embedding too.
+    Layers for whose name `skip` is true stay as they are. So does the LM head: it decides each token, and may be tied
+    to the embedding.
     """
     head = getattr(model.get_output_embeddings(), "weight", None)
     wanted = {
         name: QuantLayout(kind, layer.out_features, layer.in_features)
         for name, layer in model.named_modules()
-        if kind
-        and type(layer) is nn.Linear
-        and not (layer.weight.requires_grad or layer.weight is head or is_outside(name))
+        if kind and type(layer) is nn.Linear and not (layer.weight.requires_grad or layer.weight is head or skip(name))
     }
     possible = {name: layout for name, layout in wanted.items() if layout.is_possible}
     return possible, len(wanted) - len(possible)
 
 
 def not_quantized_note(kind: Quantization | None, layers: int) -> str:
-    """For those that `QuantLayout.is_possible` rules out."""
+    """Return the sentence that tells the user how many layers `QuantLayout.is_possible` has ruled out."""
     what, divisor = ("width", NF4_BLOCK) if kind == "nf4" else ("size", _SCALE_BYTES)
-    return f"Not quantized, for a {what} that does not divide by {divisor}: {counted(layers, 'linear layer')}."
+    return f"Not quantized, because their {what} does not divide by {divisor}: {counted(layers, 'linear layer')}."
 
 
 def quantize(model: nn.Module, layouts: dict[str, QuantLayout], dtype: torch.dtype) -> None:
-    """Put in the layers. `QuantizedWeights` has their values."""
+    """Replace the named layers by `QuantizedLinear` layers that are still empty. `QuantizedWeights` has their values."""
     for name, layout in layouts.items():
         model.set_submodule(name, QuantizedLinear(layout, model.get_submodule(name).bias, dtype))  # type: ignore[arg-type]
 
 
 class QuantizedWeights:
+    """A `TensorSource` with the flat parameters of quantized layers, computed from the weights in `sources`."""
+
     def __init__(
         self, sources: list[TensorSource], layouts: dict[str, QuantLayout], dtype: torch.dtype, device: torch.device
     ) -> None:
-        # One core would take minutes over a 9B model.
+        # A GPU does the work if there is one, because a CPU core would take minutes over a 9B model.
         self._worker = device if device.type == "cuda" else torch.device("cpu")
         self._sources, self._dtype = sources, dtype
         self._current: dict[str, _Quantizer] = {}
@@ -202,7 +228,8 @@ class QuantizedWeights:
         self.specs = {name: TensorSpec((each.nbytes // dtype.itemsize,), dtype) for name, each in self._layouts.items()}
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        # A layer is read in several ranges, one after another.
+        """Return the elements from `start` to `stop` of a layer's flat parameter."""
+        # A layer is read in several consecutive ranges, so the latest layer's quantizer is kept.
         if name not in self._current:
             read = partial(first_holding(self._sources, name).read, name)
             self._current = {name: _Quantizer(self._layouts[name], read, self._worker)}

@@ -1,4 +1,8 @@
-"""A model folder's own Python code, which runs only under `model.trust_remote_code`."""
+"""Remote code: the Python files in a model's folder, which run only if `model.trust_remote_code` is true.
+
+Such code was often written for an older transformers, and may build modules on the meta device, which `zero.Init`
+cannot partition. This module makes up for both.
+"""
 
 import inspect
 import traceback
@@ -13,7 +17,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from finetune.chat.processor import Processor
@@ -23,31 +27,19 @@ from finetune.distributed.hardware import is_out_of_memory
 from finetune.errors import FinetuneError, UserError
 from finetune.models.family import Family
 
-# What every config had in 2024, and code of that time reads.
+# Every config had these attributes in 2024, and code of that time reads them.
 _OLD_DEFAULTS = {
-    "max_length": 20,
-    "min_length": 0,
-    "do_sample": False,
-    "num_beams": 1,
-    "temperature": 1.0,
-    "top_k": 50,
-    "top_p": 1.0,
-    "repetition_penalty": 1.0,
-    "use_cache": True,
+    **GenerationConfig._get_default_generation_params(),
     "use_return_dict": True,
-    "torchscript": False,
-    "is_decoder": False,
-    "add_cross_attention": False,
     "pruned_heads": {},
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "pad_token_id": None,
-    "tie_word_embeddings": False,
+    **dict.fromkeys(("torchscript", "is_decoder", "add_cross_attention", "tie_word_embeddings"), False),
+    **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), None),
 }
+_CPU = torch.device("cpu")
 
 
 def with_remote_code(family: Family, folder: Path, auto_map: dict[str, str]) -> Family:
-    """The family's tokenizer, chat format and parts, around the folder's classes."""
+    """Return a family that builds the folder's own classes, and keeps the tokenizer and chat format of `family`."""
     advice = "Fix the code"
     if family.verified:
         advice += f", or remove model.trust_remote_code to use the built-in {family.name} implementation"
@@ -61,7 +53,7 @@ def with_remote_code(family: Family, folder: Path, auto_map: dict[str, str]) -> 
     def load_config(_folder: Path) -> PreTrainedConfig:
         with explained():
             config = (load_class("AutoConfig") if "AutoConfig" in auto_map else AutoConfig).from_pretrained(folder)
-            # Imported now: under `zero.Init`, an import may meet torch's patched constructors.
+            # The model's module is imported now, because under `zero.Init` an import meets patched constructors.
             load_class("AutoModelForCausalLM", "AutoModel")
         sizes = {"num_hidden_layers": "num_layers", "max_position_embeddings": "seq_length"}
         known = {new: getattr(config, old) for new, old in sizes.items() if hasattr(config, old)}
@@ -72,9 +64,9 @@ def with_remote_code(family: Family, folder: Path, auto_map: dict[str, str]) -> 
         return replace(family.load_processor(folder, config, section), images=None)
 
     def construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-        with explained(), off_the_meta_device():
+        with explained(), _off_the_meta_device():
             model_class = load_class("AutoModelForCausalLM", "AutoModel")
-            # Once this listed the heads. transformers now wants each with its source, and fails on a list.
+            # This used to be a list of tied weights. transformers now wants a dict, and fails on a list.
             if isinstance(model_class._tied_weights_keys, list):
                 model_class._tied_weights_keys = {}
             model = model_class._from_config(config, dtype=dtype)
@@ -85,9 +77,9 @@ def with_remote_code(family: Family, folder: Path, auto_map: dict[str, str]) -> 
         options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
         with explained():
             output = model(input_ids=batch.input_ids[None], **options)
-            return (
-                output["logits"] if isinstance(output, dict) else output[0] if isinstance(output, tuple) else output
-            )[0]
+            if isinstance(output, dict):
+                return output["logits"][0]
+            return (output[0] if isinstance(output, tuple) else output)[0]
 
     return replace(
         family,
@@ -104,15 +96,15 @@ def with_remote_code(family: Family, folder: Path, auto_map: dict[str, str]) -> 
 
 
 def _complete(model: PreTrainedModel) -> None:
-    """Give this one model what transformers now expects of any."""
+    """Add what current transformers expects of a model to this instance, and leave its class as it is."""
     if not hasattr(model, "all_tied_weights_keys"):
         model.all_tied_weights_keys = {}
     # A buffer that the files lack keeps what the constructor computed.
     model._keys_to_ignore_on_load_missing = [".*"]
     if model.get_output_embeddings() is None:
-        heads = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-        rows = model.get_input_embeddings().num_embeddings
-        if heads := [name for name in heads if model.get_submodule(name).out_features == rows]:
+        vocab_size = model.get_input_embeddings().num_embeddings
+        linears = ((name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear))
+        if heads := [name for name, layer in linears if layer.out_features == vocab_size]:
             model.get_output_embeddings = partial(model.get_submodule, heads[-1])
     if model.config.tie_word_embeddings and (head := model.get_output_embeddings()):
         head.weight = model.get_input_embeddings().weight
@@ -120,19 +112,15 @@ def _complete(model: PreTrainedModel) -> None:
 
 @contextmanager
 def _explained(folder: Path, advice: str) -> Iterator[None]:
+    """Turn an exception in remote code into a `UserError` that names the file and the line."""
     try:
         yield
     except Exception as error:
         if isinstance(error, FinetuneError) or is_out_of_memory(error):
             raise
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if "transformers_modules" in frame.filename
-        ]
+        frames = [each for each in traceback.extract_tb(error.__traceback__) if "transformers_modules" in each.filename]
         place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
         raise UserError(f"The code in {folder} fails{place}: {type(error).__name__}: {error}\n{advice}.") from error
-
-
-_CPU = torch.device("cpu")
 
 
 def _is_meta(value: Any) -> bool:
@@ -140,6 +128,8 @@ def _is_meta(value: Any) -> bool:
 
 
 class _OnHost(TorchFunctionMode):
+    """Redirects to the CPU every tensor that would be made on, or moved to, the meta device."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -153,7 +143,8 @@ class _OnHost(TorchFunctionMode):
 
 
 @contextmanager
-def off_the_meta_device() -> Iterator[None]:
+def _off_the_meta_device() -> Iterator[None]:
+    """Build modules on the CPU, however their code asks for the meta device."""
     to_empty = nn.Module.to_empty
     # `skip_init` ends with this call, which would replace computed buffers with empty ones.
     nn.Module.to_empty = lambda self, **_options: self  # type: ignore[method-assign]

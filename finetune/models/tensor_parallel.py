@@ -150,6 +150,8 @@ class SplitWeights:
         # Each run of consecutive rows takes one read.
         for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
             piece = self._source.read(name, int(run[0]) * full_width, (int(run[-1]) + 1) * full_width)
-            pieces.append(piece if width == full_width else piece.view(-1, full_width)[:, torch.from_numpy(own.columns)])
+            pieces.append(
+                piece if width == full_width else piece.view(-1, full_width)[:, torch.from_numpy(own.columns)]
+            )
         values = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(-1)[start % width :][: stop - start]
         return torch.zeros_like(values) if own.is_zero else values

@@ -1,4 +1,4 @@
-"""The whole model, as a transformers model that peft can wrap."""
+"""The whole ChatGLM model, as a transformers model that peft can wrap."""
 
 from typing import Any
 
@@ -10,19 +10,24 @@ from transformers.modeling_outputs import CausalLMOutput
 from finetune.data.batch import MicroBatch, PackedSequences
 from finetune.models.chatglm.config import ChatGLMConfig
 from finetune.models.chatglm.decoder import Decoder, RotaryEmbedding
-from finetune.models.chatglm.vision import Vision
+from finetune.models.chatglm.vision import VisionModel
 
 
 class Embedding(nn.Module):
+    """The token embedding, in the wrapper that gives it its published name."""
+
     def __init__(self, config: ChatGLMConfig) -> None:
         super().__init__()
         self.word_embeddings = nn.Embedding(config.padded_vocab_size, config.hidden_size)
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """Map [batch, tokens] to [batch, tokens, hidden_size]."""
         return self.word_embeddings(input_ids)
 
 
 class ChatGLMModel(nn.Module):
+    """All the modules. The LM head, `output_layer`, is among them, but `forward` stops before it."""
+
     def __init__(self, config: ChatGLMConfig) -> None:
         super().__init__()
         self.embedding = Embedding(config)
@@ -30,28 +35,29 @@ class ChatGLMModel(nn.Module):
         self.encoder = Decoder(config)
         self.output_layer = nn.Linear(config.hidden_size, config.padded_vocab_size, bias=False)
         if config.vision_config:
-            self.vision = Vision(config)
+            self.vision = VisionModel(config)
 
-    def forward(
-        self,
-        input_ids: torch.Tensor,
-        *,
-        position_ids: torch.Tensor,
-        sequences: PackedSequences,
-        inputs_embeds: torch.Tensor | None = None,
-        pixels: torch.Tensor | None = None,
-        image_positions: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """The last hidden states. `image_positions` index the flattened ids, which are already expanded."""
-        hidden = self.embedding(input_ids) if inputs_embeds is None else inputs_embeds
-        if pixels is not None and image_positions is not None:
-            # A stand-in image takes no place, but stays in the graph, and so gives the tower a gradient of zero.
-            vectors = self.vision(pixels).flatten(0, 1)[: len(image_positions)]
-            hidden = hidden.flatten(0, 1).index_copy(0, image_positions, vectors).view_as(hidden)
-        return self.encoder(hidden, rotary=self.rotary_pos_emb(position_ids), sequences=sequences)
+    def forward(self, input_ids: torch.Tensor, batch: MicroBatch | None = None) -> torch.Tensor:
+        """Map ids, [rows, tokens], to the last hidden states, [rows, tokens, hidden_size].
+
+        With `batch`, they are its packed sequences, as one row. Without it, each row is one sequence of text.
+        """
+        if batch is None:
+            positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+            hidden, sequences = self.embedding(input_ids), PackedSequences([input_ids.shape[1]])
+        else:
+            hidden = self.embedding(input_ids) if batch.inputs_embeds is None else batch.inputs_embeds[None]
+            positions, sequences = batch.position_ids, batch.sequences
+            if batch.pixel_values is not None and batch.image_positions is not None:
+                # A dummy image takes no position, but stays in the graph, so the vision encoder's gradient is zero.
+                image_embeds = self.vision(batch.pixel_values).flatten(0, 1)[: len(batch.image_positions)]
+                hidden = hidden.flatten(0, 1).index_copy(0, batch.image_positions, image_embeds).view_as(hidden)
+        return self.encoder(hidden, rotary=self.rotary_pos_emb(positions), sequences=sequences)
 
 
 class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
+    """The model with the interface that transformers and peft expect. It has the authors' class name."""
+
     config_class = ChatGLMConfig
     base_model_prefix = "transformer"
     _supports_sdpa = True
@@ -65,29 +71,20 @@ class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
         self.generation_config.use_cache = False
 
     def get_input_embeddings(self) -> nn.Module:
+        """Return the token embedding."""
         return self.transformer.embedding.word_embeddings
 
     def get_output_embeddings(self) -> nn.Module:
+        """Return the LM head."""
         return self.transformer.output_layer
 
     def forward(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **_options: Any
     ) -> CausalLMOutput:
-        """Logits for rows of text without padding. Images and packed sequences go through `hidden_states`."""
+        """Return the logits, [rows, tokens, vocab_size], of text without padding.
+
+        Training and our own generation do not come this way: they go through `Family.hidden_states`.
+        """
         if attention_mask is not None and not attention_mask.all():
-            raise ValueError("padded rows are not supported: pass them one at a time")
-        length = input_ids.shape[1]
-        position_ids = torch.arange(length, device=input_ids.device)[None]
-        hidden = self.transformer(input_ids, position_ids=position_ids, sequences=PackedSequences([length]))
-        return CausalLMOutput(logits=self.transformer.output_layer(hidden))
-
-
-def hidden_states(model: ChatGLMForConditionalGeneration, batch: MicroBatch) -> torch.Tensor:
-    return model.transformer(
-        batch.input_ids[None],
-        position_ids=batch.position_ids,
-        sequences=batch.sequences,
-        inputs_embeds=None if batch.inputs_embeds is None else batch.inputs_embeds[None],
-        pixels=batch.pixel_values,
-        image_positions=batch.image_positions,
-    )[0]
+            raise ValueError("This model does not support padded rows. Call it with one row at a time.")
+        return CausalLMOutput(logits=self.transformer.output_layer(self.transformer(input_ids)))

@@ -1,4 +1,4 @@
-"""GLM-5, whose attention looks only at the tokens that an indexer picks."""
+"""GLM-5, whose sparse attention (DSA) looks only at the top-k tokens that an indexer picks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,24 +9,24 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 
 from finetune.data.batch import MicroBatch
-from finetune.models.hf.text import TEXT, run_decoder, token_arguments
+from finetune.models.hf.text import TEXT, run_decoder
 
 
 def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     model = TEXT.construct(config, dtype)
     for layer in model.get_decoder().layers:
-        layer.self_attn.forward = partial(_attend_apart, layer.self_attn.forward, model.config)
+        layer.self_attn.forward = partial(_attend_by_sequence, layer.self_attn.forward, model.config)
     return model
 
 
-def _attend_apart(
+def _attend_by_sequence(
     forward: Callable[..., Any],
     config: PreTrainedConfig,
     hidden_states: torch.Tensor,
     sequence_lengths: Sequence[int] = (),
     **inputs: Any,
 ) -> Any:
-    """The indexer scores every pair of tokens that it is given, so it is given one sequence at a time."""
+    """Call attention once for each packed sequence, because the indexer scores every pair of tokens in its input."""
     if len(sequence_lengths) < 2:
         return forward(hidden_states, **inputs)
     outputs, start = [], 0
@@ -40,13 +40,12 @@ def _attend_apart(
             "attention_mask": masking_utils.create_compression_mask(config, hidden, None),
         }
         outputs.append(forward(hidden, **inputs | changes))
-    attended, _, picked = zip(*outputs, strict=True)
-    return torch.cat(attended, dim=1), None, torch.cat(picked, dim=1)
+    attended, _, topk_indices = zip(*outputs, strict=True)
+    return torch.cat(attended, dim=1), None, torch.cat(topk_indices, dim=1)
 
 
 def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
-    inputs = {"position_ids": batch.position_ids, "sequence_lengths": batch.lengths}
-    return run_decoder(model.get_decoder(), batch, **token_arguments(batch), **inputs)
+    return run_decoder(model.get_decoder(), batch, position_ids=batch.position_ids, sequence_lengths=batch.lengths)
 
 
 SPARSE_ATTENTION = replace(
@@ -58,7 +57,7 @@ SPARSE_ATTENTION = replace(
     enable_packing=lambda _config, _max_length: hasattr(masking_utils, "create_compression_mask"),
     attention_shape=lambda _config: None,
     without_gradient=r"\.indexer\.",
-    # A rank calls its layers once for each of its own sequences.
+    # Attention calls its layers once for each sequence, and the number of sequences differs between ranks.
     gathered_whole=r"\.self_attn$",
     has_prediction_layers=True,
     supports_batched_generation=False,

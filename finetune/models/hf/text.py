@@ -1,4 +1,4 @@
-"""Decoder-only text models that transformers implements, dense or with experts."""
+"""The decoder-only text models that transformers implements, whether dense or mixture-of-experts."""
 
 import inspect
 from pathlib import Path
@@ -6,16 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_MAPPING,
-    AttentionInterface,
-    AutoConfig,
-    AutoModelForCausalLM,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import CONFIG_MAPPING, AttentionInterface, AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AutoModelForCausalLM
 
 from finetune.chat.jinja import find_template
 from finetune.chat.processor import Processor
@@ -28,18 +20,18 @@ from finetune.models.family import Family, stop_ids
 from finetune.models.hf.blocks import BLOCKS
 from finetune.models.hf.tokenizer import HFTokenizer
 
-# transformers builds no mask for an attention implementation that registers none.
+# Our attention is registered under this name. It registers no mask function, so transformers builds no mask.
 _PACKED_ATTENTION = "finetune_packed"
 
 
 def read_config(folder: Path, fields: dict[str, Any] | None = None) -> PreTrainedConfig:
-    """`fields` stand in for what the file holds."""
+    """Return transformers' config for a model folder. If `fields` are given, they replace those of its config.json."""
     try:
         if fields:
             config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
         else:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        # A file may name a kernel that is not installed, and none is needed.
+        # The file may name an attention kernel that is not installed, and we do not need it.
         config._attn_implementation = None
         return config
     except Exception as error:
@@ -73,13 +65,12 @@ def _load_processor(folder: Path, config: PreTrainedConfig, section: ModelSectio
     tokenizer = HFTokenizer(folder, template or "")
     if not (stops := stop_ids(folder, config, tokenizer.eos)):
         raise UserError(f"{folder} names no stop token. Set eos_token_id in its generation_config.json.")
-    return Processor(
-        tokenizer, TemplateFormat(tokenizer, template, stops, section.thinking) if template else None, stops
-    )
+    chat_format = TemplateFormat(tokenizer, template, stops, section.thinking) if template else None
+    return Processor(tokenizer, chat_format, stops)
 
 
 def _enable_packing(config: PreTrainedConfig, max_length: int) -> bool:
-    """Only plain causal attention can be run per sequence: no window, no recurrence, no length-dependent rotary."""
+    """Packing needs plain causal attention: no sliding window in effect, no recurrence, no length-dependent RoPE."""
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None) or MODEL_MAPPING[type(config)]
     windows = [getattr(config, name, None) or max_length for name in ("sliding_window", "attention_chunk_size")]
     rotary = str(getattr(config, "rope_parameters", ""))
@@ -118,12 +109,16 @@ def _packed_attention(
     dropout: float = 0.0,
     **_others: Any,
 ) -> tuple[torch.Tensor, None]:
+    """This is an attention function as transformers calls it. The inputs are [batch, heads, tokens, head_dim]."""
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     return attend_within(query, key, value, sequences, module, scaling, dropout).contiguous(), None
 
 
 def choose_experts_kernel(config: PreTrainedConfig) -> str | None:
-    """transformers' default, a grouped product, needs rows of a multiple of 16 bytes. Only toy sizes lack them."""
+    """Return the `experts_implementation` to ask for, where None is transformers' default, a grouped matmul.
+
+    That one needs rows of a multiple of 16 bytes, which only toy models lack.
+    """
     widths = (config.hidden_size, getattr(config, "moe_intermediate_size", getattr(config, "intermediate_size", 0)))
     return "eager" if any(isinstance(width, int) and width % 8 for width in widths) else None
 
@@ -134,33 +129,30 @@ def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
 
 
 def run_decoder(decoder: PreTrainedModel, batch: MicroBatch, **inputs: Any) -> torch.Tensor:
-    """With transformers' own attention, a batch is one sequence, and its past is transformers' own cache."""
+    """Run one of transformers' decoders on a micro-batch, and return the last hidden states, [tokens, hidden_size].
+
+    `inputs` are further arguments for the decoder. If they have no `inputs_embeds`, the tokens come from `batch`.
+    A model that cannot pack has one sequence in a micro-batch, and keeps transformers' own cache in its `KVCache`.
+    """
+    if batch.inputs_embeds is not None:
+        inputs.setdefault("inputs_embeds", batch.inputs_embeds[None])
+    elif "inputs_embeds" not in inputs:
+        inputs["input_ids"] = batch.input_ids[None]
     if decoder.config._attn_implementation == _PACKED_ATTENTION:
         packing = {"position_ids": batch.position_ids, "sequences": batch.sequences}
         return decoder(use_cache=False, **packing | inputs)[0][0]
     if not batch.kv_caches:
         return decoder(use_cache=False, **inputs)[0][0]
-    (past,), name = batch.kv_caches, _cache_argument(decoder)
-    output = decoder(use_cache=True, **inputs, **{name: past.native})
-    past.native = output[name]
+    (kv_cache,), name = batch.kv_caches, _cache_argument(decoder)
+    output = decoder(use_cache=True, **inputs, **{name: kv_cache.native})
+    kv_cache.native = output[name]
     return output[0][0]
 
 
 def _cache_argument(decoder: PreTrainedModel) -> str:
+    """Return the name of the argument by which a decoder takes its cache, or "" if it has none."""
     parameters = inspect.signature(decoder.forward).parameters
     return next((name for name in ("cache", "past_key_values", "cache_params") if name in parameters), "")
-
-
-def token_arguments(batch: MicroBatch) -> dict[str, Any]:
-    return (
-        {"input_ids": batch.input_ids[None]}
-        if batch.inputs_embeds is None
-        else {"inputs_embeds": batch.inputs_embeds[None]}
-    )
-
-
-def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
-    return run_decoder(model.get_decoder(), batch, **token_arguments(batch))
 
 
 TEXT = Family(
@@ -169,7 +161,7 @@ TEXT = Family(
     load_config=_load_config,
     load_processor=_load_processor,
     construct=_construct,
-    hidden_states=_hidden_states,
+    hidden_states=lambda model, batch: run_decoder(model.get_decoder(), batch),
     blocks=BLOCKS,
     enable_packing=_enable_packing,
     attention_shape=_attention_shape,

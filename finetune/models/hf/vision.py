@@ -1,4 +1,4 @@
-"""GLM-4.1V and the vision models after it."""
+"""GLM-4.1V and the later vision-language models, which transformers implements."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +28,7 @@ def _load_config(folder: Path) -> PreTrainedConfig:
 
 
 def _nested(flat: dict[str, Any]) -> dict[str, Any]:
-    """GLM-4.1V first had its text fields at the top. transformers ignores them there, and builds a default decoder."""
+    """Move the text fields into `text_config`. Early GLM-4.1V configs have them at the top, where they are ignored."""
     defaults = CONFIG_MAPPING[flat["model_type"]]().text_config.to_dict()
     names = (defaults.keys() | {"head_dim", "eos_token_id"}) - {"model_type", "architectures", *_ROTARY_KEYS}
     rotary = dict(flat.get("rope_parameters") or flat.get("rope_scaling") or {})
@@ -42,21 +42,20 @@ def _load_processor(folder: Path, config: PreTrainedConfig, section: ModelSectio
     processor = TEXT.load_processor(folder, config, section)
     if config.image_token_id not in processor.tokenizer.special_tokens.values():
         raise UserError(
-            f"{folder / 'config.json'} has the image_token_id {config.image_token_id}, which is no control token of "
-            "the tokenizer. Use the tokenizer files that belong to this model."
+            f"{folder / 'config.json'} has the image_token_id {config.image_token_id}, which is not one of the "
+            "tokenizer's special tokens. Use the tokenizer files that belong to this model."
         )
-    return replace(
-        processor, images=GridImages(config.image_token_id, _image_processor(folder, config, section.max_pixels))
-    )
+    images = GridImages(config.image_token_id, _image_processor(folder, config, section.max_pixels))
+    return replace(processor, images=images)
 
 
 def _image_processor(folder: Path, config: PreTrainedConfig, max_pixels: int) -> Any:
-    """The processors of these families differ only in their settings. The Pillow one needs no torchvision."""
+    """The image processors of these families differ only in their settings. The Pillow one needs no torchvision."""
     from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
 
-    tower = config.vision_config
-    settings = {"patch_size": tower.patch_size, "temporal_patch_size": tower.temporal_patch_size}
-    settings |= {"merge_size": tower.spatial_merge_size, "size": dict(Glm4vImageProcessorPil.size)}
+    vision = config.vision_config
+    settings = {"patch_size": vision.patch_size, "temporal_patch_size": vision.temporal_patch_size}
+    settings |= {"merge_size": vision.spatial_merge_size, "size": dict(Glm4vImageProcessorPil.size)}
     settings |= read_json(folder / "preprocessor_config.json", optional=True)
     settings |= read_json(folder / "processor_config.json", optional=True).get("image_processor", {})
     # Despite their names these two are areas, in which a still image counts once for each frame of a patch.
@@ -66,7 +65,7 @@ def _image_processor(folder: Path, config: PreTrainedConfig, max_pixels: int) ->
 
 
 def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    # The tower keeps transformers' own attention, which already runs image by image.
+    # The vision encoder keeps transformers' own attention, which already runs image by image.
     attention = {"text_config": config.text_config._attn_implementation, "vision_config": None}
     options = {"attn_implementation": attention, "experts_implementation": choose_experts_kernel(config.text_config)}
     model = AutoModelForImageTextToText.from_config(config, dtype=dtype, trust_remote_code=False, **options)
@@ -80,21 +79,24 @@ def _sizes_to_device(_embeddings: nn.Module, inputs: tuple[torch.Tensor, ...]) -
     return tuple(to_device(each, inputs[0].device) if each.device != inputs[0].device else each for each in inputs)
 
 
-def _see(visual: Any, pixels: torch.Tensor, grids: torch.Tensor | None) -> torch.Tensor:
-    """`grids` are on the host. On a GPU, each shape that transformers computes from them would cost a sync."""
+def _encode_images(visual: Any, pixels: torch.Tensor, grid_thw: torch.Tensor | None) -> torch.Tensor:
+    """Map patches, [patches, values of a patch], to embeddings, [merged patches, hidden_size].
+
+    `grid_thw`, [images, 3], stays on the host. On a GPU, each shape that is computed from it would cost a sync.
+    """
     if isinstance(visual, nn.Identity):
         return pixels
-    position_ids = to_device(get_vision_position_ids(grids, visual.spatial_merge_size), pixels.device)
-    return visual(pixels.to(visual.dtype), grid_thw=grids, position_ids=position_ids).pooler_output
+    position_ids = to_device(get_vision_position_ids(grid_thw, visual.spatial_merge_size), pixels.device)
+    return visual(pixels.to(visual.dtype), grid_thw=grid_thw, position_ids=position_ids).pooler_output
 
 
 def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
     decoder = model.model.language_model
     hidden = decoder.embed_tokens(batch.input_ids) if batch.inputs_embeds is None else batch.inputs_embeds
     if batch.pixel_values is not None and batch.image_positions is not None:
-        vectors = _see(model.model.visual, batch.pixel_values, batch.image_grid_thw)
-        # A stand-in image takes no place, but stays in the graph, and so gives the tower a gradient of zero.
-        hidden = hidden.index_copy(0, batch.image_positions, vectors[: len(batch.image_positions)])
+        image_embeds = _encode_images(model.model.visual, batch.pixel_values, batch.image_grid_thw)
+        # A dummy image takes no position, but stays in the graph, so the vision encoder's gradient is zero.
+        hidden = hidden.index_copy(0, batch.image_positions, image_embeds[: len(batch.image_positions)])
     return run_decoder(decoder, batch, inputs_embeds=hidden[None], position_ids=batch.position_ids[:, None])
 
 
@@ -106,8 +108,8 @@ VISION = replace(
     hidden_states=_hidden_states,
     enable_packing=lambda config, max_length: TEXT.enable_packing(config.text_config, max_length),
     parts={r"^model\.visual\.(downsample|merger)\.": "projector", r"^model\.visual\.": "vision", **TEXT.parts},
-    # It reads its position table without calling that module.
+    # This module reads the weight of its position embedding without calling it.
     gathered_whole=r"^model\.visual\.embeddings$",
-    encoder_stages=lambda _config: [Stage("model.visual", _see)],
+    encoder_stages=lambda _config: [Stage("model.visual", _encode_images)],
     has_prediction_layers=True,
 )
