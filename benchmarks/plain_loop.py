@@ -31,7 +31,7 @@ class WithImages(torch.nn.Module):
         (rows, length), device = input_ids.shape, input_ids.device
         places = torch.arange(rows * length, device=device).view(rows, length)
         pixels = torch.randn(rows, 3, self.image_size, self.image_size, device=device)
-        images = {"pixels": pixels, "image_places": places[:, : self.vectors].flatten()}
+        images = {"pixels": pixels, "image_positions": places[:, : self.vectors].flatten()}
         hidden = self.model.transformer(
             input_ids, position_ids=places[:1], sequences=PackedSequences([length]), **images
         )

@@ -103,7 +103,7 @@ class Family:
     """Lists the vision encoder's stages in order. If the first few are replaced by `nn.Identity`, the model takes their
     output in place of pixels."""
     has_prediction_layers: bool = False
-    """Whether the files may hold an extra layer for multi-token prediction. An export copies it, and nothing runs it."""
+    """Whether the files may hold an extra layer for multi-token prediction. Only an export touches it."""
     supports_kv_cache: Callable[[PreTrainedModel], bool] = lambda _model: True
     """Returns False if each new token needs a forward pass over the whole sequence."""
     supports_batched_generation: bool = True

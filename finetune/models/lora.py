@@ -111,7 +111,8 @@ def plan_tuning(recipe: Recipe, family: Family, meta_model: PreTrainedModel, sav
     if not lora_parts and not saved:
         return Tuning(frozenset(full), routers, notes=notes)
 
-    candidates = [name for name in _adaptable(meta_model) if part_of.get(f"{name}.weight") in lora_parts]
+    linears = filter(family.is_trainable, _adaptable(meta_model))
+    candidates = [name for name in linears if family.part_of(name) in lora_parts]
     experts = _expert_targets(recipe, meta_model, saved)
     if saved:
         _check_saved(saved, meta_model, candidates, family)
@@ -138,8 +139,8 @@ def tuning_of(saved: SavedAdapter | None, family: Family, meta_model: PreTrained
     _check_saved(saved, meta_model, linears := _adaptable(meta_model), family)
     full = {name for name, _ in meta_model.named_parameters() if name in saved.specs}
     if saved.saved_modules and saved.is_peft_folder:
-        tied = [name for name, first in first_names(meta_model).items() if first in full and name not in saved.specs]
-        _refuse_misfits(saved, [f"{name} is tied to a weight that it replaces alone" for name in tied])
+        tied = [(name, own) for name, own in first_names(meta_model).items() if own in full and name not in saved.specs]
+        _refuse_misfits(saved, [f"{name} is tied to {own}, but the adapter replaces only that" for name, own in tied])
     targets, shape = [name for name in saved.targets if name in linears], saved.shape | {"lora_dropout": 0.0}
     config = _adapter_config(meta_model, shape, targets, saved.parameters, full) if saved.targets else None
     routers = [name for name in _routers(family, meta_model) if f"{name}.weight" not in full]

@@ -132,7 +132,7 @@ def _scales(blocks: torch.Tensor) -> torch.Tensor:
 
 
 class _Quantizer:
-    """Computes any range of one layer's quantized bytes. It reads only the weights behind that range, and those once."""
+    """Computes any range of one layer's quantized bytes. It reads only the weights behind that range, each once."""
 
     def __init__(self, layout: QuantLayout, read: Callable[[int, int], torch.Tensor], device: torch.device) -> None:
         self._layout, self._read, self._device = layout, read, device
@@ -209,7 +209,7 @@ def not_quantized_note(kind: Quantization | None, layers: int) -> str:
 
 
 def quantize(model: nn.Module, layouts: dict[str, QuantLayout], dtype: torch.dtype) -> None:
-    """Replace the named layers by `QuantizedLinear` layers that are still empty. `QuantizedWeights` has their values."""
+    """Replace the named layers by `QuantizedLinear` layers, still empty. `QuantizedWeights` has their values."""
     for name, layout in layouts.items():
         model.set_submodule(name, QuantizedLinear(layout, model.get_submodule(name).bias, dtype))  # type: ignore[arg-type]
 

@@ -65,7 +65,7 @@ def _branch_elements(module: nn.Module, layers: list[nn.Module], is_fused_mlp: b
     inputs = _features(first[0])[0] if any(map(_is_trained, first)) else 0
     projected, last_inputs = sum(_features(layer)[1] for layer in first), _features(last)[0]
     if "Attention" in type(module).__name__:
-        # Run by sequence, its output is saved twice: in pieces for its own backward pass, and joined for the last layer.
+        # Run by sequence, its output is saved twice: in pieces for its own backward pass, and joined for `last`.
         return inputs + projected + last_inputs * (2 if _is_trained(last) and not varlen else 1), 2 * projected
     if is_fused_mlp:
         return inputs + projected, 0

@@ -91,7 +91,7 @@ def test_logits_with_an_image(folder, tmp_path):
 
     native = as_native(folder, {"rope_type": "default", "rope_theta": 70000.0}).double()
     text, length = native.model.embed_tokens(torch.tensor(tokens.input_ids)), len(tokens.input_ids)
-    vectors = torch.cat([text[:4], image_features(tensors_in(folder), batch.pixels[0].double()), text[7:]])[None]
+    vectors = torch.cat([text[:4], image_features(tensors_in(folder), batch.pixel_values[0].double()), text[7:]])[None]
     positions = torch.tensor([[*range(5), *[5] * 9, *range(6, length)]])
     wanted = native(inputs_embeds=vectors, position_ids=positions, attention_mask=torch.ones_like(positions)).logits[0]
     torch.testing.assert_close(logits.double(), wanted, atol=2e-5, rtol=0)

@@ -40,8 +40,8 @@ def test_pixels_features_and_logits(case):
         logits, batch = legacy_logits(pretrained, model, tokens)
         found[f"last_logits.{index}"] = logits[-1]
         if tokens.images:
-            found[f"pixels.{index}"] = batch.pixels[0]
-            found[f"image_features.{index}"] = model.transformer.vision(batch.pixels)[0]
+            found[f"pixels.{index}"] = batch.pixel_values[0]
+            found[f"image_features.{index}"] = model.transformer.vision(batch.pixel_values)[0]
     torch.testing.assert_close(found, load_file(REFERENCE / name / "expected.safetensors"), **CLOSE)
 
 

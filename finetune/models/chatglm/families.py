@@ -15,7 +15,7 @@ from finetune.models.chatglm.chat_formats import RoleFormat, RoundsFormat
 from finetune.models.chatglm.config import ChatGLMConfig, load_config
 from finetune.models.chatglm.decoder import BLOCKS
 from finetune.models.chatglm.images import SquareImages
-from finetune.models.chatglm.model import ChatGLMForConditionalGeneration
+from finetune.models.chatglm.model import ChatGLMForConditionalGeneration, hidden_states
 from finetune.models.chatglm.tokenizers import ChatGlmTokenizer, Glm4Tokenizer
 from finetune.models.family import Family, Stage, stop_ids
 from finetune.storage.text import read_json
@@ -108,7 +108,7 @@ _GLM4 = Family(
     load_config=load_config,
     load_processor=_glm4_processor,
     construct=lambda config, dtype: ChatGLMForConditionalGeneration._from_config(config, dtype=dtype),
-    hidden_states=lambda model, batch: model.transformer(batch.input_ids[None], batch=batch)[0],
+    hidden_states=hidden_states,
     blocks=BLOCKS,
     attention_shape=lambda cfg: (cfg.num_attention_heads, cfg.num_key_value_heads, cfg.kv_channels, cfg.kv_channels),
 )

@@ -37,22 +37,26 @@ class ChatGLMModel(nn.Module):
         if config.vision_config:
             self.vision = VisionModel(config)
 
-    def forward(self, input_ids: torch.Tensor, batch: MicroBatch | None = None) -> torch.Tensor:
-        """Map ids, [rows, tokens], to the last hidden states, [rows, tokens, hidden_size].
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        *,
+        position_ids: torch.Tensor,
+        sequences: PackedSequences,
+        inputs_embeds: torch.Tensor | None = None,
+        pixels: torch.Tensor | None = None,
+        image_positions: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Map ids and positions, [batch, tokens], to the last hidden states, [batch, tokens, hidden_size].
 
-        With `batch`, they are its packed sequences, as one row. Without it, each row is one sequence of text.
+        `image_positions` index the flattened ids, in which an image already has one token for each of its embeddings.
         """
-        if batch is None:
-            positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
-            hidden, sequences = self.embedding(input_ids), PackedSequences([input_ids.shape[1]])
-        else:
-            hidden = self.embedding(input_ids) if batch.inputs_embeds is None else batch.inputs_embeds[None]
-            positions, sequences = batch.position_ids, batch.sequences
-            if batch.pixel_values is not None and batch.image_positions is not None:
-                # A dummy image takes no position, but stays in the graph, so the vision encoder's gradient is zero.
-                image_embeds = self.vision(batch.pixel_values).flatten(0, 1)[: len(batch.image_positions)]
-                hidden = hidden.flatten(0, 1).index_copy(0, batch.image_positions, image_embeds).view_as(hidden)
-        return self.encoder(hidden, rotary=self.rotary_pos_emb(positions), sequences=sequences)
+        hidden = self.embedding(input_ids) if inputs_embeds is None else inputs_embeds
+        if pixels is not None and image_positions is not None:
+            # A dummy image takes no position, but stays in the graph, so the vision encoder's gradient is zero.
+            image_embeds = self.vision(pixels).flatten(0, 1)[: len(image_positions)]
+            hidden = hidden.flatten(0, 1).index_copy(0, image_positions, image_embeds).view_as(hidden)
+        return self.encoder(hidden, rotary=self.rotary_pos_emb(position_ids), sequences=sequences)
 
 
 class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
@@ -83,8 +87,23 @@ class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
     ) -> CausalLMOutput:
         """Return the logits, [rows, tokens, vocab_size], of text without padding.
 
-        Training and our own generation do not come this way: they go through `Family.hidden_states`.
+        Training and our own generation do not come this way: they go through `hidden_states`.
         """
         if attention_mask is not None and not attention_mask.all():
             raise ValueError("This model does not support padded rows. Call it with one row at a time.")
-        return CausalLMOutput(logits=self.transformer.output_layer(self.transformer(input_ids)))
+        length = input_ids.shape[1]
+        position_ids = torch.arange(length, device=input_ids.device)[None]
+        hidden = self.transformer(input_ids, position_ids=position_ids, sequences=PackedSequences([length]))
+        return CausalLMOutput(logits=self.transformer.output_layer(hidden))
+
+
+def hidden_states(model: ChatGLMForConditionalGeneration, batch: MicroBatch) -> torch.Tensor:
+    """Run a packed micro-batch up to the LM head, and return [tokens, hidden_size]."""
+    return model.transformer(
+        batch.input_ids[None],
+        position_ids=batch.position_ids,
+        sequences=batch.sequences,
+        inputs_embeds=None if batch.inputs_embeds is None else batch.inputs_embeds[None],
+        pixels=batch.pixel_values,
+        image_positions=batch.image_positions,
+    )[0]
