@@ -46,9 +46,11 @@ class ChatGLMConfig(PreTrainedConfig):
     def __init__(self, **fields: Any) -> None:
         # The authors' code never ties its embeddings.
         super().__init__(**{**_DEFAULTS, **fields, "tie_word_embeddings": False})
-        self.num_key_value_heads = fields.get("num_attention_heads")
-        if self.multi_query_attention:
-            self.num_key_value_heads = self.multi_query_group_num
+
+    @property
+    def num_key_value_heads(self) -> int:
+        """The number of KV heads."""
+        return self.multi_query_group_num if self.multi_query_attention else self.num_attention_heads
 
 
 def load_config(folder: Path, *, rope_interpolates: bool = False) -> ChatGLMConfig:
@@ -67,6 +69,6 @@ def load_config(folder: Path, *, rope_interpolates: bool = False) -> ChatGLMConf
     for name, value in _FIXED.items():
         if fields.get(name, value) != value:
             raise UserError(f"{path}: {name} is {fields[name]}, but must be {value}, as in every published model.")
-    for name in ("attn_implementation", "auto_map", *ChatGLMConfig.attribute_map):
+    for name in ("attn_implementation", "auto_map", "num_key_value_heads", *ChatGLMConfig.attribute_map):
         fields.pop(name, None)
     return ChatGLMConfig(**fields | {"rope_interpolates": rope_interpolates})
