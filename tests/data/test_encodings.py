@@ -63,22 +63,19 @@ def test_valid_utf8_is_utf8(tmp_path, name, encoding, text):
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(
-    ("encoding", "text"), [("cp1252", "Él está aquí señor Müller"), ("cp1251", "Как дела у тебя сегодня?")]
+    ("encoding", "text"),
+    [
+        ("cp1252", "Él está aquí señor Müller"),
+        ("cp1252", "it\u2019s, don\u2019t"),
+        ("cp1252", "It\u2019s 5 €."),
+        ("cp1251", "Как дела у тебя сегодня?"),
+        ("cp1251", "Мену Зерупи"),
+    ],
 )
 def test_a_single_byte_code_page_needs_the_setting(tmp_path, name, encoding, text):
     refused = refusal(write(tmp_path / name, FILES[name](["x", text]).encode(encoding)))
     assert f"{name}:3" in refused
     assert "data.encoding" in refused
-    assert_read_as(tmp_path, name, ["x", text], encoding, encoding, encoding=encoding)
-
-
-@pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize(
-    ("encoding", "text"), [("cp1252", "it\u2019s, don\u2019t"), ("cp1252", "It\u2019s 5 €."), ("cp1251", "Мену Зерупи")]
-)
-def test_a_few_bytes_that_also_fit_a_cjk_encoding_are_reported_as_that(tmp_path, name, encoding, text):
-    data = prepared(write(tmp_path / name, FILES[name](["x", text]).encode(encoding)))
-    assert all(" in " in kind for kind in data.parts[0].findings.formats)
     assert_read_as(tmp_path, name, ["x", text], encoding, encoding, encoding=encoding)
 
 
@@ -95,6 +92,14 @@ def test_damaged_utf8_is_an_error_with_its_line(tmp_path, name):
     heading, problem, _ = refusal(write(tmp_path / name, content)).splitlines()
     assert heading == "The data has 1 bad row:"
     assert f"{name}:3" in problem
+
+
+@pytest.mark.parametrize("text", ["你好", "今天天气很好", CHINESE, "déjà vu", "it\u2019s"])
+def test_no_single_lost_or_wrong_byte_turns_a_short_file_into_another_encoding(text):
+    whole = as_lines([chat("q", text)]).encode()
+    for at in (index for index, byte in enumerate(whole) if byte > 127):
+        for replacement in (b"", b"\xff", b"?"):
+            assert detect_encoding(io.BytesIO(whole[:at] + replacement + whole[at + 1 :])) == "utf-8", (at, replacement)
 
 
 def test_one_damaged_byte_spoils_one_row(tmp_path):

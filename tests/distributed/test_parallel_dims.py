@@ -24,7 +24,11 @@ def test_two_ranks_in_one_data_parallel_group_train_and_evaluate_as_one_rank(tmp
     assert_curve(tmp_path / "shared", expected("glm-4")[mode])
     train(tmp_path / "alone", settings, ranks=1)
     shared, alone = (
-        {key: value for key, value in metrics(tmp_path / name)[-1].items() if key.startswith("eval_")}
+        {
+            key: value
+            for key, value in metrics(tmp_path / name)[-1].items()
+            if key.startswith("eval_") and value is not None
+        }
         for name in ("shared", "alone")
     )
     assert shared == pytest.approx(alone, rel=1e-4) and "eval_rouge_l" in shared
