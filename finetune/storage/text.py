@@ -11,8 +11,10 @@ from finetune.errors import UserError
 
 ENCODING_LABELS = {"big5hkscs": "Big5", "cp932": "Shift-JIS", "cp949": "EUC-KR", "euc_jis_2004": "EUC-JP"}
 """The name that users know for each Python codec that reads a superset of that encoding."""
-# Single-byte code pages such as cp1252 are no candidates, because they decode any bytes, damaged UTF-8 included.
-_CANDIDATES = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", *ENCODING_LABELS)
+_READABLE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", *ENCODING_LABELS)
+# Single-byte code pages decode any bytes, damaged UTF-8 included, so no file is read in one unless the user says so.
+# They are still candidates: without them, chardet takes a short French or Russian file for Chinese or Korean.
+_CANDIDATES = (*_READABLE, *(f"cp{page}" for page in range(1250, 1259)))
 # A few bytes of damaged UTF-8 can also be valid in a CJK encoding. They score about 0.01, and a real word about 0.04.
 _MIN_CONFIDENCE = 0.02
 _LONG_ASCII_RUN = re.compile(rb"([\x00-\x7f]{16})[\x00-\x7f]+")
@@ -22,10 +24,10 @@ _BLOCK_BYTES = 1 << 16
 def detect_encoding(file: IO[bytes]) -> str:
     """Return the name of the Python codec that reads the file, and leave the file at its start.
 
-    A file that fits no candidate, or looks binary, counts as UTF-8, so that decoding it fails at the bad line.
+    A file in none of the readable encodings counts as UTF-8, so that decoding it fails at the bad line.
     """
     found = chardet.detect(_sample(file), include_encodings=_CANDIDATES, no_match_encoding="utf-8", compat_names=False)
-    return found["encoding"] if found["encoding"] and found["confidence"] >= _MIN_CONFIDENCE else "utf-8"
+    return found["encoding"] if found["encoding"] in _READABLE and found["confidence"] >= _MIN_CONFIDENCE else "utf-8"
 
 
 def _sample(file: IO[bytes]) -> bytearray:
