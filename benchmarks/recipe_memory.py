@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks import workloads
 from benchmarks.watch import GIB, ROOT, our_plan, scratch_folder
@@ -56,7 +57,9 @@ def with_statement(name: str, folder: Path) -> str:
         chosen = json.loads(data.read_text())["messages"]
         data.write_text(json.dumps({"messages": chosen, "rejected": chosen[-1]["content"][::-1]}))
     settings = {"model.path": write_model(folder / name), "data.train": f"[{{path: {data}, weight: 16}}]"}
-    plan = our_plan(settings, "--ranks", cards, "--gpu-memory", size, recipe=f"{name}.yaml")
+    # The plan depends a little on the host's CPU, and the statement must be the same wherever it is written.
+    with patch("torch.backends.cpu.get_cpu_capability", return_value="AVX512"):
+        plan = our_plan(settings, "--ranks", cards, "--gpu-memory", size, recipe=f"{name}.yaml")
     if not plan["fits"]:
         raise SystemExit(f"{name} does not fit: {plan['advice']}")
     statement = (

@@ -13,7 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from finetune.distributed.hardware import Hardware, host_memory
+from finetune.distributed.hardware import Hardware, cpu_adam_writes_bf16, host_memory
 from finetune.distributed.parallel_dims import ParallelDims
 from finetune.errors import FinetuneError
 
@@ -117,5 +117,6 @@ class Group:
     def hardware(self) -> Hardware:
         """Describe the job's smallest GPU and smallest host, so that all ranks make the same memory plan."""
         gpu = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else 0
-        names, gpus, hosts = zip(*self.all_gather_object((socket.gethostname(), gpu, host_memory())), strict=True)
-        return Hardware(self.dims, max(map(names.count, names)), min(gpus) or None, min(hosts))
+        own = socket.gethostname(), gpu, host_memory(), cpu_adam_writes_bf16()
+        names, gpus, hosts, write_bf16 = zip(*self.all_gather_object(own), strict=True)
+        return Hardware(self.dims, max(map(names.count, names)), min(gpus) or None, min(hosts), any(write_bf16))

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -22,6 +22,13 @@ _CPU_QUOTAS = (
 )
 
 
+def cpu_adam_writes_bf16() -> bool:
+    """Tell whether DeepSpeed's CPU Adam writes bf16 weights itself on this CPU. Its AVX2 and SVE kernels do not."""
+    import torch
+
+    return not torch.backends.cpu.get_cpu_capability().startswith(("AVX2", "SVE"))
+
+
 @dataclass(frozen=True)
 class Hardware:
     """What the planner plans for. Sizes are totals and not what is free now, so one command always gets one plan."""
@@ -33,6 +40,7 @@ class Hardware:
     """The memory of one GPU, or None for ranks on the CPU."""
     host_bytes: int | None
     """The memory of one machine, or None when planning for a machine other than this one."""
+    cpu_adam_writes_bf16: bool = field(default_factory=cpu_adam_writes_bf16)
 
     @property
     def ranks(self) -> int:

@@ -133,7 +133,8 @@ class MemoryModel:
             # The summed gradients are one pinned buffer. Each group's weights and gradients are two more.
             self._pin(_FP32 * share)
             self._pin(_FP32 * group, times=2 * share / max(group, 1))
-            if self._zero["stage"] == 3 and self._size < _FP32 and not self._offloads_weights:
+            sends_bf16 = self._size < _FP32 and self._hardware.cpu_adam_writes_bf16
+            if self._zero["stage"] == 3 and sends_bf16 and not self._offloads_weights:
                 self._host["buffers"] += _ADAM_STAGING
                 self._pinned += _ADAM_STAGING
         # Each rank sums the flat adapters' gradients whole.

@@ -42,6 +42,14 @@ def test_glm4v_lora_fits_gpus_of_24_gb_as_shipped(glm4v, gpus):
     assert 2 * (13.91e9 - 9.4e9) < plan["pinned_bytes"] < 2 * (13.91e9 - 9.4e9) + GIB
 
 
+def test_cpu_adams_staging_buffers_are_planned_only_for_a_cpu_that_uses_them(glm4v, monkeypatch):
+    def pinned_bytes(capability):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+        return our_plan(glm4v, "--gpu-memory", 24)["pinned_bytes"]
+
+    assert pinned_bytes("AVX512") - pinned_bytes("AVX2") == 2 * 2 * 2**26
+
+
 def test_auto_spends_a_larger_gpu_on_speed(glm4v):
     small, large = (our_plan(glm4v, "--gpu-memory", size, "--ranks", 2) for size in (16, 80))
     assert small["fits"] and small["recomputed_blocks"] > 0 and not small["keeps_gathered"]
