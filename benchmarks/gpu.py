@@ -24,7 +24,7 @@ STEPS_IN_AN_EPOCH = 3
 # Tensors can use this much of a GPU of 24 or 16 GB, after the CUDA context has taken its share.
 CARDS = {24: 22.5 * GIB, 16: 14.5 * GIB}
 TINY = workloads.SMALL | {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96, "vocab_size": 512}
-TINY_TOWER = workloads.SMALL_TOWER | {"num_hidden_layers": 2, "image_size": 56}
+TINY_ENCODER = workloads.SMALL_ENCODER | {"num_hidden_layers": 2, "image_size": 56}
 _RUN_SECONDS = 400
 # Two runs in bf16 that differ only in their kernels should stay closer than this.
 _LOSS_TOLERANCE = 0.01
@@ -48,7 +48,7 @@ class Bench:
 
     folder: Path
     sizes: dict[str, int]
-    tower: dict[str, Any]
+    encoder: dict[str, Any]
     long: int
     short: int
     fast_kernels: list[str] = field(default_factory=list)
@@ -64,7 +64,7 @@ class Bench:
     @cached_property
     def vision(self) -> Path:
         """The folder of the vision model, which shares the text model's weight files."""
-        model = workloads.write_legacy(self.folder / "vision", self.sizes, self.tower, weights=False)
+        model = workloads.write_legacy(self.folder / "vision", self.sizes, self.encoder, weights=False)
         workloads.write_weights(model, shared=self.text)
         return model
 
@@ -73,7 +73,7 @@ class Bench:
         run, has_images = self.folder / "run", model.name == "vision"
         for earlier in (run, self.folder / "cache" / "features"):
             shutil.rmtree(earlier, ignore_errors=True)
-        image = (self.tower["image_size"] // self.tower["patch_size"] // 2) ** 2 + 2
+        image = (self.encoder["image_size"] // self.encoder["patch_size"] // 2) ** 2 + 2
         lengths = [length - image * has_images] * rows * STEPS_IN_AN_EPOCH
         data = workloads.write_data(self.folder / f"{model.name}-{rows}-{length}.jsonl", lengths, images=has_images)
         settings = {"model.path": model, "data.train": data, "model.dtype": "bf16", "output.dir": run}
@@ -138,7 +138,7 @@ CASES: dict[str, Callable[[Bench], Iterator[Result]]] = {
         "glm-4-9b", workloads.write_native(bench.folder / "native", bench.sizes, weights=False)
     ),
     "plain-vision": lambda bench: bench.plain_loop(
-        "glm-4v-9b", workloads.write_legacy(bench.folder / "plain", bench.sizes, bench.tower, weights=False)
+        "glm-4v-9b", workloads.write_legacy(bench.folder / "plain", bench.sizes, bench.encoder, weights=False)
     ),
 }
 
@@ -202,8 +202,8 @@ def main() -> int:
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", f"with torch {torch.__version__}")
     print(table(["", "Tokens/s", "Utilisation", "Peak GiB", "Planned GiB", "Remark"], []), flush=True)
     with scratch_folder({}) as folder:
-        real = Bench(folder, workloads.GLM_4_9B, workloads.GLM_4V_TOWER, 2048, 200)
-        bench = Bench(folder, TINY, TINY_TOWER, 64, 20) if options.tiny else real
+        real = Bench(folder, workloads.GLM_4_9B, workloads.GLM_4V_ENCODER, 2048, 200)
+        bench = Bench(folder, TINY, TINY_ENCODER, 64, 20) if options.tiny else real
         succeeded = [_run_case(name, bench, options.peak_tflops * 1e12) for name in options.cases or CASES]
     return int(not all(succeeded))
 

@@ -101,8 +101,8 @@ def write_model(folder: Path, name: str) -> Path:
     if name == "GLM-4-9B-0414":
         workloads.write_native(model, workloads.GLM_4_9B, "glm4", weights=False)
     else:
-        tower = workloads.GLM_4V_TOWER if name == "glm-4v-9b" else None
-        workloads.write_legacy(model, workloads.GLM_4_9B, tower, weights=False)
+        encoder = workloads.GLM_4V_ENCODER if name == "glm-4v-9b" else None
+        workloads.write_legacy(model, workloads.GLM_4_9B, encoder, weights=False)
     return workloads.write_hollow_weights(model)
 
 

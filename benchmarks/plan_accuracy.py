@@ -9,7 +9,7 @@ from benchmarks.watch import MIB, our_plan, scratch_folder, table
 
 LARGER = workloads.SMALL | {"num_hidden_layers": 12, "hidden_size": 1024, "intermediate_size": 3424, "head_dim": 128}
 FULL, FP32 = {"tune.language": "full"}, {"model.dtype": "fp32"}
-TOWER = FULL | {"tune.vision": "full", "tune.projector": "full"}
+ENCODER = FULL | {"tune.vision": "full", "tune.projector": "full"}
 
 
 def _recomputing(value: Any) -> dict[str, Any]:
@@ -34,7 +34,7 @@ CASES: list[tuple[str, str, int, dict[str, Any]]] = [
     ("small", "long", 1, _recomputing(True)),
     ("small", "long", 1, _recomputing("offload")),
     ("vision", "pictured", 2, {}),
-    ("vision", "pictured", 1, TOWER),
+    ("vision", "pictured", 1, ENCODER),
     ("experts", "long", 1, {}),
     ("experts", "short", 2, {"deepspeed": "zero3_offload_all.json"}),
 ]
@@ -46,7 +46,7 @@ def cases(folder: Path) -> Iterator[tuple[str, dict[str, Any], int]]:
     workloads.write_native(folder / "wordy", workloads.SMALL | {"vocab_size": 151_552})
     workloads.write_native(folder / "larger", LARGER)
     workloads.write_native(folder / "experts", workloads.SMALL | workloads.EXPERTS, "glm4_moe")
-    workloads.write_legacy(folder / "vision", workloads.SMALL, workloads.SMALL_TOWER)
+    workloads.write_legacy(folder / "vision", workloads.SMALL, workloads.SMALL_ENCODER)
     workloads.write_data(folder / "short.jsonl", [24] * 12)
     workloads.write_data(folder / "mixed.jsonl", workloads.log_normal_lengths(12))
     workloads.write_data(folder / "long.jsonl", [2000, 600, 500, 400])

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from benchmarks import workloads
 from benchmarks.watch import GIB, ROOT, our_plan, scratch_folder
-from benchmarks.workloads import GLM_4_9B, GLM_4V_TOWER
+from benchmarks.workloads import GLM_4_9B, GLM_4V_ENCODER
 
 _LENGTH, _IMAGE_TOKENS, _IMAGE_SIZE = 4096, 1602, (1120, 1120)
 _STATEMENT = re.compile(r"(# Planned.*\n)?(?=^(model|extends):)", re.MULTILINE)
@@ -33,10 +33,10 @@ RECIPES = {
     "glm4_lora": (_legacy(GLM_4_9B), 1, 24),
     "glm4_qlora": (_legacy(GLM_4_9B), 1, 16),
     "glm4_dpo": (_legacy(GLM_4_9B), 1, 24),
-    "glm4v_qlora": (_legacy(GLM_4_9B, GLM_4V_TOWER), 1, 16),
+    "glm4v_qlora": (_legacy(GLM_4_9B, GLM_4V_ENCODER), 1, 16),
     "glm4_full": (_legacy(GLM_4_9B), 4, 24),
-    "glm4v_lora": (_legacy(GLM_4_9B, GLM_4V_TOWER), 1, 24),
-    "glm4v_full": (_legacy(GLM_4_9B, GLM_4V_TOWER), 4, 24),
+    "glm4v_lora": (_legacy(GLM_4_9B, GLM_4V_ENCODER), 1, 24),
+    "glm4v_full": (_legacy(GLM_4_9B, GLM_4V_ENCODER), 4, 24),
     "glm4_0414_lora": (_native("glm4"), 1, 24),
     "glm41v_lora": (_native("glm4v"), 1, 24),
     "glm_ocr_lora": (_native("glm_ocr", hidden_size=1536, intermediate_size=4608, head_dim=128), 1, 8),

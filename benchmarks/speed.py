@@ -99,7 +99,7 @@ def main() -> None:
     with scratch_folder() as folder:
         lengths = workloads.log_normal_lengths()
         text = workloads.write_native(folder / "text", workloads.SMALL)
-        vision = workloads.write_legacy(folder / "vision", workloads.SMALL, workloads.SMALL_TOWER)
+        vision = workloads.write_legacy(folder / "vision", workloads.SMALL, workloads.SMALL_ENCODER)
         data = workloads.write_data(folder / "text.jsonl", lengths)
         pictured = workloads.write_data(folder / "vision.jsonl", lengths[:64], images=True)
         print(

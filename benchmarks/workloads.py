@@ -24,10 +24,10 @@ SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 GLM_4_9B = {"num_hidden_layers": 40, "hidden_size": 4096, "intermediate_size": 13_696, "vocab_size": 151_552}
 GLM_4_9B |= {"num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128}
 EXPERTS = {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 512, "first_k_dense_replace": 1}
-SMALL_TOWER = {"num_hidden_layers": 6, "hidden_size": 224, "intermediate_size": 1920, "num_heads": 2}
-SMALL_TOWER |= {"patch_size": 14, "image_size": 392, "scaling_factor": 8}
-GLM_4V_TOWER = {"num_hidden_layers": 63, "hidden_size": 1792, "intermediate_size": 15_360, "num_heads": 16}
-GLM_4V_TOWER |= {"patch_size": 14, "image_size": 1120, "scaling_factor": 8}
+SMALL_ENCODER = {"num_hidden_layers": 6, "hidden_size": 224, "intermediate_size": 1920, "num_heads": 2}
+SMALL_ENCODER |= {"patch_size": 14, "image_size": 392, "scaling_factor": 8}
+GLM_4V_ENCODER = {"num_hidden_layers": 63, "hidden_size": 1792, "intermediate_size": 15_360, "num_heads": 16}
+GLM_4V_ENCODER |= {"patch_size": 14, "image_size": 1120, "scaling_factor": 8}
 
 _CONTROLS = ["<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
 _CONTROLS += ["<|begin_of_image|>", "<|image|>", "<|end_of_image|>"]
@@ -66,13 +66,13 @@ def write_native(folder: Path, sizes: Mapping[str, int], model_type: str = "glm"
 
 
 def write_legacy(
-    folder: Path, sizes: Mapping[str, int], tower: Mapping[str, Any] | None = None, *, weights: bool = True
+    folder: Path, sizes: Mapping[str, int], encoder: Mapping[str, Any] | None = None, *, weights: bool = True
 ) -> Path:
     """Write a model in the layout of glm-4-9b or, given a vision encoder, of glm-4v-9b. Each byte is a token."""
     names = {"num_hidden_layers": "num_layers", "intermediate_size": "ffn_hidden_size", "head_dim": "kv_channels"}
     names |= {"vocab_size": "padded_vocab_size", "num_key_value_heads": "multi_query_group_num"}
     fields = DECODER | {names.get(key, key): value for key, value in sizes.items()} | {"seq_length": 131_072}
-    write_config(folder, fields | ({"vision_config": dict(tower)} if tower else {}))
+    write_config(folder, fields | ({"vision_config": dict(encoder)} if encoder else {}))
     if weights:
         write_weights(folder)
     return folder

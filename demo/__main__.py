@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from demo.pictures import COLOURS, QUESTION, SHAPES, WORDS, Picture, write_pictures
-from demo.tiny_model import DECODER, TOWER, write_model
+from demo.tiny_model import DECODER, ENCODER, write_model
 from finetune.api import Model, Sampling, load
 from finetune.console import finetune_command
 from finetune.distributed.launcher import free_port
@@ -19,7 +19,7 @@ _SHOWN = 8
 def main() -> int:
     """Run the demo, print the answers before and after training, and return the exit status."""
     print(f"Making a tiny GLM-4V and pictures of coloured shapes in {INPUTS}", flush=True)
-    write_model(INPUTS / "model", DECODER | {"vision_config": TOWER}, WORDS)
+    write_model(INPUTS / "model", DECODER | {"vision_config": ENCODER}, WORDS)
     write_pictures(INPUTS, "train", 1200)
     unseen = write_pictures(INPUTS, "unseen", 120)
 

@@ -28,7 +28,7 @@ DECODER = {
     "layernorm_epsilon": 1.5625e-7,
     "seq_length": 512,
 }
-TOWER = {
+ENCODER = {
     "num_hidden_layers": 2,
     "hidden_size": 64,
     "intermediate_size": 128,

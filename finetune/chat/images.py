@@ -20,7 +20,7 @@ class Pixels(NamedTuple):
     grid: tuple[int, int, int]
     """The number of patches in time, height and width, which transformers calls `image_grid_thw`."""
     positions: np.ndarray
-    """The position ids of the embeddings, [axes, vectors], relative to the position of the placeholder token."""
+    """The position ids of the embeddings, [axes, num_tokens], relative to the position of the placeholder token."""
 
 
 class ImageInput(Protocol):
@@ -46,7 +46,7 @@ class ImageInput(Protocol):
     def margin(self) -> int:
         """This is 1 if the vision encoder also embeds the begin-of-image and end-of-image tokens, and otherwise 0."""
 
-    def vectors(self, path: Path) -> int:
+    def num_tokens(self, path: Path) -> int:
         """Return how many embeddings replace the image's placeholder token."""
 
     def pixels(self, path: Path | None) -> Pixels:

@@ -135,7 +135,10 @@ class Template:
                 **self._tokenizer.template_variables() | ({} if thinks else {"enable_thinking": False}),
             )
         except jinja2.TemplateSyntaxError as error:
-            raise UserError(f"The chat template is not valid Jinja. Fix its line {error.lineno}: {error}") from error
+            raise UserError(
+                f"The chat template (model.chat_template, or else the model's own) is not valid Jinja. "
+                f"Fix its line {error.lineno}: {error}"
+            ) from error
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
             raise RowError(f"the model's chat template rejects this conversation: {error}") from error
         return rendered[0]

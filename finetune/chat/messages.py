@@ -40,7 +40,7 @@ class PlacedImage(NamedTuple):
     path: Path
     at: int
     """The index of the placeholder token in `input_ids`."""
-    vectors: int
+    num_tokens: int
     """How many embeddings the vision encoder makes of the image. Collation repeats the placeholder that often."""
 
 
@@ -108,10 +108,10 @@ class Tokens:
     @property
     def length(self) -> int:
         """The number of positions that the decoder sees, with each image expanded to its embeddings."""
-        return len(self.input_ids) + sum(image.vectors - 1 for image in self.images)
+        return len(self.input_ids) + sum(image.num_tokens - 1 for image in self.images)
 
     @property
-    def supervised(self) -> int:
+    def num_supervised(self) -> int:
         """The number of tokens that get loss."""
         return len(self.labels) - self.labels.count(IGNORE_INDEX)
 

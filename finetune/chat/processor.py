@@ -55,7 +55,9 @@ class Processor:
         if self.images and (paths := [image.path for message in messages for image in message.images]):
             if len(indices := self._placeholder_indices(tokens)) != len(paths):
                 raise RowError("the chat template does not give each image one image token. Check model.chat_template.")
-            tokens.images = [PlacedImage(p, at, self.images.vectors(p)) for p, at in zip(paths, indices, strict=True)]
+            tokens.images = [
+                PlacedImage(p, at, self.images.num_tokens(p)) for p, at in zip(paths, indices, strict=True)
+            ]
         return tokens
 
     def document(self, text: str, limit: int) -> Iterator[Tokens]:

@@ -17,6 +17,9 @@ A template does not say where a reply is, so the mask is found by comparing rend
 3. If they are not, the template has rewritten the reply now that it is history, for example by dropping its reasoning.
    Loss on the rewritten text would teach something that the model never writes, so the conversation is split into
    several sequences. Each reply gets loss in exactly one of them.
+
+Labels are not shifted here: `collate`, in `data/batch.py`, does that. Models without a Jinja template get their masks in
+`models/chatglm/chat_formats.py`.
 """
 
 from collections.abc import Collection, Sequence
@@ -61,7 +64,7 @@ class TemplateFormat:
         """Tokenize a conversation, with labels on the supervised replies and everything else masked.
 
         The result is one sequence if the template leaves every reply as the model wrote it. Otherwise there is one for
-        each round, which is a user turn with the replies to it. Labelling stops after a reply that passes `limit`.
+        each round, which is a user turn with the replies to it. It stops at the first reply past `limit` tokens.
         """
         messages = self._template.adapt(messages)
         turns = [self._template.turn(message) for message in messages]
@@ -111,7 +114,7 @@ class TemplateFormat:
                 rewritten.append(as_written)
             if len(as_written.input_ids) > limit:
                 break
-        return [*rewritten, whole] if whole.supervised else rewritten
+        return [*rewritten, whole] if whole.num_supervised else rewritten
 
     def _label_last_reply(self, turns: list[Turn], cache: EncodeCache, thinks: bool) -> Tokens:
         """Tokenize a conversation that ends in an assistant turn, and mask all but that reply and its stop token."""
@@ -137,7 +140,7 @@ class TemplateFormat:
         """
         labels, ids = as_written.labels, whole.input_ids
         last = next(index for index in reversed(range(len(labels))) if labels[index] != IGNORE_INDEX)
-        start = last + 1 - as_written.supervised
+        start = last + 1 - as_written.num_supervised
         # Only the last token may differ, because it depends on who speaks next. If that is the assistant again, it is
         # a role token at which generation does not stop.
         endings: Collection[int] = self._tokenizer.special_tokens.values() if reply_follows else self._stop_ids

@@ -62,7 +62,7 @@ def print_conversations(console: Console, dataset: Dataset, processor: "Processo
     The mark is in a margin, where no text of the conversation can imitate it.
     """
     for number, sequence, tokens in _first_sequences(dataset, count):
-        counts = f"{counted(tokens.length, 'token')}, {tokens.supervised:,} supervised"
+        counts = f"{counted(tokens.length, 'token')}, {tokens.num_supervised:,} supervised"
         image = "".join(f", image {each.path}" for each in tokens.images)
         title = f"Pair {number}, {side}" if (side := _side(dataset, tokens)) else f"Conversation {number}"
         console.print(printable(f"{title}, {dataset.place_of(sequence)}: {counts}{image}"), style="bold")

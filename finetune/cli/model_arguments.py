@@ -70,7 +70,7 @@ class ModelArguments:
                 source, self.spec, arguments.device, arguments.dtype, arguments.quantize, arguments.tensor_parallel
             )
         if source.trained_in and not arguments.quantize:
-            note(f"This run was trained in {source.trained_in}. To load it so, add --quantize {source.trained_in}.")
+            note(f"This run was trained in {source.trained_in}. To match that, add --quantize {source.trained_in}.")
 
     @cached_property
     def weights(self) -> "ModelWeights":

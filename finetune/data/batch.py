@@ -36,31 +36,33 @@ class MicroBatch:
     """The input of one forward pass on one rank: sequences packed end to end, with no padding."""
 
     input_ids: torch.Tensor
-    """[tokens]."""
+    """The token ids, [tokens]."""
     position_ids: torch.Tensor
-    """[axes, tokens]. They restart with each sequence. Only models with multimodal RoPE have more than one axis."""
+    """The positions, [axes, tokens]. They restart with each sequence. Only multimodal RoPE has several axes."""
     lengths: list[int]
     """The length of each sequence. They stay on the host, where attention is split by them."""
     logits_to_keep: torch.Tensor
-    """[targets]: the positions whose next token is supervised. The head runs on no others."""
+    """The positions whose next token is supervised, [targets]. The head runs on no others."""
     targets: torch.Tensor
-    """[targets]: the id of that next token."""
+    """The id of that next token, [targets]."""
     cu_seqlens: torch.Tensor | None = None
-    """int32, [sequences + 1]: the offset of each sequence, and then the total. Only varlen attention needs it."""
+    """The offset of each sequence and then the total, int32 [sequences + 1]. The model adds it for varlen attention."""
     sample_ids: torch.Tensor | None = None
-    """[targets]: the sample of each target, as an index into `columns`."""
+    """The sample of each target, as an index into `columns`, [targets]."""
     columns: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """Values for each sample, [samples, ...]. `DataLoader` says which there are, and an objective may add more."""
     inputs_embeds: torch.Tensor | None = None
-    """[tokens, hidden_size], if a frozen embedding was looked up on the host."""
+    """The embeddings, [tokens, hidden_size], if a frozen embedding was looked up on the host."""
     pixel_values: torch.Tensor | None = None
     """The images, concatenated. If a frozen vision encoder has already run, these are its features instead."""
     pixel_rows: Sequence[int] = ()
     """The number of rows that each image has in `pixel_values`."""
     image_grid_thw: torch.Tensor | None = None
-    """[images, 3]. They stay on the host, where the vision encoder's shapes are computed from them."""
+    """Each image's size in patches, [images, 3]. It stays on the host, where the encoder's shapes are computed."""
     image_positions: torch.Tensor | None = None
     """The positions that image embeddings replace. It is empty if the only image is a dummy."""
+    has_frozen_inputs: bool = False
+    """Whether the micro-batch has been through `FrozenInputs`, as it must before the model runs it."""
     cache_slots: Sequence[int] = ()
     """In generation, the slot of each sequence's KV cache."""
     new_slots: Sequence[int] = ()
@@ -100,7 +102,7 @@ class GlobalBatch:
     """The data of one optimizer step: this rank's micro-batches, and facts about the batch on all ranks together."""
 
     micro_batches: list[MicroBatch]
-    """They are on the host. Every rank has the same number."""
+    """This rank's micro-batches, on the host. Every rank has the same number of them."""
     dataset: Dataset
     conversations: Sequence[int]
     """Indices into `dataset`. A preference pair is one conversation of two samples: chosen, and then rejected."""
@@ -127,9 +129,9 @@ def collate(sequences: Sequence[Tokens], images: ImageInput | None) -> MicroBatc
         # An image is stored as one placeholder token, and is expanded here to one for each of its embeddings.
         repeats = np.ones(len(tokens.input_ids), dtype=np.int64)
         for image in tokens.images:
-            repeats[image.at] = image.vectors
+            repeats[image.at] = image.num_tokens
             start = offset + repeats[: image.at].sum()
-            image_positions += range(start - margin, start + image.vectors + margin)
+            image_positions += range(start - margin, start + image.num_tokens + margin)
         own = [images.pixels(image.path) for image in tokens.images] if images else []
         ids.append(np.repeat(tokens.input_ids, repeats))
         labels.append(np.append(np.repeat(tokens.labels, repeats)[1:], IGNORE_INDEX))

@@ -45,7 +45,7 @@ def table_entries(location: RowLocation, digest: int, conversations: list[list[T
                 "digest": digest,
                 **location._asdict(),
                 "length": tokens.length,
-                "supervised": tokens.supervised,
+                "supervised": tokens.num_supervised,
                 "image_count": len(tokens.images),
                 "is_rejected": int(tokens.is_rejected),
                 "images": json.dumps(tokens.images, default=str) if tokens.images else "",

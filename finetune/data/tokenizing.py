@@ -185,7 +185,7 @@ def _digest(conversations: list[list[Tokens]], images: ImageResolver) -> int:
     for tokens in (tokens for sequences in conversations for tokens in sequences):
         digest.update(np.array([len(tokens.input_ids), *tokens.input_ids, *tokens.labels], dtype="<i4").data)
         for image in tokens.images:
-            digest.update(f"{images.digest(image.path)}{image.vectors}".encode())
+            digest.update(f"{images.digest(image.path)}{image.num_tokens}".encode())
     return int.from_bytes(digest.digest()[:8], "little")
 
 
@@ -197,11 +197,11 @@ def cut_to_fit(tokens: Tokens, max_length: int, *, whole_turns: bool) -> Tokens 
     """
     if tokens.length <= max_length:
         return tokens
-    # An image is one placeholder in `input_ids`, but takes `image.vectors` positions in the model.
+    # An image is one placeholder in `input_ids`, but takes `image.num_tokens` positions in the model.
     end = max_length
     for image in tokens.images:
         if image.at < end:
-            end = max(end - (image.vectors - 1), image.at)
+            end = max(end - (image.num_tokens - 1), image.at)
     labels = tokens.labels
     while end > 0 and (labels[end - 1] == IGNORE_INDEX or (whole_turns and labels[end] != IGNORE_INDEX)):
         end -= 1

@@ -72,7 +72,7 @@ class Group:
         return result
 
     def with_heartbeat(self, work: Callable[[], T]) -> T:
-        """Do as `on_all_ranks`, for work that may take longer than a collective's timeout.
+        """Call `work` on every rank and share its errors, even if it takes longer than a collective's timeout.
 
         A thread keeps the group alive with an all-reduce each second, so `work` must use no collective itself.
         """
@@ -94,7 +94,7 @@ class Group:
         return self.on_all_ranks(work_while_beating)
 
     def gather_results(self, work: Callable[[], T]) -> list[T]:
-        """Do as `on_all_ranks`, and return every rank's result."""
+        """Call `work` on every rank and share its errors. Return every rank's result."""
         return self.all_gather_object(self.on_all_ranks(work))
 
     def on_first_rank(self, work: Callable[[], T]) -> T:

@@ -33,7 +33,7 @@ def choose_ranks(requested: int | None) -> int:
     """Return the number of ranks to start. The default is one for each visible GPU, or one on the CPU."""
     gpus = visible_gpus()
     if requested and 0 < gpus < requested:
-        raise UserError(f"--ranks is {requested}, but each rank needs its own GPU, and torch sees only {gpus}.")
+        raise UserError(f"--ranks is {requested}, but torch sees only {gpus} GPUs, and each rank needs one. Lower it.")
     return requested or gpus or 1
 
 

@@ -52,7 +52,7 @@ class ChatSession:
         if len(self._images) + sum(len(turn.images) for turn in self._turns) >= images.max_images:
             raise UserError("This model takes one image in a conversation. /clear begins another.")
         open_image(path)
-        images.vectors(path)
+        images.num_tokens(path)
         self._images.append(Attachment(path.absolute()))
 
     def ask(self, text: str, is_interrupted: Callable[[], bool]) -> Iterator[str]:

@@ -118,7 +118,7 @@ class Model:
         self._on_all_ranks("clear_kv_caches")
 
     def forward(self, micro_batch: MicroBatch, output: Output = "tokens") -> Any:
-        """Run a micro-batch as `collate` made it."""
+        """Run a micro-batch, and return its `TokenOutputs` or its logits, [len(logits_to_keep), vocab_size]."""
         with out_of_memory_advice(_memory_advice):
             found = self._on_all_ranks("forward", self._open_shard().causal_lm.frozen_inputs.apply(micro_batch), output)
         if output == "logits" and not found.isfinite().all():

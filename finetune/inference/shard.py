@@ -26,7 +26,7 @@ class Shard:
 
     @torch.no_grad()
     def forward(self, micro_batch: MicroBatch, output: Output) -> Any:
-        """Run a micro-batch that has been through the first rank's frozen inputs."""
+        """Return what `CausalLM` does, for a micro-batch that has been through the first rank's frozen inputs."""
         return self.causal_lm(batch=micro_batch.to(self._device), output=output)
 
     def clear_kv_caches(self) -> None:

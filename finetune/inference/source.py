@@ -65,7 +65,10 @@ class ModelSource:
                 f"{spec.path} is no longer the model that {self.tuned} was trained from: its weights or its config "
                 f"differ. Use --model BASE --adapter {self.tuned}."
             )
-        warn(f"{self.tuned} was trained on another model than {spec.path}. If that has it merged in, it applies twice.")
+        warn(
+            f"{self.tuned} was trained on another model than {spec.path}. If that model already has this adapter "
+            "merged in, the adapter is applied twice."
+        )
 
     def _open_tuned(self) -> SavedAdapter | None:
         if not self.tuned:

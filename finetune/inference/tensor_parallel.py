@@ -26,7 +26,7 @@ from finetune.models.spec import ModelSpec
 CONTEXT: Any = multiprocessing.get_context("spawn")
 _ENDING_SECONDS = 2
 _LEAVING_SECONDS = 10
-_KILLED = "The kernel does that to a process when the host runs out of memory."
+_KILLED = "It was killed, which Linux's OOM killer does when the host runs out of memory."
 _FAILED = 'Its error is printed above. Ranks import your script again, so that needs `if __name__ == "__main__":`.'
 
 

@@ -62,7 +62,7 @@ class Placement:
     feature_cache_gib: float = 0
     fast: FastKernels = frozenset()
     training: TrainingLayout | None = None
-    """It is None for a model that only runs forward passes."""
+    """How ZeRO holds the model, or None if the model only runs forward passes."""
     tensor_parallel_size: int = 1
     tensor_parallel_rank: int = 0
 

@@ -105,13 +105,13 @@ class Family:
     has_prediction_layers: bool = False
     """Whether the files may hold an extra layer for multi-token prediction. Only an export touches it."""
     supports_kv_cache: Callable[[PreTrainedModel], bool] = lambda _model: True
-    """Returns False if each new token needs a forward pass over the whole sequence."""
+    """Tells whether a model can use a KV cache. If not, each new token runs the whole sequence again."""
     supports_batched_generation: bool = True
-    """It is False if only one sequence in a micro-batch can have a KV cache, although several can be packed."""
+    """Whether several sequences in one micro-batch can each have a KV cache. A family may pack without that."""
     remote_logits: Callable[[PreTrainedModel, MicroBatch], torch.Tensor] | None = None
     """Remote code may do anything after its decoder, so this replaces `hidden_states`: [tokens, vocab_size]."""
     verified: bool = True
-    """It is False for architectures that we have not tested. They are checked against transformers at the start."""
+    """Whether we have tested the architecture. Any other is checked against transformers when it is loaded."""
 
     @property
     def is_known(self) -> bool:

@@ -119,9 +119,10 @@ class FrozenInputs:
             yield replace(batch, micro_batches=self._encode_images(looked_up))
 
     def apply(self, batch: MicroBatch) -> MicroBatch:
-        """Return one micro-batch ready for the model."""
-        (batch,) = self._encode_images([self._look_up(batch)])
-        self.finish_writing()
+        """Return one micro-batch ready for the model, if it is not ready yet."""
+        if not batch.has_frozen_inputs:
+            (batch,) = self._encode_images([self._look_up(batch)])
+            self.finish_writing()
         return batch
 
     def finish_writing(self) -> None:
@@ -139,7 +140,7 @@ class FrozenInputs:
             for pixels, grid in zip(by_image, batch.image_grid_thw, strict=True):
                 key = json_digest([self._origin, grid.tolist(), xxhash.xxh3_128_hexdigest(raw_bytes(pixels))])[:32]
                 images.append(_Image(key, pixels, grid, self._cache.get(key)))
-        return batch, images
+        return replace(batch, has_frozen_inputs=True), images
 
     def _encode_images(self, looked_up: list[tuple[MicroBatch, list[_Image]]]) -> list[MicroBatch]:
         """Replace pixels by features. This empties `looked_up`, whose pixels would otherwise live through the step."""

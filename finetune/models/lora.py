@@ -182,7 +182,10 @@ def _expert_targets(recipe: Recipe, meta_model: PreTrainedModel, saved: SavedAda
     targets = saved.parameters if saved else []
     if recipe.lora.experts and not targets:
         if saved:
-            raise UserError(f"lora.experts is true, but {saved.folder} adapts no experts. Remove it or lora.init_from.")
+            raise UserError(
+                f"lora.experts is true, but {saved.folder} adapts no experts. "
+                "Remove either lora.experts or lora.init_from."
+            )
         if recipe.tune.language != "lora" or not (names := expert_parameters(meta_model)):
             raise UserError("lora.experts needs a model with routed experts and tune.language=lora. Remove the key.")
         targets = sorted({".".join(name.split(".")[-2:]) for name in names})

@@ -31,7 +31,7 @@ class Objective(ABC):
 
     train: TrainSection
     reference: ReferenceLogProbs | None = None
-    """It is given if the objective's line in `OBJECTIVES` asks for it."""
+    """The reference model's log-probabilities, if the objective's line in `OBJECTIVES` has `reference=True`."""
 
     is_sequence_level: ClassVar[bool] = False
     """Whether the loss needs whole samples. If so, and a conversation is split over micro-batches, `loss` finds the

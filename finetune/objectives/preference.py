@@ -23,11 +23,11 @@ class PreferenceObjective(Objective):
 
     @abstractmethod
     def pair_metrics(self, log_probs: torch.Tensor, columns: Columns) -> Metrics:
-        """Return each metric for each pair, [pairs]. `log_probs` and all columns are [pairs, 2], chosen side first."""
+        """Return each metric for each pair, [pairs]. `log_probs` and the columns are [pairs, 2], chosen side first."""
 
     def loss(self, outputs: TokenOutputs, micro_batch: MicroBatch) -> Metrics:
         """Sum the metrics of the pairs that have a sequence in this micro-batch."""
-        columns = {name: values.view(-1, 2) for name, values in micro_batch.columns.items()}
+        columns = {name: values.unflatten(0, (-1, 2)) for name, values in micro_batch.columns.items()}
         own = sample_log_probs(outputs, micro_batch).view(-1, 2)
         if "total_log_probs" not in columns:
             return {name: values.sum() for name, values in self.pair_metrics(own, columns).items()}

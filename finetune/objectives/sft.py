@@ -1,4 +1,4 @@
-"""Supervised fine-tuning."""
+"""Supervised fine-tuning (SFT), which is the default objective."""
 
 import torch
 

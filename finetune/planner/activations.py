@@ -14,15 +14,15 @@ from finetune.models.family import Family
 class Activations:
     """The bytes that a block needs for each token."""
 
-    width: int
+    input_bytes: int
     """The block's input, which is all that it saves under activation checkpointing."""
-    kept: int
+    saved_bytes: int
     """What the forward pass saves for the backward pass."""
-    working: int
+    backward_bytes: int
     """The temporary memory of the backward pass, outside a fused MLP."""
-    gated: int
+    gate_up_bytes: int
     """The gate and up projections of a fused MLP. They are saved once, and the backward pass needs twice as much."""
-    paired: int
+    token_pair_bytes: int
     """The temporary memory for each pair of tokens in a sequence. Only sparse attention has any."""
 
 

@@ -77,7 +77,7 @@ class MemoryModel:
         """`can_map` says that the files hold the weights in the dtype of the run."""
         self._stats, self._hardware, self._fast, self._size = stats, hardware, fast, stats.itemsize
         self._zero, ranks = engine_config["zero_optimization"], hardware.ranks
-        self._on_gpu, self._gathers = hardware.gpu_bytes is not None, self._zero["stage"] == 3 and not keeps_gathered
+        self._on_gpu, self._gathers = hardware.gpu_bytes is not None, stats.zero.stage == 3 and not keeps_gathered
         self._offloads_weights, self._offloads_optimizer = stats.zero.offload("param"), stats.zero.offload("optimizer")
         frozen_share = int(stats.frozen.sum()) * self._size // ranks
         # A GPU reads a pinned copy several times as fast as a file's pages.
@@ -193,11 +193,12 @@ class MemoryModel:
         arrived = sum(block.trained for block in stats.blocks) + stats.head.numel() * stats.head.requires_grad
         for block in stats.blocks:
             own, tokens = block.activations, self._tokens_in(block, shape)
-            kept = own.kept * tokens * block.has_backward
-            tile = min(tokens, own.width // size) if strategy.offloads_activations else tokens
-            at_work = kept - own.gated * (tokens - tile)
+            kept = own.saved_bytes * tokens * block.has_backward
+            tile = min(tokens, own.input_bytes // size) if strategy.offloads_activations else tokens
+            at_work = kept - own.gate_up_bytes * (tokens - tile)
             at_work += (
-                max(own.working * tokens, 2 * own.gated * tile, own.paired * shape.longest**2) + 2 * own.width * tokens
+                max(own.backward_bytes * tokens, 2 * own.gate_up_bytes * tile, own.token_pair_bytes * shape.longest**2)
+                + 2 * own.input_bytes * tokens
             )
             # peft adds the adapter to a copy of the experts, and needs that copy's gradient.
             buffers = held + 3 * block.experts * size * stats.adapts_experts + self._gathered(block.weights)
@@ -206,7 +207,7 @@ class MemoryModel:
             yield Counter(activations=saved + at_work, buffers=buffers, gradients=gradients)
             arrived -= block.trained
             if block.name in recomputed:
-                saved += own.width * tokens * (not (strategy.offloads_activations and self._on_gpu))
+                saved += own.input_bytes * tokens * (not (strategy.offloads_activations and self._on_gpu))
             elif block.has_backward:
                 saved += kept
                 # Autograd keeps views of the gathered experts. The last block's are gathered for the head anyway.
@@ -245,8 +246,8 @@ class MemoryModel:
     def _in_the_vision_encoder(self, strategy: MemoryStrategy, shape: MicroBatchShape) -> Bytes:
         own, images = self._stats.streamed[0].activations, min(shape.step_images, SWEEP_IMAGES)
         patches = _PATCHES * shape.largest_image
-        vectors = shape.largest_image * self._stats.hidden_size * self._size
-        activations = images * max(patches * own.width, vectors) + patches * (own.kept + own.width)
+        features = shape.largest_image * self._stats.hidden_size * self._size
+        activations = images * max(patches * own.input_bytes, features) + patches * (own.saved_bytes + own.input_bytes)
         stages = sorted(self._stats.stages, reverse=True)
         present = {"device": 0, "pinned": 2, "files": int(self._on_gpu)}[self.encoder_weights(strategy)]
         return Counter(activations=activations, buffers=sum(stages[:present]) * self._size)
@@ -272,7 +273,7 @@ class MemoryModel:
         return (elements + sent) * self._size + sent // self._hardware.ranks * _FP32
 
     def _input_of(self, block: Block, shape: MicroBatchShape) -> int:
-        return block.activations.width * self._tokens_in(block, shape)
+        return block.activations.input_bytes * self._tokens_in(block, shape)
 
     @staticmethod
     def _tokens_in(block: Block, shape: MicroBatchShape) -> int:

@@ -59,7 +59,7 @@ class Workload:
         dataset = self._dataset
         with_images = np.flatnonzero(dataset.images)
         longest = with_images[np.argsort(-dataset.lengths[with_images])[:_FULLEST_STEPS]]
-        return max((image.vectors for index in longest for image in dataset.tokens(index).images), default=0)
+        return max((image.num_tokens for index in longest for image in dataset.tokens(index).images), default=0)
 
     def bound(self, max_tokens: int) -> MicroBatchShape:
         """Return a shape that no micro-batch exceeds.

@@ -44,11 +44,11 @@ class TrainingModel:
     group: Group
 
     def forward(self, micro_batch: MicroBatch, output: Output = "tokens") -> Any:
-        """Run a micro-batch through the engine."""
-        return self.engine(batch=micro_batch.to(self.group.device), output=output)
+        """Run a micro-batch, and return its `TokenOutputs` or its logits, [len(logits_to_keep), vocab_size]."""
+        return self.engine(batch=self.causal_lm.frozen_inputs.apply(micro_batch).to(self.group.device), output=output)
 
     def infer(self, micro_batch: MicroBatch, output: Output = "tokens") -> Any:
-        """Do as `forward`, without gradients or dropout."""
+        """Run a micro-batch without gradients or dropout."""
         with self.engine.evaluating():
             return self.forward(micro_batch, output)
 
@@ -73,16 +73,12 @@ class TrainingModel:
 
     def replies(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:
         """Generate a reply to each request that has a prompt. Ranks may have different numbers of requests."""
-
-        def forward(micro_batch: MicroBatch, output: Output) -> Any:
-            return self.forward(self.causal_lm.frozen_inputs.apply(micro_batch), output)
-
         with self.engine.evaluating():
-            yield from Generator(forward, self.plan.model, BATCH_SIZE, self.group).replies(requests, sampling)
+            yield from Generator(self.forward, self.plan.model, BATCH_SIZE, self.group).replies(requests, sampling)
         self.causal_lm.kv_caches.clear()
 
     def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Reply]:
-        """Do as `replies`, for bare prompts. An objective's `prepare` is given this method."""
+        """Generate a reply to each of this rank's prompts. An objective's `prepare` is given this method."""
         requests = [Request(prompt, number=number) for number, prompt in enumerate(prompts)]
         return [reply for _, reply in self.replies(requests, sampling)]
 

@@ -75,7 +75,7 @@ class Reference:
                 f"{problem}, and computing it needs the adapter that the run began from. Restore that file, or put "
                 "that adapter back at lora.init_from."
             )
-        console.print(printable(f"{problem}, so the run's first weights score them."))
+        console.print(printable(f"{problem}. Computing it again from the weights that the run began with."))
         with training_model(setup, self._group, None) as model:
             self.complete(model, console)
 

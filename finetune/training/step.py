@@ -15,17 +15,17 @@ def train_step(
     """Update the weights once. Return the metrics, and the gradient norm or None if the step was skipped."""
     batch, engine = objective.prepare(batch, model.infer, model.generate), model.engine
     if objective.is_sequence_level and batch.splits_conversations:
-        # The gradient of one sequence depends on the log-probabilities of the conversation's others, which are in
-        # other micro-batches. A first forward pass finds them, with the same dropout as the second.
+        # The loss ties together sequences that are in different micro-batches, such as the two sides of a long pair.
+        # A first forward pass finds all their log-probabilities, with the same dropout as the second.
         torch.manual_seed(dropout_seed)
         with torch.no_grad():
             outputs = list(map(model.forward, batch.micro_batches))
         batch = batch.with_columns(total_log_probs=total_log_probs(batch, outputs, model.group))
     while True:
         torch.manual_seed(dropout_seed)
-        loss_scale, own = engine.loss_scale, accumulate_gradients(model, objective, batch)
+        loss_scale, local = engine.loss_scale, accumulate_gradients(model, objective, batch)
         grad_norm = engine.step(learning_rate)
-        metrics = dict(zip(own, model.group.sum_over_data(torch.stack([*own.values()])).tolist(), strict=True))
+        metrics = dict(zip(local, model.group.sum_over_data(torch.stack([*local.values()])).tolist(), strict=True))
         # An fp16 overflow lowers the loss scale. The step is then repeated and not skipped, so no data is lost.
         if grad_norm is not None or not math.isfinite(metrics["loss"]) or engine.loss_scale >= loss_scale:
             return metrics, grad_norm
@@ -35,14 +35,17 @@ def accumulate_gradients(model: TrainingModel, objective: Objective, batch: Glob
     """Run the forward and the backward pass of each micro-batch, and return this rank's share of the metrics.
 
     This is where the loss is normalized. The objective returns a sum over the micro-batch. It is divided by a count
-    over the whole global batch, on all ranks: the supervised tokens for SFT, and the pairs for DPO. The engine then
-    sums the gradients of all micro-batches and data-parallel ranks. So each token or pair has the same weight
-    however the batch was packed, which a mean of the micro-batches' means would not give.
+    over the whole global batch, on all ranks: the pairs for DPO, and for SFT the supervised tokens, which transformers
+    calls `num_items_in_batch`. `Engine.backward` then sums the gradients of all micro-batches and data-parallel ranks,
+    for which it undoes DeepSpeed's averaging. So each token or pair has the same weight however the batch was packed,
+    which a mean of the micro-batches' means would not give.
     """
     normalizer, totals = objective.normalizer(batch), Metrics()
     for on_host in batch.micro_batches:
         micro_batch = on_host.to(model.group.device)
         sums = objective.loss(model.forward(micro_batch), micro_batch)
+        # Otherwise its embeddings would stay on the GPU even when activations are offloaded.
+        del micro_batch
         model.engine.backward((sums["loss"] / normalizer).float())
         # The totals stay on the device: reading one here would make the host wait for the GPU.
         totals = {name: value.detach().double() + totals.get(name, 0) for name, value in sums.items()}

@@ -125,10 +125,10 @@ def test_a_run_refuses_bad_rows_then_skips_them_and_outwaits_a_slow_rank(tmp_pat
 
 
 def _with_real_tokenizer(folder, published, vision):
-    from demo.tiny_model import DECODER, TOWER, write_model
+    from demo.tiny_model import DECODER, ENCODER, write_model
 
     fields = DECODER | {"hidden_size": 16, "padded_vocab_size": 151552, "seq_length": 8192}
-    write_model(folder, fields | ({"vision_config": TOWER} if vision else {}))
+    write_model(folder, fields | ({"vision_config": ENCODER} if vision else {}))
     config = json.loads((folder / "config.json").read_text()) | {"eos_token_id": [151329, 151336, 151338]}
     (folder / "config.json").write_text(json.dumps(config))
     for name in ("tokenizer.model", "tokenizer_config.json"):

@@ -66,7 +66,7 @@ def test_a_later_family_equals_transformers_with_and_without_an_adapter(tmp_path
     plain = model_class(model_type).from_pretrained(folder, experts_implementation="eager")
     base = [plain_greedy(plain, inputs) for inputs in prompts]
     linears = [name for name, each in plain.named_modules() if type(each) is torch.nn.Linear and "indexer" not in name]
-    # The tower is adapted in only some, so that it is streamed in the others.
+    # The encoder is adapted in only some, so that it is streamed in the others.
     linears = [name for name in linears if "visual" not in name or "moe" in model_type]
     experts = ["experts.gate_up_proj", "experts.down_proj"] if "moe" in model_type else None
     config = LoraConfig(r=2, target_modules=linears, target_parameters=experts, init_lora_weights=False)

@@ -117,7 +117,7 @@ def test_lora_on_routed_experts_with_a_trained_router(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_full_projector_and_a_frozen_tower_beside_lora_at_stage_2(tmp_path):
+def test_a_full_projector_and_a_frozen_encoder_beside_lora_at_stage_2(tmp_path):
     case = Case(tmp_path, "glm4v_moe")
     config = {"modules_to_save": ["model.visual.merger", "model.visual.downsample"]}
     model = case.with_adapter(case.load(), lambda name: "language_model" in name, **config)
@@ -207,7 +207,7 @@ def test_the_pixel_budget(tmp_path):
     Image.new("RGB", (900, 4)).save(tmp_path / "thin.png")
     data = write(tmp_path / "a.jsonl", [{"prompt": "a<image>b", "response": "c", "image": "a.jpg"}])
     (image,) = prepared(data, case.base, "model.max_pixels=256").train.tokens(0).images
-    assert (image.at, image.vectors) == (6, 256 // 16)
+    assert (image.at, image.num_tokens) == (6, 256 // 16)
     assert open_model(case.base, max_pixels=256).processor.images.pixels(image.path).grid == (1, 16, 4)
     assert "900 x 4 pixels" in refusal(write(data, [{"prompt": "a", "response": "c", "image": "thin.png"}]), case.base)
 

@@ -144,7 +144,7 @@ def test_peft_and_the_merge_give_the_trained_model(tmp_path, modes, loss_of):
     assert {part_of(name) for name in continued.identity.tensors} == changed
 
 
-def test_lora_in_the_tower_beside_a_full_projector_follows_plain_peft(tmp_path, loss_of):
+def test_lora_in_the_encoder_beside_a_full_projector_follows_plain_peft(tmp_path, loss_of):
     torch.manual_seed(0)
     saved = ["transformer.vision.conv", "transformer.vision.linear_proj"]
     config = LoraConfig(r=2, target_modules=["query_key_value", "fc2"], modules_to_save=saved, init_lora_weights=False)

@@ -1,4 +1,4 @@
-"""The legacy architecture at sizes unlike the reference cases', against transformers and the tower's formulas."""
+"""The legacy architecture at sizes unlike the reference cases', against transformers and the encoder's formulas."""
 
 import json
 
@@ -15,10 +15,10 @@ from tests.support.results import assert_curve, tensors_in
 from tests.support.runs import REFERENCE, train
 
 # Heads that do not add up to the width, an odd grid, and an epsilon large enough to notice.
-TOWER = {"num_hidden_layers": 1, "hidden_size": 15, "intermediate_size": 7, "num_heads": 3, "patch_size": 5}
-TOWER |= {"image_size": 35, "layer_norm_eps": 0.3, "scaling_factor": 3}
+ENCODER = {"num_hidden_layers": 1, "hidden_size": 15, "intermediate_size": 7, "num_heads": 3, "patch_size": 5}
+ENCODER |= {"image_size": 35, "layer_norm_eps": 0.3, "scaling_factor": 3}
 FIELDS = DECODER | {"num_layers": 3, "hidden_size": 22, "ffn_hidden_size": 31, "num_attention_heads": 6}
-FIELDS |= {"kv_channels": 8, "multi_query_group_num": 3, "rope_ratio": 7, "vision_config": TOWER}
+FIELDS |= {"kv_channels": 8, "multi_query_group_num": 3, "rope_ratio": 7, "vision_config": ENCODER}
 
 
 @pytest.fixture(scope="module")

@@ -120,7 +120,7 @@ def test_in_16_bits_the_packed_bytes_come_through_whole(tmp_path, case, dtype):
 @pytest.mark.parametrize("model_type", ["glm4v_moe", "glm_moe_dsa"])
 def test_dpo_on_quantized_later_families(tmp_path, monkeypatch, model_type):
     monkeypatch.setitem(families._TEXT, "hidden_size", 64)
-    monkeypatch.setitem(families._TOWER, "out_hidden_size", 64)
+    monkeypatch.setitem(families._ENCODER, "out_hidden_size", 64)
     write_family(tmp_path / "base", model_type)
     rows = [{"messages": row, "rejected": "No."} for row in write_data(tmp_path, model_type in VISION_TYPES)[1]]
     settings = {

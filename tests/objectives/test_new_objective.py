@@ -60,6 +60,7 @@ def test_the_example_in_the_docs_follows_its_formula(tmp_path):
 def _use_the_model_in_prepare(prompts, folder):
     from finetune.chat.messages import Tokens
     from finetune.config.sampling import Sampling
+    from finetune.data.batch import collate
     from finetune.objectives.base import total_log_probs
     from finetune.objectives.sft import SFT
     from finetune.training import run
@@ -70,6 +71,8 @@ def _use_the_model_in_prepare(prompts, folder):
         own = [Tokens(ids, [-100] * len(ids)) for ids in prompts[: len(prompts) if rank else 1]]
         replies = [reply.token_ids for reply in generate(own, Sampling(max_new_tokens=8))]
         totals = total_log_probs(batch, [model(each) for each in batch.micro_batches], groups[0])
+        rollout = Tokens(own[0].input_ids + replies[0], own[0].labels + replies[0])
+        assert model(collate([rollout], None), "tokens").is_top1.all()
         with (folder / f"seen-{rank}.jsonl").open("a") as file:
             print(json.dumps([replies, -totals.sum().item() / batch.supervised_tokens]), file=file)
         return batch
@@ -77,13 +80,15 @@ def _use_the_model_in_prepare(prompts, folder):
     SFT.prepare, run.join_group = prepare, lambda: groups.append(join_group()) or groups[0]
 
 
-def test_prepare_can_score_and_generate_without_changing_the_curve(tmp_path):
-    """The ranks have different numbers of prompts, and gather every weight."""
+@pytest.mark.parametrize("mode", ["lora", "full"])
+def test_prepare_can_score_and_generate_without_changing_the_curve(tmp_path, mode):
+    """The ranks have different numbers of prompts, and gather every weight. With LoRA, the embedding is on the host."""
     rows = expected("glm-4")["rows"]
     prompts = [row["input_ids"][: row["prompt_length"]] for row in rows]
     prepare = partial(_use_the_model_in_prepare, prompts, tmp_path)
-    train(tmp_path / "run", reference_settings("glm-4", "full"), by_block=True, prepare=prepare)
-    assert_curve(tmp_path / "run", expected("glm-4")["full"])
+    train(tmp_path / "run", reference_settings("glm-4", mode), by_block=True, prepare=prepare)
+    assert_curve(tmp_path / "run", expected("glm-4")[mode])
     seen = [list(map(json.loads, (tmp_path / f"seen-{rank}.jsonl").read_text().splitlines())) for rank in (0, 1)]
-    assert [lines[0][0] for lines in seen] == [[rows[0]["greedy"]], [row["greedy"] for row in rows]]
+    if mode == "full":
+        assert [lines[0][0] for lines in seen] == [[rows[0]["greedy"]], [row["greedy"] for row in rows]]
     assert [loss for _, loss in seen[0]] == pytest.approx([line["loss"] for line in metrics(tmp_path / "run")])

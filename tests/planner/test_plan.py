@@ -26,7 +26,7 @@ from tests.support.runs import ROOT, expected, reference_settings, train
 def glm4v(tmp_path_factory):
     """The real sizes, and no weights."""
     folder = tmp_path_factory.mktemp("glm4v")
-    model = workloads.write_legacy(folder / "model", workloads.GLM_4_9B, workloads.GLM_4V_TOWER, weights=False)
+    model = workloads.write_legacy(folder / "model", workloads.GLM_4_9B, workloads.GLM_4V_ENCODER, weights=False)
     return {"model.path": model, "data.train": workloads.write_data(folder / "a.jsonl", [2400, 400] * 8, images=True)}
 
 
@@ -48,6 +48,11 @@ def test_cpu_adams_staging_buffers_are_planned_only_for_a_cpu_that_uses_them(glm
         return our_plan(glm4v, "--gpu-memory", 24)["pinned_bytes"]
 
     assert pinned_bytes("AVX512") - pinned_bytes("AVX2") == 2 * 2 * 2**26
+
+
+def test_lora_at_stage_two_holds_the_whole_model_on_each_gpu(glm4v):
+    plan = our_plan(glm4v | {"deepspeed": "zero2.json"}, "--gpu-memory", 80, "--ranks", 4)
+    assert plan["fits"] and plan["device"]["weights"] > 2 * (9.4e9 - 151_552 * 4096)
 
 
 def test_auto_spends_a_larger_gpu_on_speed(glm4v):

@@ -25,8 +25,8 @@ _EXPERTS = {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_s
 _LATENT = {"num_key_value_heads": 2, "q_lora_rank": 12, "kv_lora_rank": 10, "qk_rope_head_dim": 4}
 _LATENT |= {"qk_nope_head_dim": 6, "v_head_dim": 8, "mlp_layer_types": ["dense", "sparse"]}
 _INDEXER = {"index_topk": 6, "index_head_dim": 8, "index_n_heads": 2, "indexer_types": ["full", "shared"]}
-_TOWER = {"depth": 2, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 32, "intermediate_size": 24}
-_TOWER |= {"patch_size": 2, "image_size": 8, "initializer_range": 0.15}
+_ENCODER = {"depth": 2, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 32, "intermediate_size": 24}
+_ENCODER |= {"patch_size": 2, "image_size": 8, "initializer_range": 0.15}
 
 
 def _axes(share, sections):
@@ -60,7 +60,7 @@ def write_family(folder, model_type, **fields):
     if model_type in VISION_TYPES:
         start, image, end = tokenizer.convert_tokens_to_ids(IMAGE_TAGS)
         ids = {"image_start_token_id": start, "image_token_id": image, "image_end_token_id": end}
-        config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(_TOWER), **ids, **fields)
+        config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(_ENCODER), **ids, **fields)
         Glm4vImageProcessorPil(patch_size=2, size={"shortest_edge": 64, "longest_edge": 1200}).save_pretrained(folder)
     else:
         config = AutoConfig.for_model(model_type, **text)

@@ -105,22 +105,22 @@ def test_frozen_parts_are_outside_the_engine_or_on_the_files_own_pages(tmp_path)
 
 
 @pytest.mark.parametrize("projector", ["frozen", "full"])
-def test_an_image_goes_through_a_frozen_tower_once(tmp_path, projector):
+def test_an_image_goes_through_a_frozen_encoder_once(tmp_path, projector):
     settings = reference_settings("glm-4v", "lora") | {"train.steps": 3, "tune.projector": projector}
     rows = map(json.loads, (REFERENCE / "glm-4v/data.jsonl").read_text().splitlines())
     images = len({turn["image"] for row in rows for turn in row["messages"] if turn.get("image")})
 
-    def through_the_tower(name, **changes):
+    def through_the_encoder(name, **changes):
         _, steps = observed(tmp_path / name, settings | changes, 1, env={"FINETUNE_CACHE": str(tmp_path / "cache")})
         assert not [name for name in steps[0]["held"] if "vision.transformer" in name]
         assert fingerprint(tmp_path / name) == fingerprint(tmp_path / "first")
         return [step["images"] for step in steps]
 
-    assert through_the_tower("first") == [images, 0, 0]
+    assert through_the_encoder("first") == [images, 0, 0]
     damaged = min((tmp_path / "cache/features").glob("*.tensor"))
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
-    assert through_the_tower("second") == [1, 0, 0]
-    assert through_the_tower("uncached", **{"data.feature_cache_gib": 0}) == [images] * 3
+    assert through_the_encoder("second") == [1, 0, 0]
+    assert through_the_encoder("uncached", **{"data.feature_cache_gib": 0}) == [images] * 3
 
 
 def test_with_only_the_projector_trained_a_pass_needs_no_image(tmp_path):

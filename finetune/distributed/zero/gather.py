@@ -2,7 +2,8 @@
 
 Between uses, a partitioned parameter is an empty tensor. Each rank holds only `parameter.ds_tensor`, its 1 / world_size
 slice of the flattened weight. To gather the weight is to all-gather these slices, so that `parameter.data` has its full
-shape on every rank. To release it is to free that copy again. The memory plan picks one of two schedules.
+shape on every rank. To release it is to free that copy again. There are two schedules, and the
+planner picks the faster one that fits in memory.
 
 **Gathered by block** (`gathers_by_block`), when the weights are too large to keep. The model's code never asks for a
 weight. `deepspeed.initialize` puts hooks on the modules, and for each micro-batch they do this:
@@ -19,10 +20,14 @@ the same modules in the same order, because an all-gather waits for every rank.
 
 **Kept gathered**, when the weights fit. Frozen weights are never partitioned, and the model has no hooks. A trained
 weight stays whole too, but the optimizer updates only this rank's slice of it. So it is all-gathered once after each
-optimizer step, by `Engine._gather_resident`.
+optimizer step, by `_gather_resident` in `engine.py`.
 
-Even when blocks are gathered, two kinds of weight are kept in this second way: the flat LoRA adapters, and tensors
-under `stage3_param_persistence_threshold` elements, such as norms.
+Even when blocks are gathered, two kinds of weight are kept in this second way: tensors under
+`stage3_param_persistence_threshold` elements, such as norms, and the LoRA matrices, which are joined into one flat
+parameter and gathered in one message (`flat.py`).
+
+Nothing uses DeepSpeed's `GatheredParameters`: loading and saving work on slices. The only other all-gather of weights
+is in `slices.py`, where ranks share the reading of a weight that each of them keeps whole.
 """
 
 from collections.abc import Iterable

@@ -39,7 +39,7 @@ class RoleFormat:
             sequences.append(self._render_with_stop([*context, *messages[start:end]]))
             if len(sequences[-1].input_ids) > limit:
                 break
-        return [tokens for tokens in sequences if tokens.supervised]
+        return [tokens for tokens in sequences if tokens.num_supervised]
 
     def _render_with_stop(self, messages: Sequence[Message]) -> Tokens:
         """Render the messages, and end a last reply with the role token of whoever would speak next."""

@@ -68,7 +68,7 @@ def load_config(folder: Path, *, rope_interpolates: bool = False) -> ChatGLMConf
         raise UserError(f"{path} lacks the fields {', '.join(missing)}. Copy it again from the model's repository.")
     for name, value in _FIXED.items():
         if fields.get(name, value) != value:
-            raise UserError(f"{path}: {name} is {fields[name]}, but must be {value}, as in every published model.")
+            raise UserError(f"{path}: {name} is {fields[name]}, but only {value} is supported. Restore that value.")
     for name in ("attn_implementation", "auto_map", "num_key_value_heads", *ChatGLMConfig.attribute_map):
         fields.pop(name, None)
     return ChatGLMConfig(**fields | {"rope_interpolates": rope_interpolates})

@@ -24,7 +24,7 @@ class SquareImages:
     """The number of embeddings along each edge."""
     max_images = axes = margin = 1
 
-    def vectors(self, path: Path) -> int:
+    def num_tokens(self, path: Path) -> int:
         """Return the number of embeddings, which is the same for every image."""
         return self.side**2
 

@@ -23,7 +23,7 @@ class GridImages:
     """This is transformers' image processor."""
     max_images, axes, margin = UNLIMITED, 3, 0
 
-    def vectors(self, path: Path) -> int:
+    def num_tokens(self, path: Path) -> int:
         """Return the number of embeddings for an image of this size. Each merges a square of patches."""
         width, height = image_size(path)
         try:

@@ -36,7 +36,8 @@ def read_config(folder: Path, fields: dict[str, Any] | None = None) -> PreTraine
         return config
     except Exception as error:
         # Config validation raises ValueError, TypeError, KeyError and types of huggingface_hub's own.
-        raise UserError(f"transformers cannot read {folder / 'config.json'}: {str(error).strip()}") from error
+        problem = f"transformers cannot read {folder / 'config.json'}: {str(error).strip()}"
+        raise UserError(f"{problem}\nCorrect that file, or copy it again from the model's repository.") from error
 
 
 def _unsupported(config: dict[str, Any], runs_remote_code: bool) -> str | None:
@@ -144,8 +145,8 @@ def run_decoder(decoder: PreTrainedModel, batch: MicroBatch, **inputs: Any) -> t
     if not batch.kv_caches:
         return decoder(use_cache=False, **inputs)[0][0]
     (kv_cache,), name = batch.kv_caches, _cache_argument(decoder)
-    output = decoder(use_cache=True, **inputs, **{name: kv_cache.native})
-    kv_cache.native = output[name]
+    output = decoder(use_cache=True, **inputs, **{name: kv_cache.past_key_values})
+    kv_cache.past_key_values = output[name]
     return output[0][0]
 
 

@@ -28,7 +28,9 @@ class HFTokenizer(Tokenizer):
             loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend = loaded.backend_tokenizer
         except (OSError, ValueError, AttributeError, KeyError) as error:
-            raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
+            raise UserError(
+                f"Cannot load the tokenizer in {folder}: {error}. Copy its files again from the model's repository."
+            ) from error
         self.eos = loaded.eos_token_id
         self._variables = dict(loaded.special_tokens_map)
         added = self._backend.get_added_tokens_decoder()

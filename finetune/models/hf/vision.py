@@ -75,7 +75,7 @@ def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
 
 
 def _sizes_to_device(_embeddings: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-    """Of the encoder's modules, only the position embedding computes with the images' sizes on the device."""
+    """Move the images' sizes to the device for the position embedding. All other modules read them on the host."""
     return tuple(to_device(each, inputs[0].device) if each.device != inputs[0].device else each for each in inputs)
 
 
