@@ -18,8 +18,8 @@ A template does not say where a reply is, so the mask is found by comparing rend
    Loss on the rewritten text would teach something that the model never writes, so the conversation is split into
    several sequences. Each reply gets loss in exactly one of them.
 
-Labels are not shifted here: `collate`, in `data/batch.py`, does that. Models without a Jinja template get their masks in
-`models/chatglm/chat_formats.py`.
+Labels are not shifted here: `collate`, in `data/batch.py`, does that. Models without a Jinja template get their masks
+in `models/chatglm/chat_formats.py`.
 """
 
 from collections.abc import Collection, Sequence
