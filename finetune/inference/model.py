@@ -121,7 +121,7 @@ class Model:
         """Run a micro-batch, and return its `TokenOutputs` or its logits, [len(logits_to_keep), vocab_size]."""
         with out_of_memory_advice(_memory_advice):
             found = self._on_all_ranks("forward", self._open_shard().causal_lm.frozen_inputs.apply(micro_batch), output)
-        if output == "logits" and not found.isfinite().all():
+        if output == "logits" and found.isfinite().logical_not().any():
             raise FinetuneError("The model's output is not finite. fp16 overflows easily: try --dtype bf16 or fp32.")
         return found
 

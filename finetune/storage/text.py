@@ -11,23 +11,25 @@ from finetune.errors import UserError
 
 ENCODING_LABELS = {"big5hkscs": "Big5", "cp932": "Shift-JIS", "cp949": "EUC-KR", "euc_jis_2004": "EUC-JP"}
 """The name that users know for each Python codec that reads a superset of that encoding."""
-_READABLE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030", *ENCODING_LABELS)
+_USUAL = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030")
 # Single-byte code pages decode any bytes, damaged UTF-8 included, so no file is read in one unless the user says so.
 # They are still candidates: without them, chardet takes a short French or Russian file for Chinese or Korean.
-_CANDIDATES = (*_READABLE, *(f"cp{page}" for page in range(1250, 1259)))
-# A few bytes of damaged UTF-8 can also be valid in a CJK encoding. They score about 0.01, and a real word about 0.04.
-_MIN_CONFIDENCE = 0.02
+_SINGLE_BYTE = tuple(f"cp{page}" for page in range(1250, 1259))
+# A few bytes of damaged UTF-8 can also be valid in a CJK encoding. They score up to 0.01, and a real word 0.02 or more.
+_MIN_CONFIDENCE = 0.015
 _LONG_ASCII_RUN = re.compile(rb"([\x00-\x7f]{16})[\x00-\x7f]+")
 _BLOCK_BYTES = 1 << 16
 
 
-def detect_encoding(file: IO[bytes]) -> str:
+def detect_encoding(file: IO[bytes], readable: tuple[str, ...] = (*_USUAL, *ENCODING_LABELS)) -> str:
     """Return the name of the Python codec that reads the file, and leave the file at its start.
 
-    A file in none of the readable encodings counts as UTF-8, so that decoding it fails at the bad line.
+    A file in none of the `readable` encodings counts as UTF-8, so that decoding it fails at the bad line.
     """
-    found = chardet.detect(_sample(file), include_encodings=_CANDIDATES, no_match_encoding="utf-8", compat_names=False)
-    return found["encoding"] if found["encoding"] in _READABLE and found["confidence"] >= _MIN_CONFIDENCE else "utf-8"
+    found = chardet.detect(
+        _sample(file), include_encodings=readable + _SINGLE_BYTE, no_match_encoding="utf-8", compat_names=False
+    )
+    return found["encoding"] if found["encoding"] in readable and found["confidence"] >= _MIN_CONFIDENCE else "utf-8"
 
 
 def _sample(file: IO[bytes]) -> bytearray:
@@ -44,10 +46,13 @@ def _sample(file: IO[bytes]) -> bytearray:
 
 
 def read_text(path: Path) -> str:
-    """Return the whole text of a file, such as a recipe or a chat template."""
+    """Return the whole text of a file, such as a recipe or a chat template, in Unicode or in GB18030.
+
+    Such a file may have a single Chinese word, which is too little to tell GB18030 from the other CJK encodings.
+    """
     try:
         with path.open("rb") as file:
-            return path.read_text(encoding=detect_encoding(file))
+            return path.read_text(encoding=detect_encoding(file, _USUAL))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:

@@ -123,7 +123,7 @@ def test_no_piece_is_a_broken_character(tmp_path, case):
         assert any("\ufffd" in model.processor.tokenizer.decode([token]) for token in ids)
         for count in (len(ids), len(ids) - 2):
             script = SimpleNamespace(left=iter(ids))
-            model.score = lambda *_, script=script: torch.nn.functional.one_hot(torch.tensor([next(script.left)]))
+            model.forward = lambda *_, script=script: torch.nn.functional.one_hot(torch.tensor([next(script.left)]))
             pieces = list(ChatSession(model, Sampling(count), []).ask("Hi", lambda: False))
             assert "".join(pieces) == (text if count == len(ids) else text[:-1])
             assert len(pieces) > 4

@@ -104,6 +104,12 @@ def test_encodings_and_windows_line_ends(encoding):
     assert load_recipe("mine.yaml").output.dir == Path("训练")
 
 
+@pytest.mark.parametrize("word", ["数据", "模型", "输出", "实验", "客服", "对话", "结果", "配置", "测试", "基座"])
+def test_one_chinese_word_in_gb18030_is_not_taken_for_korean(word):
+    Path("mine.yaml").write_bytes(MINIMAL.replace("run", word).encode("gb18030"))
+    assert load_recipe("mine.yaml").output.dir == Path(word)
+
+
 def test_a_damaged_byte_is_named_with_its_line():
     Path("mine.yaml").write_bytes(
         "# 我的配方\n# 你好世界\n".encode().replace("界".encode(), b"\xe7\x95") + MINIMAL.encode()

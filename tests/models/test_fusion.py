@@ -123,5 +123,5 @@ def test_no_tensor_is_square_in_the_length_or_has_all_the_logits():
 def test_a_fused_pass_runs_on_the_meta_device():
     """Where there are no values, a stray CPU tensor or a host sync raises."""
     causal_lm = fused_model(plain_model("glm4", lora="all-linear").to("meta"))
-    causal_lm(batch=collate(rows(9, 5), None).to("meta")).sum().backward()
+    causal_lm(batch=collate(rows(9, 5), None).to("meta")).log_probs.sum().backward()
     assert all(parameter.grad.is_meta for parameter in causal_lm.parameters() if parameter.requires_grad)
