@@ -19,7 +19,8 @@ from finetune.config.settings import COMMAND_LINE, Setting, parse_overrides, ref
 from finetune.data.cache import cache_folder
 from finetune.errors import UserError
 from finetune.models.adapter import SavedAdapter
-from finetune.models.locate import adapter_folder
+from finetune.models.locate import adapter_folder, model_folder
+from finetune.models.remote_code import has_run_before
 from finetune.models.spec import ModelSpec
 from finetune.storage.digests import json_digest
 from finetune.storage.durable import explain_write_errors, write_text
@@ -112,8 +113,20 @@ def find_model_source(
     }
     recipe = validate(settings, found.folder)
     refuse(missing_files(recipe, settings))
+    if recipe.model.trust_remote_code and "model.trust_remote_code" not in parse_overrides(overrides):
+        _refuse_unknown_code(found.folder, model_folder(base))
     trained_in = found.recipe.get("model", {}).get("quantize")
     return ModelSource(recipe.model, recipe.data, tuned, fingerprint, bool(adapter), trained_in)
+
+
+def _refuse_unknown_code(run: Path, base: Path) -> None:
+    """Keep a folder from granting itself trust: what it says about `trust_remote_code` is not the user's word."""
+    if (auto_map := read_json(base / "config.json").get("auto_map")) and not has_run_before(base, auto_map):
+        raise UserError(
+            f"{run} says that it was trained with the Python code in {base}, which you have not run on this machine "
+            "in its present form. Read that code, and add model.trust_remote_code=true to run it. To use the "
+            "built-in implementation instead, if there is one, add model.trust_remote_code=false."
+        )
 
 
 @contextmanager

@@ -18,7 +18,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.dynamic_module_utils import get_class_from_dynamic_module, get_relative_import_files
+from transformers.utils import HF_MODULES_CACHE
 
 from finetune.chat.processor import Processor
 from finetune.config.schema import ModelSection
@@ -36,6 +37,37 @@ _OLD_DEFAULTS = {
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), None),
 }
 _CPU = torch.device("cpu")
+# For each class that is loaded, the keys of `auto_map` that may name it, in order of preference.
+_CONFIG_KEYS, _MODEL_KEYS = ("AutoConfig",), ("AutoModelForCausalLM", "AutoModel")
+
+
+def _class_reference(auto_map: dict[str, str], keys: Sequence[str]) -> str:
+    """Return the class as `module.Class`, or an empty string if `auto_map` has none of the keys."""
+    # Published configs may name the repository too, but the code that the user means is in the model's folder.
+    return next((auto_map[key] for key in keys if key in auto_map), "").rpartition("--")[2]
+
+
+def has_run_before(folder: Path, auto_map: dict[str, str]) -> bool:
+    """Tell whether this user has already agreed to run exactly this code on this machine. No code is run to find out.
+
+    Before transformers runs a module, it copies it into its modules cache, together with all that it imports from its
+    folder. So the code is known if one folder of that cache has the same bytes under each of those names.
+    """
+
+    def is_cached(module: Path) -> bool:
+        files = [module, *map(Path, get_relative_import_files(module))]
+        code = {file.relative_to(folder): file.read_bytes() for file in files}
+        return any(
+            all((copy / name).is_file() and (copy / name).read_bytes() == content for name, content in code.items())
+            for copy in Path(HF_MODULES_CACHE).glob("transformers_modules/**/")
+        )
+
+    try:
+        references = filter(None, (_class_reference(auto_map, keys) for keys in (_CONFIG_KEYS, _MODEL_KEYS)))
+        return all(is_cached(folder / f"{reference.partition('.')[0]}.py") for reference in references)
+    except (OSError, ValueError, TypeError, AttributeError):
+        # A module is missing, is not text or lies outside the folder, or `auto_map` is malformed.
+        return False
 
 
 def with_remote_code(family: Family, folder: Path, auto_map: dict[str, str]) -> Family:
@@ -45,16 +77,16 @@ def with_remote_code(family: Family, folder: Path, auto_map: dict[str, str]) -> 
         advice += f", or remove model.trust_remote_code to use the built-in {family.name} implementation"
     explained = partial(_explained, folder, advice)
 
-    def load_class(*kinds: str) -> Any:
-        reference = next(auto_map[kind] for kind in kinds if kind in auto_map)
-        # Published configs may name the repository too, but the code that the user means is in this folder.
-        return get_class_from_dynamic_module(reference.rpartition("--")[2], folder)
+    def load_class(keys: Sequence[str]) -> Any:
+        if not (reference := _class_reference(auto_map, keys)):
+            raise UserError(f"{folder / 'config.json'}: auto_map has no {' or '.join(keys)}. Add the model's class.")
+        return get_class_from_dynamic_module(reference, folder)
 
     def load_config(_folder: Path) -> PreTrainedConfig:
         with explained():
-            config = (load_class("AutoConfig") if "AutoConfig" in auto_map else AutoConfig).from_pretrained(folder)
+            config = (load_class(_CONFIG_KEYS) if "AutoConfig" in auto_map else AutoConfig).from_pretrained(folder)
             # The model's module is imported now, because under `zero.Init` an import meets patched constructors.
-            load_class("AutoModelForCausalLM", "AutoModel")
+            load_class(_MODEL_KEYS)
         sizes = {"num_hidden_layers": "num_layers", "max_position_embeddings": "seq_length"}
         known = {new: getattr(config, old) for new, old in sizes.items() if hasattr(config, old)}
         vars(config).update({key: value for key, value in (_OLD_DEFAULTS | known).items() if not hasattr(config, key)})
@@ -65,7 +97,7 @@ def with_remote_code(family: Family, folder: Path, auto_map: dict[str, str]) -> 
 
     def construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
         with explained(), _off_the_meta_device():
-            model_class = load_class("AutoModelForCausalLM", "AutoModel")
+            model_class = load_class(_MODEL_KEYS)
             # This used to be a list of tied weights. transformers now wants a dict, and fails on a list.
             if isinstance(model_class._tied_weights_keys, list):
                 model_class._tied_weights_keys = {}
