@@ -20,6 +20,10 @@ class UserError(FinetuneError):
     exit_status = 2
 
 
+class InputChanged(UserError):
+    """An image or a weight file was replaced or removed while a run was using it."""
+
+
 def listing(problems: Sequence[str], total: int | None = None) -> str:
     """Return the first few problems as indented lines, and a count of the rest. `total` counts any not passed in."""
     lines = [f"  {problem}" for problem in problems[:MAX_LISTED]]

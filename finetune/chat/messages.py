@@ -42,6 +42,8 @@ class PlacedImage(NamedTuple):
     """The index of the placeholder token in `input_ids`."""
     num_tokens: int
     """How many embeddings the vision encoder makes of the image. Collation repeats the placeholder that often."""
+    digest: str = ""
+    """In a dataset, the start of the file's SHA-256 when it was tokenized, by which a later change is noticed."""
 
 
 @dataclass(frozen=True)

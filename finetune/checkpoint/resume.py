@@ -1,7 +1,9 @@
 """Checks that a recipe can resume from a checkpoint: the base model, the data and what is trained must be the same."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from finetune.checkpoint.manifest import Identity, Manifest
 from finetune.checkpoint.shards import Checkpoint
@@ -20,6 +22,20 @@ def check_resumable(checkpoint: Checkpoint, now: Identity, run: Path) -> None:
             f"from these weights, run `finetune export {run} --out DIR`, and set {key}=DIR."
             + ("" if manifest.identity.adapter else " (For an adapter, it would be lora.init_from.)")
         )
+
+
+def changed_settings(manifest: Manifest, recipe: dict[str, Any]) -> list[str]:
+    """Describe each key under `train` and `lora` whose value in `recipe` is not the one that the checkpoint had."""
+
+    def shown(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value)
+
+    return [
+        f"{section}.{key} was {shown(was)}, and is now {shown(recipe[section][key])}"
+        for section in ("train", "lora")
+        for key, was in manifest.recipe.get(section, {}).items()
+        if recipe[section].get(key, was) != was
+    ]
 
 
 def _changes(manifest: Manifest, now: Identity) -> Iterator[str]:

@@ -110,6 +110,8 @@ class GlobalBatch:
     supervised_tokens: int
     splits_conversations: bool
     """Whether the sequences of some conversation are in different micro-batches."""
+    changed_input: str | None = None
+    """If an image of this rank has changed, a sentence that says so. The batch must then be used for no update."""
 
     def with_columns(self, **columns: torch.Tensor) -> "GlobalBatch":
         """Add columns, [samples, ...], of which each micro-batch gets its own rows."""

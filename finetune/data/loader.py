@@ -9,8 +9,11 @@ import numpy as np
 import torch
 
 from finetune.chat.images import ImageInput
+from finetune.chat.messages import PlacedImage
 from finetune.data.batch import GlobalBatch, MicroBatch, collate, with_dummy_image
 from finetune.data.packing import Packer
+from finetune.errors import InputChanged
+from finetune.storage.digests import file_digest
 
 T = TypeVar("T")
 
@@ -50,16 +53,21 @@ class DataLoader:
         groups = [dataset.sequences_of(conversation) for conversation in conversations]
         sample_of = {index: sides * n + int(dataset.sides[index]) for n, group in enumerate(groups) for index in group}
         supervised = np.bincount(list(sample_of.values()), dataset.supervised[list(sample_of)]).astype(np.int64)
-        micro_batches = []
+        micro_batches, changed = [], None
         for by_rank, runs_encoder in zip(assignments, has_image, strict=True):
             own = by_rank[self.data_rank]
-            batch = self._collate(own, [sample_of[index] for index in own], groups, supervised)
+            try:
+                batch = self._collate(own, [sample_of[index] for index in own], groups, supervised)
+            except InputChanged as error:
+                # The other ranks do not know yet, so this one runs along idly until they have all agreed to stop.
+                batch, changed = self._collate([], [], groups, supervised), changed or str(error)
             if self.dummy_images == "each_micro_batch" or (runs_encoder and self.dummy_images != "never"):
                 batch = with_dummy_image(batch, self.images)
             micro_batches.append(batch)
         pieces = sum(len({sample_of[index] // sides for index in own}) for by_rank in assignments for own in by_rank)
         tokens = int(dataset.lengths[list(sample_of)].sum())
-        return GlobalBatch(micro_batches, dataset, conversations, tokens, int(supervised.sum()), pieces > len(groups))
+        splits = pieces > len(groups)
+        return GlobalBatch(micro_batches, dataset, conversations, tokens, int(supervised.sum()), splits, changed)
 
     def _collate(self, own: list[int], samples: list[int], groups: list[range], supervised: np.ndarray) -> MicroBatch:
         """Collate the sequences `own`, which belong to `samples`. `groups` has the sequences of each conversation."""
@@ -73,10 +81,32 @@ class DataLoader:
             "is_rejected": listed % sides,
         }
         return replace(
-            collate([dataset.tokens(index) for index in own], self.images),
+            self._collate_checked(own),
             sample_ids=torch.from_numpy(np.repeat(np.searchsorted(listed, samples), dataset.supervised[own])),
             columns={name: torch.from_numpy(values) for name, values in columns.items()},
         )
+
+    def _collate_checked(self, own: list[int]) -> MicroBatch:
+        """Collate sequences, and then check that the images which were read are the ones that were tokenized."""
+        dataset = self.packer.dataset
+        sequences = list(map(dataset.tokens, own))
+        try:
+            return collate(sequences, self.images)
+        finally:
+            # This also replaces the decoder's error for an image that is gone or damaged.
+            for index, tokens in zip(own, sequences, strict=True):
+                for image in tokens.images:
+                    if change := _change_of(image):
+                        for part in dataset.pool.parts:
+                            part.entry.invalidate()
+                        raise InputChanged(f"The image {image.path}, of {dataset.place_of(index)}, {change}.")
+
+
+def _change_of(image: PlacedImage) -> str | None:
+    try:
+        return None if file_digest(image.path).startswith(image.digest) else "has changed since the run began"
+    except OSError as error:
+        return f"can no longer be read ({error.strerror})"
 
 
 def prefetch(load: Callable[[Sequence[int]], T], steps: Iterable[Sequence[int]]) -> Iterator[T]:

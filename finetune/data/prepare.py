@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from finetune.config.schema import DataSection, Recipe, Source
-from finetune.data.cache import OnProgress, entry_key, open_entry
+from finetune.data.cache import OnProgress, cache_folder, open_entry
 from finetune.data.dataset import Dataset, RowPool, TokenizedSource, hold_out, weighted
+from finetune.data.eviction import evict, max_cache_bytes
 from finetune.data.findings import DROPPED, bad_rows_error
 from finetune.data.sources import list_files
 from finetune.errors import UserError, brief, counted
@@ -65,8 +66,8 @@ def prepare(
     Bad rows raise one `UserError` that lists them. `load_processor` is called only if a source must be tokenized, and
     `processor_fingerprint` stands for that processor in the cache key.
     """
-    data, seed = recipe.data, recipe.train.seed
-    load_processor, pairs = cache(load_processor), recipe.train.objective_spec.pairs
+    data, seed, max_bytes = recipe.data, recipe.train.seed, max_cache_bytes()
+    processor, pairs = cache(load_processor), recipe.train.objective_spec.pairs
 
     def tokenized(source: Source, *, held_out: bool) -> TokenizedSource:
         files, read_options = list_files(source, held_out=held_out), data.read_options_of(source)
@@ -74,18 +75,21 @@ def prepare(
         def build(folder: Path, show: OnProgress) -> None:
             from finetune.data.tokenizing import RowTokenizer, tokenize_source
 
-            tokenizer = RowTokenizer(load_processor(), data, read_options, pairs)
+            tokenizer = RowTokenizer(processor(), data, read_options, pairs)
             tokenize_source(folder, files.paths, source.limit, tokenizer, show)
 
         settings = [read_options.model_dump_json(), source.limit, pairs, data.max_length, data.overlong, data.supervise]
-        key = entry_key(files.paths, [processor_fingerprint, settings])
         show = partial(progress, files.name) if progress else lambda _fraction: None
         # Under `skip`, retrying a download could give the ranks, or a resumed run, different rows.
-        entry = open_entry(key, build, show, retry_fetches=data.on_error == "error")
+        retries = data.on_error == "error"
+        entry = open_entry(files.paths, [processor_fingerprint, settings], build, show, retry_fetches=retries)
         return TokenizedSource(files, entry, source.weight)
 
     train = [tokenized(source, held_out=False) for source in data.train]
     held = [tokenized(source, held_out=True) for source in data.eval or ()]
+    if processor.cache_info().misses:
+        # The cache has grown. This recipe's own entries are leased by now.
+        evict(cache_folder(), max_bytes)
     parts = list({part.entry.folder: part for part in (*train, *held)}.values())
     _refuse_bad_rows(parts, data)
     _check_columns_exist(list(zip((*data.train, *(data.eval or ())), (*train, *held), strict=True)), data)

@@ -5,7 +5,7 @@ enough: `loss_mask` is true where the token gets loss, and `tokens_at` makes the
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +36,13 @@ SCHEMA = pa.schema(
 """The table has one entry for each sequence. `digest`, `file`, `line` and `row` describe the row that it came from."""
 
 
-def table_entries(location: RowLocation, digest: int, conversations: list[list[Tokens]]) -> Iterator[dict[str, Any]]:
+def table_entries(
+    location: RowLocation, digest: int, conversations: list[list[Tokens]], image_digest: Callable[[Path], str]
+) -> Iterator[dict[str, Any]]:
     """Yield the table's entries for one row. A row is one conversation, or several if it is a document in pieces."""
     for number, sequences in enumerate(conversations):
         for index, tokens in enumerate(sequences):
+            images = [image._replace(digest=image_digest(image.path)[:16]) for image in tokens.images]
             yield {
                 "opens": GOES_ON if index else OPENS_CONVERSATION if number else OPENS_ROW,
                 "digest": digest,
@@ -48,7 +51,7 @@ def table_entries(location: RowLocation, digest: int, conversations: list[list[T
                 "supervised": tokens.num_supervised,
                 "image_count": len(tokens.images),
                 "is_rejected": int(tokens.is_rejected),
-                "images": json.dumps(tokens.images, default=str) if tokens.images else "",
+                "images": json.dumps(images, default=str) if images else "",
                 "input_ids": np.array(tokens.input_ids, np.int32),
                 "loss_mask": np.array(tokens.labels, np.int32) != IGNORE_INDEX,
             }

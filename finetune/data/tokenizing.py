@@ -32,7 +32,8 @@ from finetune.chat.messages import IGNORE_INDEX, Message, RowError, Tokens, last
 from finetune.chat.processor import Processor
 from finetune.config.schema import DataSection, ReadOptions
 from finetune.data import findings as events
-from finetune.data.cache import PROBLEMS, STAMPS, TABLE, OnProgress, Summary
+from finetune.data.cache import PROBLEMS, TABLE, OnProgress, Summary
+from finetune.data.eviction import STAMPS
 from finetune.data.findings import Findings, Problem, RowLocation
 from finetune.data.formats import Row
 from finetune.data.formats.columns import normalize_name
@@ -85,7 +86,7 @@ class RowTokenizer:
                 findings.bad_rows += 1
                 findings.problems.append(Problem(place, str(error), record.fatal))
                 continue
-            entries += table_entries(place, digest, conversations)
+            entries += table_entries(place, digest, conversations, reader.images.digest)
             findings.formats[f"{record.container}: {row.format}"] += 1
             findings.has_reasoning |= any(message.thinks for message in (*row.messages, *row.rejected))
             findings.unused.update(row.unused)

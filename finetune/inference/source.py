@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from finetune.config.recipe import missing_files, validate
 from finetune.config.schema import DataSection, ModelSection, ReadOptions, expand_home
 from finetune.config.settings import COMMAND_LINE, Setting, parse_overrides, refuse
 from finetune.data.cache import cache_folder
+from finetune.data.eviction import leased_images
 from finetune.errors import UserError
 from finetune.models.adapter import SavedAdapter
 from finetune.models.locate import adapter_folder, model_folder
@@ -51,6 +53,7 @@ class ModelSource:
 
     def open(self) -> ModelSpec:
         """Open the base with its adapter, and check all that can be checked without the base's weights."""
+        _keep_stored_images(cache_folder())
         spec = ModelSpec.open(self.model, self._open_tuned())
         spec.check_tuning()
         if self.data.packing:
@@ -117,6 +120,13 @@ def find_model_source(
         _refuse_unknown_code(found.folder, model_folder(base))
     trained_in = found.recipe.get("model", {}).get("quantize")
     return ModelSource(recipe.model, recipe.data, tuned, fingerprint, bool(adapter), trained_in)
+
+
+@cache
+def _keep_stored_images(root: Path) -> ExitStack:
+    """Lease the cache's images until the process ends: a row's embedded image is stored there, and read much later."""
+    (stack := ExitStack()).enter_context(leased_images(root))
+    return stack
 
 
 def _refuse_unknown_code(run: Path, base: Path) -> None:

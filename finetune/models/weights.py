@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from finetune.errors import UserError, listing
 from finetune.models.experts import FusedExperts, piece_of
-from finetune.storage.digests import json_digest
+from finetune.storage.digests import json_digest, stamp_of
 from finetune.storage.tensors import TensorSource, TensorSpec, open_tensor_file, raw_bytes
 from finetune.storage.text import read_json
 
@@ -29,6 +29,7 @@ class StoredWeights:
     """A `TensorSource` with the tensors of all a model's shards, under the names that the files give them."""
 
     def __init__(self, folder: Path, paths: Sequence[Path]) -> None:
+        self._stamps = {path: stamp_of(path) for path in paths}
         self.folder, self.shards = folder, [open_tensor_file(path) for path in paths]
         self.shard_of = {name: shard for shard in self.shards for name in shard.specs}
         self.specs = {name: shard.specs[name] for name, shard in self.shard_of.items()}
@@ -36,6 +37,10 @@ class StoredWeights:
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         """Return the elements from `start` to `stop` of a flattened tensor."""
         return self.shard_of[name].read(name, start, stop)
+
+    def changed_file(self) -> Path | None:
+        """Return a file whose size or modification time is no longer what it was when it was opened, if there is one."""
+        return next((path for path, stamp in self._stamps.items() if stamp_of(path) != stamp), None)
 
     @property
     def dtype(self) -> torch.dtype:

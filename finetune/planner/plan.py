@@ -97,6 +97,11 @@ class Plan:
         """Whether the frozen weights are partitioned. Otherwise every rank holds the whole model."""
         return self.zero.stage == 3 and not self.strategy.keeps_gathered
 
+    @cached_property
+    def reads_files_in_a_step(self) -> bool:
+        """Whether a step's gradient depends on files that are read during it: images, or memory-mapped weights."""
+        return bool(self.dataset.images.any()) or self._memory_models[self.strategy.keeps_gathered].maps_weights
+
     def engine_config(self) -> dict[str, Any]:
         """Return the DeepSpeed config, with every `auto` filled in."""
         return self._config(self.strategy.keeps_gathered)

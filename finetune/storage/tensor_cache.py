@@ -38,7 +38,9 @@ class TensorCache:
         with suppress(OSError):
             content = path.read_bytes() if self._max_bytes else b""
             if xxhash.xxh3_128_digest(body := content[_CHECKSUM_BYTES:]) == content[:_CHECKSUM_BYTES]:
-                os.utime(path)
+                # A read-only cache still serves what it has.
+                with suppress(OSError):
+                    os.utime(path)
                 return load(body)["values"]
         return None
 

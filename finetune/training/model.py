@@ -21,6 +21,7 @@ from finetune.distributed.zero.construction import linear_restored
 from finetune.distributed.zero.engine import Engine
 from finetune.distributed.zero.optimizer import make_adamw
 from finetune.distributed.zero.slices import WEIGHT, TensorRange
+from finetune.errors import InputChanged
 from finetune.inference.generation import Generator
 from finetune.inference.requests import Request
 from finetune.models.build import build_model
@@ -62,7 +63,21 @@ class TrainingModel:
         size = _EVAL_CONVERSATIONS * self.group.dims.data
         with self.engine.evaluating():
             pieces = (conversations[start : start + size] for start in range(0, len(conversations), size))
-            yield from self._batches(dataset, pieces, "with_other_ranks")
+            self.check_inputs()
+            for batch in self._batches(dataset, pieces, "with_other_ranks"):
+                self.check_inputs(batch)
+                yield batch
+
+    def changed_weights(self) -> str | None:
+        """If one of the base model's files has changed since the run began, return a sentence that says so."""
+        path = self.plan.model.weights.stored.changed_file()
+        return f"The base model's file {path} has been changed or removed since the run began." if path else None
+
+    def check_inputs(self, batch: GlobalBatch | None = None) -> None:
+        """Raise `InputChanged` on all ranks if any has found a change in a weight file or in an image of the batch."""
+        problem = (batch and batch.changed_input) or self.changed_weights()
+        if self.group.all_reduce_max([bool(problem)])[0]:
+            raise InputChanged(next(filter(None, self.group.all_gather_object(problem))))
 
     def _batches(self, dataset: Dataset, steps: Iterable[Sequence[int]], dummy: DummyImages) -> Iterator[GlobalBatch]:
         spec, packer = self.plan.model, self.plan.workload.packer(dataset, self.plan.strategy.micro_batch_tokens)

@@ -9,19 +9,20 @@ from rich.console import Console
 
 from finetune.checkpoint.export import write_result
 from finetune.checkpoint.manifest import MANIFEST, Best
-from finetune.checkpoint.resume import check_resumable
+from finetune.checkpoint.resume import changed_settings, check_resumable
 from finetune.checkpoint.run_folder import RunFolder
 from finetune.checkpoint.shards import Checkpoint
 from finetune.checkpoint.store import CheckpointStore
 from finetune.config.deepspeed_file import DeepSpeedFile
 from finetune.config.recipe import portable, to_yaml
 from finetune.config.schema import Recipe
-from finetune.console import finetune_command, message_if_slow, printable, progress_bar
+from finetune.console import finetune_command, message_if_slow, plain_console, printable, progress_bar
 from finetune.distributed.environment import return_freed_memory, reuse_freed_memory
 from finetune.distributed.group import Group
 from finetune.distributed.signals import StopRequest, ending_with
+from finetune.distributed.watchdog import watching_for_stalls
 from finetune.distributed.zero.startup import join_group
-from finetune.errors import EXIT_UNFINISHED, UserError, counted
+from finetune.errors import EXIT_UNFINISHED, UserError, counted, listing
 from finetune.objectives.base import load_objective
 from finetune.storage.digests import file_digest, json_digest
 from finetune.storage.durable import write_text
@@ -43,7 +44,8 @@ def train(recipe: Recipe, zero: DeepSpeedFile, run: RunFolder, console: Console,
     """Start or resume the run in a folder that rank 0 has locked, and return the exit status."""
     with message_if_slow(console, "Waiting for the other ranks to start."):
         group = join_group()
-    with ending_with(group.local_peers()):
+    # The console prints only on rank 0, which may be the very rank that has stalled.
+    with ending_with(group.local_peers()), watching_for_stalls(group, run.logs, plain_console(console.file).print):
         _check_shared_folder(run, group)
         store = CheckpointStore(run.checkpoints)
         checkpoint = store.newest_whole(console.print, group)
@@ -67,6 +69,9 @@ def train(recipe: Recipe, zero: DeepSpeedFile, run: RunFolder, console: Console,
         if checkpoint and spec.is_finished(step, best):
             raised = "train.steps or train.epochs" if step >= spec.total_steps else "train.patience"
             console.print(f"This run is already finished, at step {step}. To train on, raise {raised}.")
+            if changes := changed_settings(checkpoint.manifest, portable(spec.recipe)):
+                advice = "To train with them from the start, set output.dir to a new folder."
+                console.print(printable(f"These changes have no effect on its result:\n{listing(changes)}\n{advice}"))
             group.on_first_rank(lambda: store.prune(recipe.output.keep, checkpoint.manifest.progress.best))
         else:
             step, best = _train_on(spec, run, store, best, group, console, stop)
@@ -149,6 +154,8 @@ def _train_on(
         trainer = Trainer(spec, model, load_objective(recipe.train, reference), run, store, requests, best)
         if checkpoint:
             console.print(f"Resuming from {checkpoint.folder}")
+            if changes := changed_settings(checkpoint.manifest, portable(recipe)):
+                console.print(printable(f"These changes apply from step {trainer.step + 1} on:\n{listing(changes)}"))
         if group.device.type == "cpu" and not setup.plan.stats.quantized:
             reuse_freed_memory(however_large=setup.plan.has_room)
         stop.defer()

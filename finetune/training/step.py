@@ -24,6 +24,8 @@ def train_step(
     while True:
         torch.manual_seed(dropout_seed)
         loss_scale, local = engine.loss_scale, accumulate_gradients(model, objective, batch)
+        if model.plan.reads_files_in_a_step:
+            model.check_inputs(batch)
         grad_norm = engine.step(learning_rate)
         metrics = dict(zip(local, model.group.sum_over_data(torch.stack([*local.values()])).tolist(), strict=True))
         # An fp16 overflow lowers the loss scale. The step is then repeated and not skipped, so no data is lost.

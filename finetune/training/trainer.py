@@ -1,7 +1,8 @@
 """The training loop. It owns time: which step comes next, its learning rate, and when to evaluate, save and stop."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from finetune.config.recipe import portable
 from finetune.config.schema import TrainSection
 from finetune.data.batch import GlobalBatch
 from finetune.distributed.signals import StopRequest
-from finetune.errors import FinetuneError
+from finetune.errors import FinetuneError, InputChanged, UserError
 from finetune.inference.requests import RequestSpool
 from finetune.objectives.base import Objective
 from finetune.storage.durable import explain_write_errors, sync
@@ -56,6 +57,7 @@ class Trainer:
         if self.spec.checkpoint:
             reached = self.spec.checkpoint.manifest.progress
             self.step, self.updates, self.skipped_in_a_row = reached.step, reached.updates, reached.skipped_in_a_row
+        self._saved_step = self.step
 
     def train(self, stop: StopRequest, display: ProgressDisplay) -> None:
         """Run to the last step, to an early stop, or to the end of the step in which any rank is asked to stop."""
@@ -63,16 +65,19 @@ class Trainer:
         eval_every = spec.recipe.train.eval_every or output.save_every
         schedule = learning_rates(spec.recipe.train, last)
         began = time.perf_counter()
+        line: dict[str, Any] = {}
         for batch in self.model.train_batches(map(spec.sampler.conversations_of, range(self.step + 1, last + 1))):
-            self.step += 1
-            line = self._advance(batch, schedule(self.step), began)
-            if spec.data.eval and (self.step % eval_every == 0 or self.step == last):
-                line |= evaluate(self.model, self.objective, spec.data.eval, self.eval_requests)
-                self.best = best_after(self.best, spec, line, self.step)
-            line["peak_memory_bytes"], stopping = self.group.all_reduce_max([self.group.peak_memory(), stop.requested])
-            if self.group.rank == 0:
-                append_metrics(self.run.metrics, line)
-            display.show(line)
+            with self._saving_if_an_input_changes(line):
+                line = self._advance(batch, schedule(self.step + 1), began)
+            with self._saving_if_an_input_changes(line):
+                try:
+                    if spec.data.eval and (self.step % eval_every == 0 or self.step == last):
+                        line |= evaluate(self.model, self.objective, spec.data.eval, self.eval_requests)
+                        self.best = best_after(self.best, spec, line, self.step)
+                except InputChanged:
+                    self._log(line, stop, display)
+                    raise
+                stopping = self._log(line, stop, display)
             self._refuse_divergence()
             ends, is_due = stopping or spec.is_finished(self.step, self.best), self.step % output.save_every == 0
             if ends or is_due or (self.best and self.best.step == self.step):
@@ -83,13 +88,36 @@ class Trainer:
                 draw_curves(self.run)
             began = time.perf_counter()
 
+    def _log(self, line: dict[str, Any], stop: StopRequest, display: ProgressDisplay) -> bool:
+        """Log a step, and return whether any rank was asked to stop. One all-reduce shares all that the ranks know."""
+        own = [self.group.peak_memory(), stop.requested, bool(self.model.changed_weights())]
+        line["peak_memory_bytes"], stopping, has_changed = self.group.all_reduce_max(own)
+        if self.group.rank == 0:
+            append_metrics(self.run.metrics, line)
+        display.show(line)
+        if has_changed:
+            self.model.check_inputs()
+        return bool(stopping)
+
+    @contextmanager
+    def _saving_if_an_input_changes(self, line: dict[str, Any]) -> Iterator[None]:
+        """If the block finds a changed file, save the last finished step, whose metrics are `line`, and then stop."""
+        try:
+            yield
+        except InputChanged as error:
+            if self.step > self._saved_step:
+                self._save(line)
+            saved = f"The run has stopped, and is saved at step {self.step}." if self.step else "The run has stopped."
+            raise UserError(f"{error} {saved} Put the file back as it was, and repeat the command.") from error
+
     def _advance(self, batch: GlobalBatch, learning_rate: float, began: float) -> dict[str, Any]:
         """Take one optimizer step, and return its line of `metrics.jsonl`."""
         # Dropout follows from the step and the data-parallel rank, so no checkpoint needs a generator's state.
-        (seed,) = np.random.SeedSequence([self.spec.recipe.train.seed, self.step, self.group.data_rank]).generate_state(
-            1
-        )
+        (seed,) = np.random.SeedSequence(
+            [self.spec.recipe.train.seed, self.step + 1, self.group.data_rank]
+        ).generate_state(1)
         metrics, grad_norm = train_step(self.model, self.objective, batch, learning_rate, int(seed))
+        self.step += 1
         line: dict[str, Any] = {"step": self.step} | {name: finite(value) for name, value in metrics.items()}
         line |= {"grad_norm": grad_norm, "lr": learning_rate, "tokens": batch.tokens}
         line["seconds"] = round(time.perf_counter() - began, 6)
@@ -139,5 +167,6 @@ class Trainer:
         self.store.save(
             self.group, self.engine.state, spec.identity, progress, portable(spec.recipe), spec.recipe.output.keep
         )
+        self._saved_step = self.step
         if self.group.rank == 0 and not self.run.state().has_saved:
             self.run.record(has_saved=True)
