@@ -169,8 +169,8 @@ def open_entry(paths: list[Path], settings: Any, build: Build, show: OnProgress,
                 return entry
             changed = folder
     raise UserError(
-        f"{changed} changed each of the {_BUILD_ATTEMPTS} times that it was tokenized. Wait until whatever writes it has "
-        "finished, or train on a copy."
+        f"{changed} changed each of the {_BUILD_ATTEMPTS} times that it was tokenized. Wait until whatever writes it "
+        "has finished, or train on a copy."
     )
 
 

@@ -39,7 +39,7 @@ class StoredWeights:
         return self.shard_of[name].read(name, start, stop)
 
     def changed_file(self) -> Path | None:
-        """Return a file whose size or modification time is no longer what it was when it was opened, if there is one."""
+        """Return a file whose size or modification time has changed since it was opened, if there is one."""
         return next((path for path, stamp in self._stamps.items() if stamp_of(path) != stamp), None)
 
     @property

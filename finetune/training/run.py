@@ -115,6 +115,9 @@ def _check_same_inputs(spec: RunSpec, group: Group) -> None:
 def _best_so_far(spec: RunSpec, store: CheckpointStore, console: Console) -> Best | None:
     if not (spec.checkpoint and (best := spec.checkpoint.manifest.progress.best)):
         return None
+    if spec.checkpoint.manifest.progress.step >= spec.total_steps:
+        # No evaluation is to come, so the result stays that of the step which was best under the earlier settings.
+        return best
     is_same = (
         best.metric == spec.recipe.train.best_metric and spec.data.eval and best.data == spec.data.eval.fingerprint
     )

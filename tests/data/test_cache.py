@@ -89,7 +89,7 @@ def test_a_read_only_cache_serves_what_it_has(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(os, "open", open_for_reading)
     monkeypatch.setattr(os, "utime", refuse)
     assert read(path) == wanted
-    with pytest.raises(FinetuneError, match="Read-only file system. Set FINETUNE_CACHE"):
+    with pytest.raises(FinetuneError, match=r"Read-only file system\. Set FINETUNE_CACHE"):
         read(other)
     assert {file: file.stat().st_mtime_ns for file in cache.rglob("*")} == before
 
@@ -118,7 +118,14 @@ def with_embedded_image(path, number):
     return write(path, [{"prompt": "a", "response": "b", "image": f"data:image/png;base64,{content}"}])
 
 
-_HOLDER = "import sys, pathlib, finetune.data.cache as c; e = c.Entry.open(pathlib.Path(sys.argv[1])); print(bool(e)); input()"
+_HOLDER = """
+import sys
+from pathlib import Path
+from finetune.data.cache import Entry
+entry = Entry.open(Path(sys.argv[1]))
+print(bool(entry))
+input()
+"""
 
 
 def test_nothing_that_a_live_process_uses_is_evicted(tmp_path, cache, monkeypatch):
