@@ -13,12 +13,14 @@ def check_resumable(checkpoint: Checkpoint, now: Identity, run: Path) -> None:
     manifest = checkpoint.manifest
     if changes := list(_changes(manifest, now)):
         key = "lora.init_from" if manifest.identity.adapter else "model.path"
+        remark = "For an adapter, it would be lora.init_from."
+        if manifest.identity.adapter:
+            remark = "For another rank, alpha or targets, export with --merge instead, and set model.path=DIR."
         raise UserError(
             f"{run} holds a run at step {manifest.progress.step} that this recipe cannot continue:\n"
             f"{listing(changes)}\n"
             "Restore those settings to resume, or set output.dir to a new folder to start a new run. To start that one "
-            f"from these weights, run `finetune export {run} --out DIR`, and set {key}=DIR."
-            + ("" if manifest.identity.adapter else " (For an adapter, it would be lora.init_from.)")
+            f"from these weights, run `finetune export {run} --out DIR`, and set {key}=DIR. {remark}"
         )
 
 
@@ -34,13 +36,13 @@ def _changes(manifest: Manifest, now: Identity) -> Iterator[str]:
             f"{data['train']} did ({then.data.conversations:,}, with data.max_length {data['max_length']})"
         )
     for name, was, is_now in (
-        ("train.batch_size, which orders the data", then.data.batch_size, now.data.batch_size),
-        ("train.seed, which orders the data", then.data.seed, now.data.seed),
+        ("train.batch_size", then.data.batch_size, now.data.batch_size),
+        ("train.seed", then.data.seed, now.data.seed),
         ("train.objective", then.objective, now.objective),
         ("model.quantize", then.quantize or "unset", now.quantize or "unset"),
     ):
         if was != is_now:
-            yield f"{name}: it was {was}, and is {is_now}"
+            yield f"{name} was {was}, and is now {is_now}"
     yield from (explained := list(_tuning_changes(then, now)))
     is_same_scale = (then.adapter and then.adapter.scales) == (now.adapter and now.adapter.scales)
     # Shapes also change with the base, or with a setting that has been named already.

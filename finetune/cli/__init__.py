@@ -28,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, rest = parser.parse_known_args(argv)
     # argparse does not parse the overrides that come after a flag, so they are added here.
     if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
-        subparsers.choices[arguments.verb].error(f"unrecognized arguments: {' '.join(rest)}")
+        hint = ". A recipe key takes no dashes: write train.steps=3" if any("." in w for w in rest[:1]) else ""
+        subparsers.choices[arguments.verb].error(f"unrecognized arguments: {' '.join(rest)}{hint}")
     if rest:
         arguments.overrides += rest
     try:

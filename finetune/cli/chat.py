@@ -120,7 +120,7 @@ def _run_command(command: str, rest: str, session: "ChatSession", model: "Model"
         if not model.has_adapter:
             raise UserError("This model has no adapter to switch.")
         model.use_base(command == "base")
-        note(f"The {command} replies now.")
+        note("The adapter is off." if command == "base" else "The adapter is on.")
     elif command == "help":
         note(_HELP)
     else:

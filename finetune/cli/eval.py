@@ -67,7 +67,7 @@ def _print(console: Console, found: dict[str, Any]) -> None:
             column.overflow, column.ratio, table.expand = "fold", 1, True
         console.print(table, soft_wrap=False)
     counts = [counted(found["rows"], "row"), f"{found['supervised_tokens']:,} supervised tokens"]
-    labels = {"replies": "replied to", "dropped": "dropped for data.max_length"}
+    labels = {"replies": "with a generated reply", "dropped": "dropped for data.max_length"}
     console.print(", ".join(counts + [f"{found[key]:,} {label}" for key, label in labels.items() if found[key]]))
     console.print(f"{'':<22}" + "".join(f"{name:>12}" for name in sides))
     for key, (label, form) in _METRICS.items():

@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         except KeyboardInterrupt:
             note(f"Stopped. {output} keeps the finished rows. Repeat the command to continue.")
             raise
-    unfinished = f" {cut:,} did not stop; see --max-new-tokens." if cut else ""
+    unfinished = f" {cut:,} of the replies hit the length limit. Raise --max-new-tokens." if cut else ""
     note(f"Wrote {counted(len(requests) - done, 'row')} to {output}.{unfinished}")
     return 0
 

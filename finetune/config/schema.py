@@ -136,7 +136,7 @@ class ModelSection(Section):
     chat_template: Location | None = None
     """A Jinja file that replaces the model's chat template, or gives a base model one."""
     thinking: Thinking = True
-    """`false` turns thinking off and leaves reasoning out. `mixed` turns it off only for replies without reasoning."""
+    """`true` trains on reasoning, and `false` leaves it out. `mixed` turns thinking off for replies without any."""
     max_pixels: Count = 1_254_400
     """With GLM-4.1V and later, a larger image is scaled down to this many pixels. Every 784 pixels cost one token."""
     trust_remote_code: bool = False
@@ -291,7 +291,7 @@ class TrainSection(Section):
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm. 0 turns clipping off."""
     activation_checkpointing: Literal["auto", "offload"] | bool = "auto"
-    """Whether to save memory by recomputing activations: `auto`, `true`, `false`, or `offload`, which saves most."""
+    """Whether to recompute activations: `auto`, `true`, `false`, or `offload`, which saves the most memory."""
     device_memory_gib: Annotated[float, Field(gt=0)] | None = None
     """The memory of each GPU that the `auto` settings may plan with. Unset, it is all of the GPU's memory."""
     eval_every: Count | None = None

@@ -105,7 +105,7 @@ def _compose(text: str, source: str) -> yaml.Node | None:
         return yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        fix = "Indent with spaces, not tabs, and put a plain space after each colon."
+        fix = "Indent with plain spaces, put one after each colon, and leave out tabs, no-break spaces and ``` lines."
         raise UserError(f"{source}:{line}: not valid YAML: {error.problem}. {fix}") from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from error

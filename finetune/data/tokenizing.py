@@ -107,7 +107,7 @@ class RowTokenizer:
         """
         if self.pairs and not row.rejected:
             raise RowError(
-                'it is no preference pair, which this objective needs. Give it a "chosen" and a "rejected" reply, '
+                'it is not a preference pair, which this objective needs. Give it a "chosen" and a "rejected" reply, '
                 "set data.columns.chosen and data.columns.rejected, or set train.objective=sft."
             )
         if row.document:

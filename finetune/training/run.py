@@ -130,7 +130,7 @@ def _train_on(
 ) -> tuple[int, Best | None]:
     """Build the model and train it. Return the step that was reached, and the best so far."""
     recipe, checkpoint, reference = spec.recipe, spec.checkpoint, None
-    with message_if_slow(console, "Compiling kernels. The first run may wait a minute for this."):
+    with message_if_slow(console, "Compiling kernels and DeepSpeed's CPU Adam. The first run takes a minute for this."):
         setup = choose_setup(spec, group)
     requests = eval_requests(spec, group)
     group.on_first_rank(lambda: run.write_recipe(to_yaml(portable(recipe))))

@@ -70,7 +70,7 @@ def test_a_terminal_chat_with_an_image_and_an_interrupt_on_two_ranks(tmp_path):
         enter("/clear", "forgotten")
         chat.expect_exact("\x1b[?2004h")
         chat.send("never mind\x03")
-        enter("/base", "The base replies now")
+        enter("/base", "The adapter is off")
         enter("这是什么", openings[2])
         interrupt()
         chat.expect_exact("\x1b[?2004h")

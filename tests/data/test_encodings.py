@@ -102,6 +102,14 @@ def test_no_single_lost_or_wrong_byte_turns_a_short_file_into_another_encoding(t
             assert detect_encoding(io.BytesIO(whole[:at] + replacement + whole[at + 1 :])) == "utf-8", (at, replacement)
 
 
+def test_damaged_gb18030_says_how_to_find_its_line(tmp_path):
+    content = as_lines([chat(CHINESE, "你好"), chat(CHINESE, "世界"), chat(CHINESE, "你好")]).encode("gb18030")
+    path = write(tmp_path / "a.jsonl", content.replace("界".encode("gb18030"), b"\xff"))
+    assert "data.encoding=gb18030 finds the bad line" in refusal(path)
+    heading, problem, _ = refusal(path, encoding="gb18030").splitlines()
+    assert heading == "The data has 1 bad row:" and "a.jsonl:2" in problem
+
+
 def test_one_damaged_byte_spoils_one_row(tmp_path):
     content = as_lines([chat("你好世界", "今天天气很好")] * 3).encode().replace("界".encode(), b"\xe7\x95", 1)
     assert len(read(write(tmp_path / "a.jsonl", content), on_error="skip")) == 2

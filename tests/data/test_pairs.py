@@ -74,8 +74,8 @@ def test_sides_that_part_early_have_loss_on_each_later_reply(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        (chat("Hi", "Hello"), "it is no preference pair"),
-        ({"text": "A document."}, "it is no preference pair"),
+        (chat("Hi", "Hello"), "it is not a preference pair"),
+        ({"text": "A document."}, "it is not a preference pair"),
         ({"prompt": "Hi", "chosen": "Hello", "rejected": " "}, "it has no rejected reply"),
         ({"prompt": "Hi", "rejected": "Hello"}, "it has no chosen reply"),
         ({"chosen": "Hello", "rejected": "No"}, "two replies, but no question"),

@@ -86,7 +86,7 @@ def test_a_resume_on_other_ranks_an_ordinary_adapter_and_a_merge_into_the_origin
     finetune("export", run, "--out", tmp_path / "merged", "--merge")
     wanted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run / "adapter").merge_and_unload()
     torch.testing.assert_close(tensors_in(tmp_path / "merged"), dict(wanted.state_dict()))
-    assert "model.quantize: it was nf4, and is unset" in train(run, settings | {"model.quantize": "null"}, status=2)
+    assert "model.quantize was nf4, and is now unset" in train(run, settings | {"model.quantize": "null"}, status=2)
 
 
 def test_glm_4v_follows_a_plain_loop_on_the_rounded_weights(tmp_path):

@@ -196,7 +196,7 @@ def test_the_reference_is_stored_once_and_survives_a_resume_or_its_own_loss(tmp_
     assert fingerprint(run) == fingerprint(whole)
     assert (run / "reference.safetensors").read_bytes() == stored
     assert "needs the adapter that the run began from" in train(tmp_path / "orphan", settings, status=2)
-    assert "train.objective: it was dpo, and is simpo" in train(run, settings | {"train.objective": "simpo"}, status=2)
+    assert "train.objective was dpo, and is now simpo" in train(run, settings | {"train.objective": "simpo"}, status=2)
 
 
 def test_a_reference_from_before_the_first_checkpoint_is_not_used_for_another_start(tmp_path):

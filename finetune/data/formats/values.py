@@ -104,8 +104,9 @@ def check_characters(text: str) -> None:
     except UnicodeEncodeError as error:
         near = text[max(error.start - 15, 0) : error.start + 15].encode(errors="replace").decode()
         raise RowError(
-            f"it holds bytes that are not text, near {brief(near)}. Save the file as UTF-8, "
-            "or name its encoding, for example data.encoding=cp1252 (or gb18030, big5, shift_jis)."
+            f"it holds bytes that are not text, near {brief(near)}. Save the file as UTF-8, or name its encoding. "
+            "For example, data.encoding=gb18030 finds the bad line in a damaged Chinese file, and data.encoding=cp1252 "
+            "reads Western European text."
         ) from error
 
 

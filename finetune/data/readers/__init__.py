@@ -54,7 +54,7 @@ def read_file(path: Path, raw: IO[bytes], read_options: ReadOptions) -> Iterator
     except UnreadableFile as error:
         yield Record(line=error.line, problem=str(error), fatal=True)
     except UnicodeError as error:
-        problem = f"it cannot be decoded ({brief(str(error), 200)}). Save it as UTF-8, or set data.encoding."
+        problem = f"it cannot be decoded ({brief(str(error), 200)}). Copy it again, or set data.encoding."
         yield Record(line=line and line + 1, problem=problem, fatal=True)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         problem = f"it is cut or damaged ({brief(str(error), 200)}). Download or copy it again."
