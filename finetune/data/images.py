@@ -4,12 +4,16 @@ import base64
 import hashlib
 import os
 import re
+import string
+import threading
+import time
 import urllib.request
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote, urlsplit
 
 from finetune.chat.images import open_image
 from finetune.chat.messages import RowError
@@ -20,7 +24,9 @@ from finetune.errors import brief
 from finetune.storage.digests import Stamp, file_digest, stamp_of
 from finetune.storage.durable import explain_write_errors
 
-_FETCH_SECONDS = 30
+_SILENT_SECONDS = 30
+_DOWNLOAD_SECONDS = 60
+_BLOCK_BYTES = 1 << 16
 
 
 @dataclass
@@ -37,6 +43,8 @@ class ImageResolver:
     """The stamp of every path that was tried. If one of them changes, the cached rows are stale."""
     failed_fetch: bool = False
     _digests: dict[Path, str] = field(default_factory=dict)
+    _failures: dict[str, str] = field(default_factory=dict)
+    """The message for each URL that failed, so that rows which share it do not each wait for it."""
 
     def find(self, image: Any) -> Path:
         """Return the file for a path, a URL, a `data:` URL or bytes, or for an object that holds one of those."""
@@ -80,18 +88,17 @@ class ImageResolver:
         name = f"url-{hashlib.sha256(url.encode()).hexdigest()}"
         if (self.store / name).exists():
             return self._save(b"", name)
+        if url in self._failures:
+            raise RowError(self._failures[url])
         try:
-            with urllib.request.urlopen(url, timeout=_FETCH_SECONDS) as response:
-                content = response.read(IMAGE_BYTES + 1)
-            if len(content) > IMAGE_BYTES:
-                raise ValueError(f"it is over {IMAGE_BYTES:,} bytes")
-            self.digest(path := self._save(content, name))
+            self.digest(path := self._save(_download(url), name))
         except (OSError, ValueError, HTTPException, RowError) as error:
             self.failed_fetch = True
             # What came may be an error page, which the next try should not find.
             (self.store / name).unlink(missing_ok=True)
             self.stamps.pop(str(self.store / name), None)
-            raise RowError(f"cannot fetch {brief(url, 100)}: {brief(str(error), 100)}. Check the URL.") from error
+            self._failures[url] = f"cannot fetch {brief(url, 100)}: {brief(str(error), 100)}. Check the URL."
+            raise RowError(self._failures[url]) from error
         return path
 
     def _save(self, content: bytes, name: str) -> Path:
@@ -107,6 +114,43 @@ class ImageResolver:
                 staged.replace(path)
         self.stamps[str(path)] = stamp_of(path)
         return path
+
+
+def _as_ascii(url: str) -> str:
+    """Encode the spaces and non-ASCII characters of a URL as a browser does. What is already encoded stays so."""
+    parts = urlsplit(url)
+    host = parts.netloc if parts.netloc.isascii() else parts.netloc.encode("idna").decode()
+    return quote(parts._replace(netloc=host).geturl(), safe=string.punctuation)
+
+
+def _download(url: str) -> bytes:
+    """Return what is at `url`, within a deadline for the whole download.
+
+    A socket's timeout starts again with each byte, also in the headers, so the caller waits for another thread.
+    """
+    deadline = time.monotonic() + _DOWNLOAD_SECONDS
+    result: Future[bytes] = Future()
+
+    def read() -> None:
+        content = bytearray()
+        try:
+            with urllib.request.urlopen(_as_ascii(url), timeout=_SILENT_SECONDS) as response:
+                while block := response.read1(_BLOCK_BYTES):
+                    content += block
+                    if len(content) > IMAGE_BYTES:
+                        raise ValueError(f"it is over {IMAGE_BYTES:,} bytes")
+                    if time.monotonic() > deadline:
+                        return
+            result.set_result(bytes(content))
+        except Exception as error:
+            result.set_exception(error)
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    reader.join(_DOWNLOAD_SECONDS)
+    if not result.done():
+        raise TimeoutError(f"the download took over {_DOWNLOAD_SECONDS} seconds")
+    return result.result()
 
 
 def _decode_data_url(url: str) -> bytes:

@@ -3,6 +3,9 @@
 import base64
 import io
 import shutil
+import socket
+import threading
+from contextlib import suppress
 
 import datasets
 import numpy as np
@@ -10,6 +13,7 @@ import pytest
 from PIL import Image
 
 from finetune.chat.images import open_image
+from finetune.data import images
 from tests.support.data import VISION_MODEL, chat, prepared, read, refusal, sequences, serving, write
 from tests.support.runs import REFERENCE
 
@@ -119,6 +123,36 @@ def test_urls_are_fetched_only_when_asked_and_only_once(folder):
         assert sequences(dataset) == read(path, VISION_MODEL, fetch_images="true", max_length=99)
         assert asked == ["/a.png"]
     assert dataset.tokens(1).images[0].path.read_bytes() == PICTURE.read_bytes()
+
+
+def test_a_url_may_have_spaces_and_chinese_characters(folder):
+    pages = {"/a%20b/%E7%8C%AB.png?q=%E7%8C%AB&r=1": PICTURE.read_bytes()}
+    with serving(pages.get) as (url, asked):
+        rows = [asking("a", image=url + name) for name in ("/a b/猫.png?q=猫&r=1", "/a%20b/猫.png?q=%E7%8C%AB&r=1")]
+        dataset = prepared(write(folder / "a.jsonl", rows), VISION_MODEL, fetch_images="true").train
+    assert asked == [*pages] * 2
+    assert dataset.tokens(0).images[0].path.read_bytes() == PICTURE.read_bytes()
+
+
+@pytest.mark.parametrize("opening", [b"HTTP/1.1 200 OK\r\n\r\n", b"HTTP/1.1 200 OK\r\nX-Slow: "])
+def test_a_download_that_drips_has_a_deadline(folder, monkeypatch, opening):
+    monkeypatch.setattr(images, "_DOWNLOAD_SECONDS", 0.2)
+    done = threading.Event()
+
+    def drip(server):
+        with server.accept()[0] as connection, suppress(OSError):
+            connection.sendall(opening)
+            while not done.wait(0.02):
+                connection.sendall(b"x")
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=drip, args=(server,), daemon=True).start()
+        rows = [asking("a", image=f"http://127.0.0.1:{server.getsockname()[1]}/a.png")] * 2
+        try:
+            message = refusal(write(folder / "a.jsonl", rows), VISION_MODEL, fetch_images="true")
+        finally:
+            done.set()
+    assert message.count("took over 0.2 seconds") == 2
 
 
 def _palette():
