@@ -7,21 +7,27 @@ out. What a template supports, such as tool calls or reasoning, is read from its
 
 import re
 import secrets
+import traceback
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from finetune.chat.messages import Message, RowError
+from finetune.chat.cpu_limit import OutOfTime, within_cpu_time
+from finetune.chat.messages import TEXT_TOOL, Message, RowError
 from finetune.chat.tokenizer import Piece, Tokenizer
 from finetune.chat.tool_calls import as_calls, as_named_turns
 from finetune.config.schema import Thinking
-from finetune.errors import UserError
+from finetune.errors import UserError, brief
 from finetune.storage.text import read_json, read_text
 
+RENDER_SECONDS = 5
+"""The CPU time that one rendering may take. The longest conversation that a row can hold needs a small part of it."""
+_WHICH_TEMPLATE = "The chat template (model.chat_template, or else the model's own)"
 _MARKER = secrets.token_hex(8)
 # In a reply these tags are meant as special tokens, and templates look for them, so their markers are taken out again.
 _REPLY_TAGS = re.compile(f"<{_MARKER}(?=/?(?:think|answer)>)")
@@ -44,6 +50,19 @@ def find_template(folder: Path, override: Path | None) -> str | None:
     if isinstance(template, list):
         return next((entry["template"] for entry in template if entry["name"] == "default"), None)
     return template
+
+
+def _at_line(error: Exception) -> str:
+    """Return the words that name the template's line at which `error` was raised, if it was raised in the template."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"]
+    return f" at its line {lines[-1]}" if lines else ""
+
+
+def _with_text_tools(message: Message) -> Message:
+    """Move the tools that are described in free text into the message's content, as templates take only schemas."""
+    texts = [tool["text"] for tool in message.tools if tool.get("type") == TEXT_TOOL]
+    tools = [tool for tool in message.tools if tool.get("type") != TEXT_TOOL]
+    return replace(message, content="\n\n".join(filter(None, [message.content, *texts])), tools=tools)
 
 
 class Template:
@@ -70,6 +89,7 @@ class Template:
     def adapt(self, messages: Sequence[Message]) -> list[Message]:
         """Return the messages with their reasoning and tool calls in the form that this template reads."""
         messages = [self._with_reasoning(each) if each.role == "assistant" else each for each in messages]
+        messages = [_with_text_tools(each) if each.tools else each for each in messages]
         return as_calls(messages) if self._takes_calls else as_named_turns(messages)
 
     def _with_reasoning(self, reply: Message) -> Message:
@@ -125,22 +145,32 @@ class Template:
         if tools:
             # A turn that was there only to carry the tools would be rendered as an empty one.
             turns = [turn for turn in turns if turn["content"] or "tools" not in turn]
+        render = partial(
+            self._render_jinja,
+            [turns],
+            tools=tools or None,
+            chat_template=self._source,
+            add_generation_prompt=generation_prompt,
+            # Thinking is on by default, and a server that leaves it on passes nothing.
+            **self._tokenizer.template_variables() | ({} if thinks else {"enable_thinking": False}),
+        )
         try:
-            rendered, _ = self._render_jinja(
-                [turns],
-                tools=tools or None,
-                chat_template=self._source,
-                add_generation_prompt=generation_prompt,
-                # Thinking is on by default, and a server that leaves it on passes nothing.
-                **self._tokenizer.template_variables() | ({} if thinks else {"enable_thinking": False}),
-            )
+            rendered, _ = within_cpu_time(RENDER_SECONDS, render)
         except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"{_WHICH_TEMPLATE} is not valid Jinja. Fix its line {error.lineno}: {error}") from error
+        except OutOfTime as error:
+            # This is no `RowError`, because every other row would take as long to fail.
             raise UserError(
-                f"The chat template (model.chat_template, or else the model's own) is not valid Jinja. "
-                f"Fix its line {error.lineno}: {error}"
+                f"{_WHICH_TEMPLATE} did not finish one conversation in {RENDER_SECONDS} seconds, "
+                "so it seems to loop for ever. Fix the loop, or set model.chat_template to another template."
             ) from error
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
-            raise RowError(f"the model's chat template rejects this conversation: {error}") from error
+        except Exception as error:
+            # A template is a program, and can fail with any type, from ZeroDivisionError to MemoryError.
+            reason = brief(str(error).replace(_MARKER, "") or type(error).__name__, 300)
+            raise RowError(
+                f"the model's chat template rejects this conversation{_at_line(error)}: {reason}. "
+                "Change the conversation, or set model.chat_template to a template that takes it."
+            ) from error
         return rendered[0]
 
     def pieces(self, rendered: str) -> list[Piece]:

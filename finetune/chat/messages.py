@@ -12,6 +12,8 @@ from finetune.errors import UserError
 IGNORE_INDEX = -100
 """The label of a token that is masked out of the loss, as in transformers."""
 UNLIMITED = sys.maxsize
+TEXT_TOOL = "text"
+"""The `type` of a tool that has no schema, and is described in free text under the key `text`."""
 
 
 class RowError(UserError):

@@ -10,7 +10,8 @@ it is masked. They are not shifted here.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from finetune.chat.images import ImageInput
 from finetune.chat.messages import IGNORE_INDEX, UNLIMITED, ChatFormat, Message, PlacedImage, RowError, Tokens
@@ -40,9 +41,9 @@ class Processor:
 
         That is usually one sequence. `ChatFormat.encode` says what several mean, and what `limit` does.
         """
+        images = self.prompt(messages).images if any(message.images for message in messages) else []
         sequences = self._format_for(messages).encode(messages, limit)
-        if any(message.images for message in messages):
-            images = self.prompt(messages).images
+        if images:
             for tokens in sequences:
                 # The zip is not strict, because a sequence may end before the last images.
                 placed = zip(images, self._placeholder_indices(tokens), strict=False)
@@ -51,7 +52,10 @@ class Processor:
 
     def prompt(self, messages: Sequence[Message]) -> Tokens:
         """Tokenize a conversation for generation. The result ends in the generation prompt."""
-        tokens = self._format_for(messages).prompt(messages)
+        chat_format = self._format_for(messages)
+        if any(message.images for message in messages if message.role == "observation"):
+            self._check_results_show_images(chat_format, messages)
+        tokens = chat_format.prompt(messages)
         if self.images and (paths := [image.path for message in messages for image in message.images]):
             if len(indices := self._placeholder_indices(tokens)) != len(paths):
                 raise RowError("the chat template does not give each image one image token. Check model.chat_template.")
@@ -59,6 +63,19 @@ class Processor:
                 PlacedImage(p, at, self.images.num_tokens(p)) for p, at in zip(paths, indices, strict=True)
             ]
         return tokens
+
+    def _check_results_show_images(self, chat_format: ChatFormat, messages: Sequence[Message]) -> None:
+        """Refuse images in tools' results if the chat format fails on them, or gives them no image tokens."""
+        without = [replace(each, images=()) if each.role == "observation" else each for each in messages]
+        wanted = len(self._placeholder_indices(chat_format.prompt(without)))
+        wanted += sum(len(message.images) for message in messages if message.role == "observation")
+        with suppress(RowError):
+            if len(self._placeholder_indices(chat_format.prompt(messages))) == wanted:
+                return
+        raise RowError(
+            "it has an image in a tool's result, and the chat template cannot show an image there. "
+            "Move the image to a user turn after the result, or set model.chat_template to a template that can."
+        )
 
     def document(self, text: str, limit: int) -> Iterator[Tokens]:
         """Tokenize plain text into sequences of at most `limit` tokens. Only the last has an end-of-text token."""

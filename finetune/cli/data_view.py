@@ -1,5 +1,6 @@
 """This module formats what `finetune data` prints: the report, the previews of conversations, and the JSON."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from finetune.chat.messages import IGNORE_INDEX, Tokens
 from finetune.console import printable
 from finetune.data.dataset import Dataset
 from finetune.data.prepare import PreparedData
-from finetune.data.report import dataset_stats, notes, shared_rows
+from finetune.data.report import dataset_stats, notes, shared_rows, warnings
 from finetune.errors import counted, listing
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def as_json(prepared: PreparedData, show: int) -> dict[str, Any]:
         "eval": evaluation and dataset_stats(evaluation),
         "shared_with_eval": shared,
         "shared_examples": shared_examples,
-        "notes": notes(prepared),
+        "notes": [*warnings(prepared), *notes(prepared)],
         "problems": _problems(prepared),
         "examples": examples,
     }
@@ -67,24 +68,37 @@ def print_conversations(console: Console, dataset: Dataset, processor: "Processo
         title = f"Pair {number}, {side}" if (side := _side(dataset, tokens)) else f"Conversation {number}"
         console.print(printable(f"{title}, {dataset.place_of(sequence)}: {counts}{image}"), style="bold")
         labelled = zip(tokens.input_ids, tokens.labels, strict=True)
+        needs_legend = False
         for has_loss, run in groupby(labelled, lambda pair: pair[1] != IGNORE_INDEX):
             margin = Text("  loss | ", style="green") if has_loss else Text("       | ")
-            for line in _render_tokens([token for token, _ in run], processor).split():
+            text, is_escaped = _render_tokens([token for token, _ in run], processor)
+            needs_legend |= is_escaped
+            for line in text.split():
                 console.print(margin + line)
+        if needs_legend:
+            console.print("A backslash after its first character marks ordinary text that only spells a special token.")
         console.print()
 
 
-def _render_tokens(ids: list[int], processor: "Processor") -> Text:
-    """Decode token ids for the terminal, with special tokens highlighted, and tabs and line breaks spelt out."""
+def _render_tokens(ids: list[int], processor: "Processor") -> tuple[Text, bool]:
+    r"""Decode token ids for the terminal, with special tokens highlighted, and tabs and line breaks spelt out.
+
+    Text that spells a special token is escaped, as in `<\|user|>`, so that the two differ without colours too. The
+    second result says whether there was such text.
+    """
     tokenizer = processor.tokenizer
     spellings = {tokenizer.eos: "</s>"} | {token: name for name, token in tokenizer.special_tokens.items()}
-    text = Text()
+    # Spellings that are words, such as ChatGLM's `sop`, would be found inside other words.
+    tags = "|".join(re.escape(name) for name in spellings.values() if not name.isalpha())
+    text, is_escaped = Text(), False
     for is_special, run in groupby(ids, spellings.__contains__):
         if is_special:
             text.append(printable("".join(spellings[token] for token in run)), "reverse")
         else:
-            text.append(printable(tokenizer.decode(run)).replace("\t", "\\t").replace("\n", "\\n\n"))
-    return text
+            plain, count = re.subn(tags, lambda tag: f"{tag[0][0]}\\{tag[0][1:]}", printable(tokenizer.decode(run)))
+            is_escaped |= count > 0
+            text.append(plain.replace("\t", "\\t").replace("\n", "\\n\n"))
+    return text, is_escaped
 
 
 def print_report(console: Console, prepared: PreparedData) -> None:
@@ -98,6 +112,8 @@ def print_report(console: Console, prepared: PreparedData) -> None:
         console.print(printable(f"{label:<12} {text}".rstrip(), one_line=True))
     if problems := _problems(prepared):
         console.print(printable(f"\nSkipped:\n{listing(problems, prepared.skipped)}"))
+    for warning in warnings(prepared):
+        console.print(f"\n{'warning':<12} {warning}", style="bold yellow")
 
 
 def _describe(name: str, stats: dict[str, Any], *, with_sources: bool) -> list[tuple[str, str]]:

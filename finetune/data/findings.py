@@ -62,6 +62,8 @@ class Findings:
     failed_fetch: bool = False
     """Whether the download of an image failed."""
     has_reasoning: bool = False
+    takes_images: bool = False
+    """Whether the source was tokenized for a vision model."""
 
     def note(self, event: str, place: RowLocation) -> None:
         """Count one more row that `event` applies to, and remember where it is."""
@@ -82,6 +84,7 @@ class Findings:
         self.largest_id = max(self.largest_id, later.largest_id)
         self.failed_fetch |= later.failed_fetch
         self.has_reasoning |= later.has_reasoning
+        self.takes_images |= later.takes_images
 
 
 def bad_rows_error(problems: list[str], count: int, *, can_skip: bool, noun: str = "bad row") -> UserError:

@@ -77,6 +77,16 @@ def notes(prepared: PreparedData) -> list[str]:
     return lines
 
 
+def warnings(prepared: PreparedData) -> list[str]:
+    """Return a line for each sign that the whole run would learn the wrong thing. They are shown apart from notes."""
+    if prepared.train.images.any() or not any(part.findings.takes_images for part in prepared.parts):
+        return []
+    return [
+        "NO IMAGES: this is a vision model, but no image was found in any row that is trained on, so it learns from "
+        'text alone. If the rows have images, list them under "images", or name their column in data.columns.images.'
+    ]
+
+
 def _notes_on(part: TokenizedSource, over: str) -> list[str]:
     findings, files, lines = part.findings, part.files, []
     for event, count in findings.events.items():

@@ -18,10 +18,7 @@ For example, in GLM-4's format, where `<|user|>` ends a reply:
 
 import hashlib
 import json
-import unicodedata
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +35,7 @@ from finetune.data.formats import Row
 from finetune.data.formats.columns import normalize_name
 from finetune.data.images import ImageResolver
 from finetune.data.parallel import parallel_map
+from finetune.data.remarks import remarks
 from finetune.data.rows import Chunk, RowReader, read_chunks
 from finetune.data.table import SCHEMA, table_entries
 from finetune.storage.digests import Stamp
@@ -90,12 +88,13 @@ class RowTokenizer:
             findings.has_reasoning |= any(message.thinks for message in (*row.messages, *row.rejected))
             findings.unused.update(row.unused)
             findings.mapped.update(name for name in columns if normalize_name(name) in row.keys)
-            for remark in filter(None, (event, record.remark, *self._remarks(row))):
+            for remark in filter(None, (event, record.remark, *remarks(row, self.processor))):
                 findings.note(remark, place)
             if conversations and _has_identical_sides(conversations[0]):
                 findings.note(events.IDENTICAL, place)
         findings.largest_id = max((int(entry["input_ids"].max()) for entry in entries), default=0)
         findings.failed_fetch = reader.images.failed_fetch
+        findings.takes_images = self.processor.images is not None
         batch = pa.RecordBatch.from_pylist(entries, SCHEMA)
         return TokenizedChunk(batch, findings, reader.images.stamps, chunk.bytes_read)
 
@@ -136,26 +135,6 @@ class RowTokenizer:
         cut = [each for tokens in whole if (each := cut_to_fit(tokens, self.max_length, whole_turns=turns))]
         return (cut, events.CUT_TO_TURNS if turns else events.TRUNCATED) if cut else ([], events.DROPPED)
 
-    def _remarks(self, row: Row) -> Iterator[str]:
-        """Yield a sentence for each thing in the row that is allowed, but may not be what the user meant."""
-        chat_format = self.processor.format
-        if chat_format and not chat_format.keeps_reasoning and any(message.reasoning for message in row.messages):
-            yield "reasoning is left out, because thinking is off or the chat format has no place for it"
-        special_tokens = self.processor.tokenizer.special_tokens
-        replies = [message.content for message in row.messages if message.role == "assistant"]
-        if "</think>" in special_tokens and any("</think>" in text and "<think>" not in text for text in replies):
-            yield "a reply has </think> but no <think>, so the text before it counts as reasoning"
-        if "<tool_call>" in special_tokens and any("<tool_call>" in text for text in replies):
-            yield 'a reply spells <tool_call>, which stays text (a call goes into "tool_calls")'
-        pairs = pairwise(row.messages)
-        if any(b.role == "observation" and a.role == "assistant" and not (a.calls or a.metadata) for a, b in pairs):
-            yield "a tool's result follows a reply that is plain text, not a call in the model's format"
-        texts = (row.document, *(message.content for message in row.messages))
-        if not all(unicodedata.is_normalized("NFC", text) for text in texts):
-            yield "the text is not in Unicode's usual form (separate accents, say), and is kept so"
-        if any("\xa0" in text for text in texts):
-            yield "the text has no-break spaces, which are kept"
-
 
 def _mask_replies(messages: list[Message], data: DataSection) -> list[Message]:
     """Mask the replies that `data.supervise` leaves out of the loss. Raise `RowError` if no reply is left."""
@@ -168,6 +147,11 @@ def _mask_replies(messages: list[Message], data: DataSection) -> list[Message]:
     first = next((index for index, message in enumerate(messages) if message.supervised), None)
     if first is None:
         raise RowError('no token is supervised, as its replies are left out of the loss. Give a reply "weight": 1.')
+    if "user" not in roles:
+        raise RowError(
+            "it has no user turn. Add the question. To learn the reply as a document, leave only its plain text: "
+            '{"text": "..."}.'
+        )
     if "user" not in roles[:first]:
         raise RowError('an assistant turn comes before any user turn. Add the question, or give that turn "weight": 0.')
     return messages

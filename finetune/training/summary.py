@@ -6,6 +6,7 @@ from finetune.checkpoint.run_folder import RunFolder
 from finetune.config.schema import Part
 from finetune.data.dataset import Dataset
 from finetune.data.report import notes as data_notes
+from finetune.data.report import warnings as data_warnings
 from finetune.distributed.hardware import is_slow_on_cpu
 from finetune.errors import counted
 from finetune.kernels import KernelName
@@ -36,6 +37,7 @@ def summary(spec: RunSpec, setup: RunSetup) -> str:
         rows.append(("kernels", _kernels(spec, setup.kernels)))
     rows += [("memory", memory_text(plan)), ("output", str(recipe.output.dir))]
     rows += [("note", note) for note in _notes(spec, setup)]
+    rows += [("warning", warning) for warning in data_warnings(spec.data)]
     if not plan.fits:
         rows.append(("warning", f"This run will probably not fit: it {shortfall(plan)}. {advise(plan).text}"))
     return as_rows(rows)

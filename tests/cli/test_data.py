@@ -61,7 +61,7 @@ def test_previews_and_errors_obey_no_markup(tmp_path, capfd):
     assert shown.splitlines()[1:6] == [
         "       | [gMASK]<sop><|user|>\\n",
         "       | [bold]:smile: {{ 1 }} \\x1b[2J\\r\\u202e\\n",
-        "       |   loss | <|user|><|assistant|>",
+        r"       |   loss | <\|user|><|assistant|>",
         "  loss | \\n",
         "  loss | Yes<|user|>",
     ]

@@ -5,15 +5,15 @@ Each row is interpreted on its own, so one file may mix formats. `columns` decid
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import accumulate, groupby
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 from finetune.chat.messages import Attachment, Message, RowError
 from finetune.config.schema import ReadOptions
 from finetune.data.formats.columns import Fields, column_advice, find_fields, normalize_keys
+from finetune.data.formats.grounding import fill_placeholders, has_placeholders
+from finetune.data.formats.image_places import IMAGE_ROLES, FindImage, is_image_file, place_images
 from finetune.data.formats.preferences import mask_shared_turns, read_preference
 from finetune.data.formats.turns import (
     Turn,
@@ -23,12 +23,10 @@ from finetune.data.formats.turns import (
     read_tools,
     read_turns,
 )
+from finetune.data.formats.unread import refuse_bad_verdict, refuse_boxes, refuse_row_weight, unread_image
 from finetune.data.formats.values import as_text, check_characters, is_absent, parse_json, without_table_nulls
 from finetune.data.limits import CONVERSATION_CHARACTERS, MESSAGES
 from finetune.errors import brief
-
-# LLaVA's data puts a line break between the marker and the text.
-_MARKER = re.compile(r"\n<image>\Z|<image>\n?")
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Row:
 
 
 def read_row(
-    value: Any, line: int, read_options: ReadOptions, find_image: Callable[[Any], Path], *, pairs: bool = False
+    value: Any, line: int, read_options: ReadOptions, find_image: FindImage, *, pairs: bool = False
 ) -> Row | None:
     """Interpret a record's `value`, which is JSON text or a table's cells. Return None for an empty row.
 
@@ -67,6 +65,14 @@ def read_row(
     if not isinstance(value, dict | list):
         raise RowError(f"the row is {brief(value)}, not an object. {column_advice([])}")
     row = normalize_keys(value, "the row") if isinstance(value, dict) else {"messages": value}
+    found = _read_fields(row, read_options, find_image, pairs=pairs, is_from_table=is_from_table)
+    return found and _use_or_refuse(found, row, read_options, find_image)
+
+
+def _read_fields(
+    row: dict[str, Any], read_options: ReadOptions, find_image: FindImage, *, pairs: bool, is_from_table: bool
+) -> Row | None:
+    """Read the fields of a row whose keys are normalized, in whichever format they are."""
     if pairs and (pair := read_preference(row, read_options, is_from_table=is_from_table)):
         chosen, rejected = (_to_messages(turns, pair.fields, find_image) for turns in (pair.chosen, pair.rejected))
         chosen, rejected = mask_shared_turns(chosen, rejected)
@@ -91,6 +97,9 @@ def read_row(
         turns = read_prompt_and_response(fields, read_options, unused)
     if not read_options.needs_reply and turns and turns[-1].role == "assistant" and turns[-1].is_empty:
         turns.pop()
+    if "messages" in fields and _is_only_replies(turns, fields):
+        text = "\n".join(turn.content for turn in turns if turn.role == "assistant")
+        return Row("assistant turns alone, as a document", document=text, unused=unused, keys=frozenset(row))
     return Row(_format_name(row, fields), _to_messages(turns, fields, find_image), unused=unused, keys=frozenset(row))
 
 
@@ -116,12 +125,12 @@ def _format_name(row: dict[str, Any], fields: Fields) -> str:
     return "ShareGPT" if isinstance(first, dict) and first.get("from") else "messages"
 
 
-def _to_messages(turns: list[Turn], fields: Fields, find_image: Callable[[Any], Path]) -> list[Message]:
+def _to_messages(turns: list[Turn], fields: Fields, find_image: FindImage) -> list[Message]:
     """Check the turns, add the row's own system text, tools and images to them, and return the messages."""
     if len(turns) > MESSAGES:
         raise RowError(f"it has {len(turns):,} messages, over the limit of {MESSAGES:,}. Split the row.")
     system, tools = as_text(fields.get("system"), '"system"'), read_tools(fields.get("tools"), '"tools"')
-    _place_images(turns, image_list(fields.get("images"), "the row"))
+    place_images(turns, image_list(fields.get("images"), "the row"), find_image)
     for number, turn in enumerate(turns, 1):
         _check_turn(turn, f"message {number}", turns[number - 2] if number > 1 else None)
     turns = _results_in_order_of_calls(_with_system(turns, system, tools))
@@ -136,36 +145,52 @@ def _to_messages(turns: list[Turn], fields: Fields, find_image: Callable[[Any], 
     return messages
 
 
-def _place_images(turns: list[Turn], listed: list[Any]) -> None:
-    """Attach the row's listed images to its turns, at their `<image>` markers or else to the first question.
+def _is_only_replies(turns: list[Turn], fields: Fields) -> bool:
+    """Return whether a row is only an assistant's plain text, which is how ms-swift writes a document."""
+    if turns and turns[-1].role != "assistant":
+        return False
+    said = [turn for turn in turns if turn.role != "system" or turn.content.strip() or turn.tools]
+    if not said or any(turn.role != "assistant" or turn.is_empty or not turn.has_loss for turn in said):
+        return False
+    beside = (fields.get("system"), fields.get("tools"), image_list(fields.get("images"), "the row"))
+    extras = (turn.images or turn.calls or turn.tools or turn.metadata or turn.reasoning for turn in said)
+    return all(is_absent(value) or value == "[]" for value in beside) and not any(extras)
 
-    In a row without images, `<image>` is ordinary text.
-    """
-    if not listed and not any(turn.images for turn in turns):
-        return
-    questions = [turn for turn in turns if turn.role == "user"]
-    for turn in questions:
-        *before, _ = texts = _MARKER.split(turn.content)
-        if before and len(turn.images) in ((0, len(before)) if listed else (len(before),)):
-            own = [image for image, _ in turn.images] or [None] * len(before)
-            turn.content, turn.images = "".join(texts), list(zip(own, accumulate(map(len, before)), strict=True))
-    places = sum(image is None for turn in turns for image, _ in turn.images)
-    if not places and questions:
-        # The list may only repeat what the turns hold.
-        own = [image for turn in turns for image, _ in turn.images]
-        questions[0].images[:0] = [(image, 0) for image in listed if listed != own]
-    elif places != len(listed):
-        raise RowError(f"it has {places} <image> markers, and {len(listed)} images in its list. Give each image one.")
-    else:
-        remaining = iter(listed)
-        for turn in turns:
-            turn.images = [(next(remaining) if image is None else image, offset) for image, offset in turn.images]
+
+def _use_or_refuse(row: Row, values: dict[str, Any], read_options: ReadOptions, find_image: FindImage) -> Row:
+    """Fill the row's placeholders from its `objects`, and refuse any other unread key that changes what is learnt."""
+    has_images = any(message.images for message in row.messages)
+    if not (row.unused or has_images):
+        return row
+    unread = {key: values[key] for key in row.unused if key in values}
+    replies = [message for message in row.messages if message.role == "assistant"]
+    if has_placeholders(row.messages if "objects" in unread else replies if has_images else []):
+        objects, is_whole = unread.pop("objects", None), read_options.needs_reply
+        messages = fill_placeholders(row.messages, objects, is_whole=is_whole)
+        rejected = row.rejected and fill_placeholders(row.rejected, objects, is_whole=False)
+        row = replace(row, messages=messages, rejected=rejected, unused=[key for key in row.unused if key != "objects"])
+    # Beside its image, a row often has the name of the file that the image came from.
+    if not has_images and "images" not in read_options.columns:
+        key = unread_image(unread, lambda name: is_image_file(name, find_image))
+        if key:
+            raise RowError(
+                f"it has an image in {brief(key)}, which would be left out. "
+                "Set data.columns.images to that column, or remove the column."
+            )
+    if read_options.needs_reply:
+        # Beside a document or a pair, a label is the text's class or the better side, and no verdict on a reply.
+        if row.format != "text" and not row.rejected:
+            refuse_bad_verdict(unread, replies[-1].content if replies else "")
+        refuse_row_weight(unread)
+        if has_images:
+            refuse_boxes(unread)
+    return row
 
 
 def _check_turn(turn: Turn, place: str, before: Turn | None) -> None:
     """Raise `RowError` if a turn is empty, holds what its role cannot, or does not fit after the turn `before`."""
     for what, value, roles, owner in (
-        ("an image", turn.images, ["user"], "a user"),
+        ("an image", turn.images, IMAGE_ROLES, "a user"),
         ("tools", turn.tools, ["system", "user"], "the system"),
         ("a tool call", turn.calls, ["assistant"], "an assistant"),
         ("reasoning", turn.reasoning, ["assistant"], "an assistant"),

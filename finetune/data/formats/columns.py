@@ -185,9 +185,6 @@ def _refuse_other_tasks(
     """Refuse a row that could be read, but would then teach something that its author did not mean."""
     if media := next((name for name in ("video", "videos", "audio", "audios") if name in present), None):
         raise RowError(f'it has "{media}", and only text and images can be trained on. Remove the row.')
-    verdict = row.get("kto_tag", row.get("label") if "completion" in present else None)
-    if str(verdict).lower() == "false" and "label" not in mapped.values():
-        raise RowError("it is marked as a bad answer, which supervised tuning would teach. Remove the row.")
     if mapped.keys() & {"response", "messages", "text"}:
         return
     if {*SIDES["rejected"]} & {*present}:

@@ -11,9 +11,10 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
-from finetune.chat.messages import Call, RowError
+from finetune.chat.messages import TEXT_TOOL, Call, RowError
 from finetune.config.schema import ReadOptions, Role
 from finetune.data.formats.columns import Fields, column_for, find_fields, normalize_keys, normalize_name
+from finetune.data.formats.unread import refuse_bad_verdict, refuse_boxes, unread_image
 from finetune.data.formats.values import (
     as_json,
     as_list,
@@ -32,10 +33,13 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("observation", "tool", "function", "tool_response", "function_response"), "observation"),
 }
-_LOSS_KEYS = ("weight", "loss", "loss_weight", "train")
+_LOSS_KEYS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train", "training")
 _KEYS = ("image", "images", "tools", "tool_calls", "function_call", "metadata", "reasoning_content", *_LOSS_KEYS)
 _HARMLESS = ("id", "name", "tool_call_id")
 _BUILT_IN_TOOLS = ("python", "simple_browser", "cogview")
+_IMAGE_PART_KEYS = {"type", "image", "image_url", "url", "path", "source", "data", "mimeType"}
+_TAGGED_CALL = re.compile(r"<(tool_call|function_call)>(.*?)</\1>", re.DOTALL)
+_CALL_START = re.compile(r'(?:```(?:json)?\s*)?((?:\[\s*)?\{\s*"(?:name|arguments|parameters|type|id|function)")')
 _PYTHON_MESSAGES = re.compile(r"\[?\{'(role|from)': |\[\{'content': ")
 
 
@@ -59,6 +63,11 @@ class Turn:
     def is_empty(self) -> bool:
         """Whether the turn has no text, no image and no tool call."""
         return not (self.content.strip() or self.images or self.calls)
+
+    @property
+    def supervised(self) -> bool:
+        """Whether the turn is a reply that gets loss."""
+        return self.role == "assistant" and self.has_loss
 
     def add_calls(self, value: Any, place: str) -> None:
         """Append the tool calls in `value`, which is one call, a list of them, or either as JSON text."""
@@ -86,7 +95,7 @@ def _read_message(entry: dict[str, Any], place: str, read_options: ReadOptions, 
     content = take(column_for("content", read_options), "content", "value", "text")
     turns = [turn]
     if normalize_name(name) in ("function_call", "tool_call"):
-        turn.add_calls(content, place)
+        _read_call_turn(turn, content, place)
     elif turn.role == "observation" and rest.keys() & {"observation", "parameters"}:
         # ChatGLM3 writes a call and its result as one turn.
         turns.insert(0, Turn("assistant"))
@@ -101,12 +110,41 @@ def _read_message(entry: dict[str, Any], place: str, read_options: ReadOptions, 
         turn.images[:0] = [(image, 0) for image in image_list(take("image", "images"), place)]
         turn.add_calls(take("tool_calls", "function_call"), f"the calls of {place}")
         turn.ids += [rest["tool_call_id"]] if "tool_call_id" in rest else []
-        turns[0].has_loss = _has_loss(take(*_LOSS_KEYS), place)
-        for key in (key for key, value in rest.items() if key not in _HARMLESS and not is_absent(value)):
-            if meant := _misspelling_of(key):
-                raise RowError(f"{place} has the key {brief(key)}, which would be ignored. Did you mean {meant}?")
-            unused.append(key)
+        turns[0].has_loss = _take_loss(rest, place)
+        unread = {key: value for key, value in rest.items() if key not in _HARMLESS and not is_absent(value)}
+        _check_unread_keys(unread, turn, place, read_options)
+        unused += unread
     return turns
+
+
+def _check_unread_keys(unread: dict[str, Any], turn: Turn, place: str, read_options: ReadOptions) -> None:
+    """Refuse a message's key that is misspelt, or that would change what is learnt if it were read."""
+    for key in unread:
+        if meant := _misspelling_of(key):
+            raise RowError(f"{place} has the key {brief(key)}, which would be ignored. Did you mean {meant}?")
+    if not turn.images and (with_image := unread_image(unread)):
+        raise RowError(f'{place} has an image in {brief(with_image)}, which would be left out. Rename that to "image".')
+    if read_options.needs_reply:
+        refuse_boxes(unread, place)
+        if turn.supervised:
+            refuse_bad_verdict(unread, turn.content, place)
+
+
+def _read_call_turn(turn: Turn, content: Any, place: str) -> None:
+    """Fill in a `function_call` turn. Reasoning and text may come before its calls, which may be in tags or a fence."""
+    if not isinstance(content, str) or content.lstrip().startswith(("{", "[")):
+        turn.add_calls(content, place)
+        return
+    thought, tag, rest = content.partition("</think>")
+    turn.reasoning, text = (thought.strip().removeprefix("<think>").strip(), rest) if tag else ("", content)
+    if calls := [found[2] for found in _TAGGED_CALL.finditer(text)]:
+        turn.content = _TAGGED_CALL.sub("", text).strip()
+    elif start := _CALL_START.search(text):
+        turn.content, calls = text[: start.start()].strip(), [text[start.start(1) :].rstrip().removesuffix("```")]
+    else:
+        calls = [text]
+    for call in calls:
+        turn.add_calls(call, place)
 
 
 def image_list(value: Any, place: str) -> list[Any]:
@@ -132,6 +170,15 @@ def _role(name: Any, place: str, read_options: ReadOptions) -> Role:
     )
 
 
+def _take_loss(entry: dict[str, Any], place: str) -> bool:
+    """Remove the keys that say whether a turn gets loss, and return False if any of them masks it."""
+    verdicts = [_has_loss(entry.pop(key), place) for key in _LOSS_KEYS if key in entry]
+    # torchtune says it the other way round.
+    if not is_absent(masked := entry.pop("masked", None)):
+        verdicts.append(not _has_loss(masked, place))
+    return all(verdicts)
+
+
 def _has_loss(value: Any, place: str) -> bool:
     """Read a turn's `weight` or `loss`. False means that the turn is masked out of the loss."""
     spelling = str(value).strip().lower()
@@ -147,7 +194,10 @@ def _read_content(turn: Turn, content: Any, place: str) -> None:
     parts = content if isinstance(content, list) else []
     types = [part.get("type") if isinstance(part, dict) else None for part in parts]
     # A tool's result may be any JSON, and may have a "type" of its own.
-    is_text = types and all(kind in ("text", "image_url", "input_image") for kind in types)
+    is_text = types and all(
+        kind in ("text", "image_url", "input_image") or (kind == "image" and _is_image_part(part))
+        for kind, part in zip(types, parts, strict=True)
+    )
     if turn.role == "observation" and isinstance(content, dict | list | bool) and not is_text:
         turn.content = as_json(content, place)
         return
@@ -160,16 +210,29 @@ def _read_content(turn: Turn, content: Any, place: str) -> None:
         value = next((part[key] for key in keys if part.get(key) is not None), None)
         if value is None and kind in ("text", "reasoning") and any(part[key] for key in part.keys() - {"type"}):
             raise RowError(f'{place} has the part {brief(part)}. Put its text under "text".')
+        if len(part) > 2 and turn.role == "assistant" and not _take_loss(dict(part), place):
+            raise RowError(f'{place} masks one of its parts. Make that part a turn of its own, with "weight": 0.')
         if kind in ("text", "input_text", "output_text", "refusal"):
             turn.content += as_text(value, f"a text part of {place}")
         elif kind in ("reasoning", "thinking"):
             turn.reasoning += as_text(value, f"the reasoning of {place}")
         elif kind in ("image", "image_url", "input_image"):
-            turn.images.append((None if is_absent(value) else value, len(turn.content)))
+            turn.images.append((_embedded_image(part) if is_absent(value) else value, len(turn.content)))
         elif kind in ("tool_call", "tool_use"):
             turn.add_calls(value or part, place)
         else:
             raise RowError(f"{place} has a part of type {brief(kind)}. Use text, image_url, reasoning or tool_call.")
+
+
+def _is_image_part(part: dict[str, Any]) -> bool:
+    """Return whether a part of type `image` has only an image, unlike a search result with a title, say."""
+    return {key for key, value in part.items() if value is not None} <= _IMAGE_PART_KEYS
+
+
+def _embedded_image(part: dict[str, Any]) -> Any:
+    """Return the image in a part as Anthropic or MCP write it, or None if the part only marks an image's place."""
+    source = part["source"] if isinstance(part.get("source"), dict) else part
+    return f"data:image;base64,{source['data']}" if source.get("data") else source.get("url") or None
 
 
 def read_turns(value: Any, read_options: ReadOptions, unused: list[str], name: str = "message") -> list[Turn]:
@@ -258,9 +321,15 @@ def _missing(name: str, fields: Fields, unused: list[str]) -> RowError:
 
 
 def read_tools(value: Any, place: str) -> list[dict[str, Any]]:
-    """Return tool definitions in OpenAI's format. ShareGPT and ChatGLM3 give only the inner function."""
-    tools = []
+    """Return tool definitions in OpenAI's format. ShareGPT and ChatGLM3 give only the inner function.
+
+    ChatGLM3's list may also describe a tool in free text, which becomes a tool of the type `TEXT_TOOL`.
+    """
+    tools: list[dict[str, Any]] = []
     for entry in as_list(value, place):
+        if isinstance(entry, str) and entry.strip() and not entry.lstrip().startswith("{"):
+            tools.append({"type": TEXT_TOOL, "text": entry})
+            continue
         # Text has not been through a table, so its nulls are meant.
         is_filled = not isinstance(value, str) and _has_table_nulls(entry)
         tool = without_table_nulls(entry) if is_filled else as_structure(entry, place)

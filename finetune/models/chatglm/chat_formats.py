@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from finetune.chat.messages import UNLIMITED, Message, RowError, Tokens
+from finetune.chat.messages import TEXT_TOOL, UNLIMITED, Message, RowError, Tokens
 from finetune.chat.tokenizer import Tokenizer
 from finetune.chat.tool_calls import Arguments, as_named_turns
 
@@ -82,7 +82,9 @@ class RoleFormat:
             return f"{before}\n{after}" if before[-1:].strip() and after[:1].strip() else message.content
         if not message.tools:
             return message.content
-        functions = [tool.get("function", tool) for tool in message.tools]
+        functions = [
+            tool["text"] if tool.get("type") == TEXT_TOOL else tool.get("function", tool) for tool in message.tools
+        ]
         return f"{message.content or _TOOLS_PREAMBLE}\n{json.dumps(functions, indent=4, ensure_ascii=False)}"
 
 

@@ -1,0 +1,82 @@
+"""This module refuses a row or a message whose unread keys would change what should be learnt.
+
+Most keys that are not read, such as `source` or `date`, only get a note. A verdict on the reply, a weight, an image or
+boxes must not be passed over like that, because the run would then teach something that the data does not say.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from finetune.chat.messages import RowError
+from finetune.errors import brief
+
+IMAGE_NAME = re.compile(r"\.(?:png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic)(?:\?\S*)?\Z", re.IGNORECASE)
+"""This finds the ending of an image's file name or URL."""
+
+_VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "is_desirable", "thumbs_up", "is_good")
+_BAD = ("false", "0", "0.0", "-1", "-1.0", "bad", "undesirable", "rejected", "thumbs_down")
+_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale", "loss_mask")
+_NEUTRAL_WEIGHT = re.compile(r"1(\.0*)?|true|default")
+_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|false")
+_BOXES = ("objects", "bbox", "bboxes", "box", "boxes", "bounding_box", "bounding_boxes")
+_IMAGE_KEY = re.compile(r"(?:\A|_)(?:image|img|picture|pic|photo|screenshot)s?(?![a-z])|图片|图像")
+
+
+def _spelling(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def refuse_bad_verdict(unread: Mapping[str, Any], reply: str, place: str = "it") -> None:
+    """Refuse a reply that is marked as bad. A label that only repeats the `reply` is a class, and no verdict."""
+    for key, value in unread.items():
+        if key in _VERDICTS and _spelling(value) in _BAD and _spelling(value) != _spelling(reply):
+            raise RowError(
+                f'{place} is marked as a bad answer ("{key}" is {brief(value)}), which supervised tuning would teach. '
+                "Such rows are for KTO-style training (kto), which this release does not have. To keep only the good "
+                f'replies, remove these rows or set data.on_error=skip. If "{key}" means something else, rename it.'
+            )
+
+
+def refuse_row_weight(unread: Mapping[str, Any]) -> None:
+    """Refuse a weight on a whole row, unless it is 1. A plain `weight` that is no number, such as `2 kg`, is none."""
+    for key, value in unread.items():
+        if key not in _WEIGHTS and key != "loss":
+            continue
+        spelling = _spelling(value)
+        is_weight = spelling == "false" if key == "loss" else key != "weight" or _NUMBER.fullmatch(spelling)
+        if is_weight and not _NEUTRAL_WEIGHT.fullmatch(spelling):
+            raise RowError(
+                f'its "{key}" is {brief(value)}, but all rows of a source weigh the same. Put such rows into a source '
+                f'with a weight of its own, or mask a reply with "weight": 0 on its turn. If "{key}" means something '
+                "else, rename it."
+            )
+
+
+def refuse_boxes(unread: Mapping[str, Any], place: str = "it") -> None:
+    """Refuse boxes that no text refers to."""
+    for key, value in unread.items():
+        if key in _BOXES and re.search(r"\d", str(value)):
+            raise RowError(
+                f'{place} has boxes in "{key}", which would not be learnt. Write <bbox> where each belongs, and give '
+                f'the row "objects": {{"bbox": [[x1, y1, x2, y2]]}}. If the text needs no boxes, remove "{key}".'
+            )
+
+
+def unread_image(unread: Mapping[str, Any], is_image_file: Callable[[str], bool] = lambda _name: False) -> str | None:
+    """Return a key that holds an image: embedded, named as one under a key such as `photo`, or found on the disk."""
+    for key, value in unread.items():
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, dict):
+            first = first.get("bytes") or first.get("path") or first.get("url")
+        if isinstance(first, bytes) and (_IMAGE_KEY.search(key) or first.startswith((b"\x89PNG", b"\xff\xd8\xff"))):
+            return key
+        if not isinstance(first, str):
+            continue
+        if first.startswith("data:image/"):
+            return key
+        # A table's cell holds a list as JSON text.
+        name = first.strip('[]" ')
+        if IMAGE_NAME.search(name[-200:]) and (_IMAGE_KEY.search(key) or is_image_file(name)):
+            return key
+    return None
