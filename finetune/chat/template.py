@@ -26,9 +26,9 @@ Labels are not shifted here: `collate`, in `data/batch.py`, does that. Models wi
 in `models/chatglm/chat_formats.py`.
 """
 
+from bisect import bisect
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -56,8 +56,7 @@ class _Found(NamedTuple):
     """Whether it was rendered with thinking on."""
 
 
-@dataclass(frozen=True)
-class _Excerpt:
+class _Excerpt(NamedTuple):
     """Stands for a conversation with fewer turns before `start`. With the defaults, it leaves nothing out."""
 
     opening: Sequence[Turn] = ()
@@ -144,13 +143,14 @@ class TemplateFormat:
             return [whole]
         rewritten: list[Tokens] = []
         excerpt, latest = _Excerpt(), None
-        questions = list(accumulate((index * (turn["role"] == "user") for index, turn in enumerate(turns[:end])), max))
+        questions = [index for index in range(end) if turns[index]["role"] == "user"]
         for index in replies:
             found = None
             # A template may raise on an excerpt, for lack of a turn that was left out.
             with suppress(RowError):
                 if latest and index - excerpt.start > _EXCERPT_TURNS and latest.turn >= excerpt.start:
-                    excerpt = self._excerpt_after(latest, turns, questions[latest.turn], cache)
+                    asked = bisect(questions, latest.turn)
+                    excerpt = self._excerpt_after(latest, turns, questions[asked - 1] if asked else 0, cache)
                 if excerpt.start:
                     as_written, found = self._find_reply(turns, index, excerpt, whole, thinks, cache)
             shift = excerpt.shift if found else 0

@@ -31,13 +31,15 @@ _REPLY_TAGS = re.compile(r"</?(?:think|answer|tool_call|arg_key|arg_value)>|<\|(
 def remarks(row: Row, processor: Processor) -> Iterator[str]:
     """Yield a sentence for each doubtful thing in the row. A sentence has nothing of the row, so rows are counted."""
     messages = [*row.messages, *row.rejected]
+    # One text is searched much faster than many, and a line break joins nothing into a tag or an accented letter.
+    text = "\n".join([row.document, *(message.content for message in messages)])
     if processor.format and not processor.format.keeps_reasoning and any(each.reasoning for each in messages):
         yield "reasoning is left out, because thinking is off or the chat format has no place for it"
     special_tokens = processor.tokenizer.special_tokens
     replies = [message.content for message in messages if message.role == "assistant"]
-    if "</think>" in special_tokens and any("</think>" in text and "<think>" not in text for text in replies):
+    if "</think>" in special_tokens and any("</think>" in reply and "<think>" not in reply for reply in replies):
         yield "a reply has </think> but no <think>, so the text before it counts as reasoning"
-    if "<tool_call>" in special_tokens and any("<tool_call>" in text for text in replies):
+    if "<tool_call>" in special_tokens and any("<tool_call>" in reply for reply in replies):
         yield 'a reply spells <tool_call>, which stays text (a call goes into "tool_calls")'
     elif _has_call_as_text(messages):
         yield (
@@ -47,12 +49,11 @@ def remarks(row: Row, processor: Processor) -> Iterator[str]:
     pairs = pairwise(row.messages)
     if any(b.role == "observation" and a.role == "assistant" and not (a.calls or a.metadata) for a, b in pairs):
         yield "a tool's result follows a reply that is plain text, not a call in the model's format"
-    texts = (row.document, *(message.content for message in messages))
-    if any("<" in text or "[" in text for text in texts):
+    if "<" in text or "[" in text:
         yield from _remarks_on_tags(row.document, messages, processor)
-    if not all(unicodedata.is_normalized("NFC", text) for text in texts):
+    if not unicodedata.is_normalized("NFC", text):
         yield "the text is not in Unicode's usual form (separate accents, say), and is kept so"
-    if any("\xa0" in text for text in texts):
+    if "\xa0" in text:
         yield "the text has no-break spaces, which are kept"
 
 

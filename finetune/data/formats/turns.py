@@ -88,7 +88,9 @@ def _read_message(entry: dict[str, Any], place: str, read_options: ReadOptions, 
 
     def take(*keys: str) -> Any:
         values = [rest.pop(key) for key in keys if key in rest]
-        return next((value for value in values if not is_absent(value)), values[0] if values else None)
+        if len(values) < 2:
+            return values[0] if values else None
+        return next((value for value in values if not is_absent(value)), values[0])
 
     name = take(column_for("role", read_options), "role", "from")
     turn = Turn(_role(name, place, read_options))
@@ -191,6 +193,9 @@ def _has_loss(value: Any, place: str) -> bool:
 
 def _read_content(turn: Turn, content: Any, place: str) -> None:
     """Fill in a turn from its content, which is text, a list of typed parts, or a tool's result as JSON."""
+    if isinstance(content, str):
+        turn.content = content
+        return
     parts = content if isinstance(content, list) else []
     types = [part.get("type") if isinstance(part, dict) else None for part in parts]
     # A tool's result may be any JSON, and may have a "type" of its own.
