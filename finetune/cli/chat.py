@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 
 from finetune.cli.model_arguments import ModelArguments, add_model_arguments, note
 from finetune.config.schema import expand_home
+from finetune.config.template import columns_in
 from finetune.console import plain_console, printable, report
 from finetune.distributed.signals import on_ctrl_c
-from finetune.errors import UserError
+from finetune.errors import UserError, brief
 
 if TYPE_CHECKING:
     from finetune.inference.chat import ChatSession
@@ -31,7 +32,9 @@ _COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `finetune chat`."""
-    parser.add_argument("--system", default="", metavar="TEXT", help="the system prompt")
+    parser.add_argument(
+        "--system", metavar="TEXT", help="the system prompt (default: the one that the run was trained with)"
+    )
     add_model_arguments(parser, batched=False)
     parser.set_defaults(max_new_tokens=4096)
 
@@ -41,7 +44,11 @@ def run(arguments: argparse.Namespace) -> int:
     model_arguments = ModelArguments(arguments)
     from finetune.inference.chat import ChatSession, system_turn
 
-    system = system_turn(arguments.system, model_arguments.spec.processor)
+    data = model_arguments.source.data
+    text = data.system if arguments.system is None else arguments.system
+    system = system_turn(text or "", model_arguments.spec.processor)
+    if len(columns_in(prompt := data.template.get("prompt"))) > 1:
+        note(f"This model was taught with questions of the form {brief(prompt, 400)}. Write yours likewise.")
     is_terminal, status = sys.stdin.isatty(), 0
     with model_arguments.load() as model:
         session = ChatSession(model, model_arguments.sampling, system)

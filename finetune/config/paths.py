@@ -12,6 +12,8 @@ from finetune.errors import UserError, did_you_mean
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
 _WITH_SPLIT = re.compile(r"(.+):(\w[\w.]*)")
@@ -79,7 +81,7 @@ def describe_missing(kind: Literal["file", "folder"], path: Path) -> str:
 
 def _is_on_hub(name: str) -> bool:
     """Tell a Hub id such as `owner/name` from a mistyped local path such as `data/trian.jsonl`."""
-    is_file_name = name.lower().endswith((*DATA_SUFFIXES, *TEXT_SUFFIXES, *PACKED_SUFFIXES))
+    is_file_name = name.lower().endswith((*DATA_SUFFIXES, *WORKBOOK_SUFFIXES, *TEXT_SUFFIXES, *PACKED_SUFFIXES))
     return bool(HUB_ID.fullmatch(name)) and not is_file_name and not _exists(name.partition("/")[0])
 
 

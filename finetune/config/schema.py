@@ -26,6 +26,7 @@ Column = Literal[
     "messages", "prompt", "input", "response", "system", "history", "tools", "images", "reasoning", "text", "role",
     "content", "chosen", "rejected",
 ]  # fmt: skip
+TemplateField = Literal["prompt", "response", "system", "reasoning", "images", "text", "chosen", "rejected"]
 Role = Literal["system", "user", "assistant", "observation"]
 _COLUMN_ALIASES = {"instruction": "prompt", "output": "response", "conversations": "messages", "image": "images"}
 
@@ -65,6 +66,12 @@ def _keywords(annotation: Any) -> list[str]:
 def _usual_columns(value: Any) -> Any:
     """Accept other toolkits' names for a column, such as `instruction` for `prompt`."""
     return {_COLUMN_ALIASES.get(key, key): name for key, name in value.items()} if isinstance(value, dict) else value
+
+
+def _template_part(value: Any) -> Any:
+    if not value or not isinstance(value, str | dict | list):
+        raise ValueError('a text such as "{Subject}", or a mapping of such texts')
+    return value
 
 
 def _text_encoding(name: str) -> str:
@@ -183,8 +190,16 @@ class ReadOptions(Section):
     needs_reply: ClassVar[bool] = True
     """Whether a row without an assistant's reply is an error."""
 
-    columns: Annotated[dict[Column, Text], BeforeValidator(_usual_columns)] = {}
-    """The names of your columns, such as `{prompt: ask, response: reply}`. Your name goes on the right."""
+    columns: Annotated[dict[Column, Text | None], BeforeValidator(_usual_columns)] = {}
+    """The names of your columns, such as `{prompt: ask, response: reply}`. Yours goes on the right. Null reads none."""
+    template: Annotated[
+        dict[TemplateField, Annotated[Any, AfterValidator(_template_part)]], BeforeValidator(_usual_columns)
+    ] = {}
+    """Builds fields from columns, such as `{prompt: "{Subject}: {Body}", response: "{Category}"}`."""
+    system: str | None = None
+    """The system prompt for the rows that have none."""
+    sheet: Text | None = None
+    """The name or the number of the sheet to read, in an `.xlsx` workbook that has several."""
     roles: dict[Role, Text] = {}
     """The names of your roles, such as `{user: customer, assistant: agent}`. Your name goes on the right."""
     image_folder: Location | None = None
@@ -201,6 +216,11 @@ class ReadOptions(Section):
     """Set `false` for a table in which `"` is an ordinary character and does not quote a cell."""
     document: Literal["line", "paragraph", "file"] = "line"
     """What counts as one document in a plain text file: a `line`, a `paragraph` or the whole `file`."""
+
+    @property
+    def named_columns(self) -> dict[Column, str]:
+        """`columns`, without the fields that it turns off."""
+        return {field: name for field, name in self.columns.items() if name}
 
 
 class PromptReadOptions(ReadOptions):

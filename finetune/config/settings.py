@@ -4,6 +4,7 @@ Scalars stay text until the schema gives them a type. YAML's own typing would ma
 `007` a number. So this module walks YAML's node tree, which also has the line of every value.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -20,8 +21,12 @@ from finetune.storage.text import read_text
 COMMAND_LINE = "command line"
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
 _SOURCE_KEYS = ("data.train", "data.eval")
-_MAPPINGS = ("columns", "roles")
+_MAPPINGS = ("columns", "roles", "template")
 _MAPPING_KEYS = tuple(f"data.{name}" for name in _MAPPINGS)
+_TEMPLATE_VALUES = 1000
+# On the command line, a prompt is YAML only if it is all in quotes, or is a mapping such as `{category: ...}`.
+_QUOTED = re.compile(r"""\"([^"\\]|\\.)*"|'([^']|'')*'""", re.DOTALL)
+_FLOW_MAPPING = re.compile(r"""\{\s*("[^"]*"\s*:|[^{}:]+:\s).*\}""", re.DOTALL)
 # Other toolkits' names for our keys. They are not accepted, but they lead to the right suggestion.
 _NAMES_ELSEWHERE = {"lr": "learning_rate", "r": "rank", "target_modules": "targets", "max_steps": "steps"}
 
@@ -78,6 +83,10 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Setting]:
             problems.append(f"{COMMAND_LINE}: {brief(override)} has no value. Write key.path=value, without spaces.")
         elif not is_key(key):
             problems.append(_unknown_key(key, COMMAND_LINE))
+        elif key.startswith("data.template.") and not (_QUOTED.fullmatch(text) or _FLOW_MAPPING.fullmatch(text)):
+            settings[key] = Setting(key, None if text in _NULLS else text.replace("\\n", "\n"), COMMAND_LINE)
+        elif key == "data.system" and not _QUOTED.fullmatch(text):
+            settings[key] = Setting(key, None if text in _NULLS else text, COMMAND_LINE)
         elif text.startswith(("[", "{", '"', "'")) and (node := _compose(text, f"{COMMAND_LINE}: {key}")):
             settings[key] = _setting(key, node, COMMAND_LINE)
         else:
@@ -139,6 +148,8 @@ def _setting(key: str, root: yaml.Node, place: str, file: Path | None = None) ->
     def plain(node: yaml.Node, part: tuple[str | int, ...]) -> Any:
         if isinstance(node, yaml.ScalarNode):
             return None if node.style is None and node.value in _NULLS else node.value
+        if _is_template_field(key, part):
+            return _template_value(node, f"{place}: {key}")
         if isinstance(node, yaml.SequenceNode) and not part:
             lines.update({(index,): item.start_mark.line + 1 for index, item in enumerate(node.value)})
             return [plain(item, (index,)) for index, item in enumerate(node.value)]
@@ -157,8 +168,35 @@ def _setting(key: str, root: yaml.Node, place: str, file: Path | None = None) ->
     return Setting(key, plain(root, ()), place, file, lines)
 
 
+def _is_template_field(key: str, part: tuple[str | int, ...]) -> bool:
+    """Tell whether this part of a key's value is one field of a template, such as its `response`."""
+    return (*key.split("."), *part)[-2:-1] == ("template",)
+
+
+def _template_value(root: yaml.Node, place: str) -> Any:
+    """Convert a template's field. Its keys keep their letter case, because the model learns to write them."""
+    count = 0
+
+    def plain(node: yaml.Node, depth: int) -> Any:
+        nonlocal count
+        if (count := count + 1) > _TEMPLATE_VALUES or depth > 16:
+            raise UserError(f"{place} has a template that is too large, or nested too deeply. Simplify it.")
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.style is None and node.value in ("", "~", "null") else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item, depth + 1) for item in node.value]
+        content = {str(plain(name, depth + 1)): plain(item, depth + 1) for name, item in node.value}
+        if len(content) < len(node.value):
+            raise UserError(f"{place} has a template in which a key is repeated. Keep one.")
+        # To YAML, `{Subject}` without quotes is a mapping whose one key has no value.
+        is_column = len(content) == 1 and node.value[0][1].value == "" and None in content.values()
+        return f"{{{next(iter(content))}}}" if is_column else content
+
+    return plain(root, 0)
+
+
 def _takes_mapping(key: str, part: tuple[str | int, ...]) -> bool:
-    """Tell whether this part of a key's value may be a mapping: a source, or the names of columns or roles."""
+    """Tell whether this part of a key's value may be a mapping: a source, a template, or names of columns or roles."""
     if key in _SOURCE_KEYS:
         return len(part) < 2 or (len(part) == 2 and part[1] in _MAPPINGS)
     return key in _MAPPING_KEYS and not part

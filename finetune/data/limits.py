@@ -9,5 +9,7 @@ VALUES = 1_000_000
 """The number of lists, objects and their entries in one row."""
 IMAGE_BYTES = 64_000_000
 """The size of a downloaded image."""
+WORKBOOK_BYTES = 200_000_000
+"""The size of an `.xlsx` file once it is unzipped."""
 
 ROW_TOO_LARGE = f"the row is over the limit of {ROW_CHARACTERS:,} characters. Split it, and keep images in files."

@@ -13,9 +13,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from finetune.config.schema import DataSection, Recipe, Source
+from finetune.config.template import columns_in
 from finetune.data.cache import OnProgress, entry_key, open_entry
 from finetune.data.dataset import Dataset, RowPool, TokenizedSource, hold_out, weighted
 from finetune.data.findings import DROPPED, bad_rows_error
+from finetune.data.formats.columns import describe_missing, nearest_column, normalize_name
+from finetune.data.label_files import images_by_stem
+from finetune.data.rows import first_columns
 from finetune.data.sources import list_files
 from finetune.errors import UserError, brief, counted
 
@@ -78,6 +82,7 @@ def prepare(
             tokenize_source(folder, files.paths, source.limit, tokenizer, show)
 
         settings = [read_options.model_dump_json(), source.limit, pairs, data.max_length, data.overlong, data.supervise]
+        settings.append(images_by_stem(files.paths, read_options))
         key = entry_key(files.paths, [processor_fingerprint, settings])
         show = partial(progress, files.name) if progress else lambda _fraction: None
         # Under `skip`, retrying a download could give the ranks, or a resumed run, different rows.
@@ -87,8 +92,10 @@ def prepare(
     train = [tokenized(source, held_out=False) for source in data.train]
     held = [tokenized(source, held_out=True) for source in data.eval or ()]
     parts = list({part.entry.folder: part for part in (*train, *held)}.values())
+    sources = list(zip((*data.train, *(data.eval or ())), (*train, *held), strict=True))
+    _check_needed_columns(sources, data)
     _refuse_bad_rows(parts, data)
-    _check_columns_exist(list(zip((*data.train, *(data.eval or ())), (*train, *held), strict=True)), data)
+    _check_columns_exist(sources, data)
     for part in parts:
         _refuse_empty(part)
     pool = RowPool(train)
@@ -118,16 +125,40 @@ def _refuse_bad_rows(parts: Sequence[TokenizedSource], data: DataSection) -> Non
     raise bad_rows_error(lines, count, can_skip=all(map(can_skip, failing)), noun=noun)
 
 
+def _check_needed_columns(sources: Sequence[tuple[Source, TokenizedSource]], data: DataSection) -> None:
+    """Name a misspelt column once, in place of every row that fails for lack of it, or is read without the template."""
+    unmatched, is_used = "", False
+    for source, part in sources:
+        read_options, has_failed = data.read_options_of(source), not part.findings.formats
+        if not (read_options.template or (has_failed and read_options.columns)):
+            continue
+        if not (names := first_columns(part.files.paths, read_options)):
+            continue
+        problem = describe_missing(names, read_options, source=part.files.name, is_unreadable=True)
+        if has_failed and problem:
+            raise UserError(problem)
+        wanted = {*map(normalize_name, columns_in(read_options.template))}
+        is_own = "template" in source.model_fields_set
+        if wanted and wanted.isdisjoint(map(normalize_name, names)):
+            unmatched = problem
+            if is_own:
+                raise UserError(unmatched)
+        elif not is_own:
+            is_used = True
+    if unmatched and not is_used:
+        raise UserError(unmatched)
+
+
 def _check_columns_exist(sources: Sequence[tuple[Source, TokenizedSource]], data: DataSection) -> None:
     """Refuse a name in `data.columns` that no row has. A typo would silently leave the usual columns in use."""
     for source, part in sources:
         own = "columns" in source.model_fields_set
         seen = {name for _, other in sources if other is part or not own for name in other.findings.mapped}
-        for field, name in data.read_options_of(source).columns.items():
+        for field, name in (read_options := data.read_options_of(source)).named_columns.items():
             if field not in ("role", "content") and name not in seen and part.findings.formats:
                 raise UserError(
                     f"data.columns.{field} is {brief(name)}, but no row of {part.files.name} has that column. "
-                    "Correct the name."
+                    f"Correct the name.{nearest_column(name, first_columns(part.files.paths, read_options))}"
                 )
 
 

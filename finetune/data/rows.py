@@ -5,19 +5,28 @@ conversation, a preference pair or a document (see `formats/`), whose images are
 """
 
 import sys
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from finetune.chat.messages import RowError
+from finetune.chat.messages import Message, RowError
+from finetune.config.paths import TEXT_SUFFIXES
 from finetune.config.schema import ReadOptions
 from finetune.data.formats import Row, read_row
+from finetune.data.formats.image_rows import Surroundings
+from finetune.data.formats.values import parse_json
 from finetune.data.images import ImageResolver
+from finetune.data.label_files import images_by_stem
 from finetune.data.readers import Record, read_file
+from finetune.data.sources import suffix_of
+from finetune.errors import brief
 
 # Chunks are small enough that rows with images, which are slow, spread over the worker processes.
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 1 << 20
+_SAMPLE_ROWS = 1000
 
 
 class RowReader:
@@ -34,7 +43,41 @@ class RowReader:
         """Return the record's row, or None if it is empty. A bad row raises `RowError`, which names no location."""
         if record.problem:
             raise RowError(record.problem)
-        return read_row(record.value, record.line, self._read_options, self.images.find, pairs=self._pairs)
+        is_label = record.surroundings.images or record.surroundings.lacks_image
+        row = self._read_label(record) if is_label else self._read(record, record.surroundings)
+        if row and (system := self._read_options.system) and system.strip():
+            return replace(
+                row, messages=_with_system(row.messages, system), rejected=_with_system(row.rejected, system)
+            )
+        return row
+
+    def _read(self, record: Record, surroundings: Surroundings) -> Row | None:
+        options, find = self._read_options, self.images.find
+        return read_row(record.value, record.line, options, find, pairs=self._pairs, surroundings=surroundings)
+
+    def _read_label(self, record: Record) -> Row | None:
+        """Read a row of a label file. Unless it names an image itself, it gets the one that has the file's stem."""
+        with suppress(RowError):
+            row = self._read(record, Surroundings())
+            if not row or any(message.images for message in row.messages):
+                return row
+        if len(images := record.surroundings.images) > 1:
+            raise RowError(
+                f"several images have this file's stem: {brief(images, 400)}. Keep one, or name it in the row."
+            )
+        row = self._read(record, record.surroundings)
+        if not images:
+            raise RowError("no image has this file's stem, unlike the files around it. Add it, or move the file away.")
+        return row
+
+
+def _with_system(messages: list[Message], system: str) -> list[Message]:
+    """Give a conversation the system prompt, unless it has one. A system turn may hold nothing but tools."""
+    if not messages or any(message.role == "system" and message.content for message in messages):
+        return messages
+    if messages[0].role == "system":
+        return [replace(messages[0], content=system), *messages[1:]]
+    return [Message("system", system), *messages]
 
 
 @dataclass(frozen=True)
@@ -52,15 +95,49 @@ class Chunk:
 def read_chunks(paths: list[Path], limit: int | None, read_options: ReadOptions) -> Iterator[Chunk]:
     """Yield the records of the files in order, a chunk at a time, and stop after `limit` records in all."""
     remaining = limit or sys.maxsize
-    for index, path in enumerate(paths):
+    for index, (path, surroundings) in enumerate(zip(paths, _surroundings(paths, read_options), strict=True)):
+        options, is_ordinary = read_options, surroundings == Surroundings()
+        if surroundings.images and suffix_of(path) in TEXT_SUFFIXES:
+            # A caption is one text, however many lines it has.
+            options = read_options.model_copy(update={"document": "file"})
         records: list[Record] = []
         size = position = 0
         with path.open("rb") as raw:
-            for record in islice(read_file(path, raw, read_options), remaining):
-                records.append(record)
+            for record in islice(read_file(path, raw, options), remaining):
+                records.append(record if is_ordinary else record._replace(surroundings=surroundings))
                 size, remaining = size + record.size, remaining - 1
                 if len(records) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
                     yield Chunk(index, path.parent, records, raw.tell() - position)
                     records, size, position = [], 0, raw.tell()
         if records:
             yield Chunk(index, path.parent, records, path.stat().st_size - position)
+
+
+def _surroundings(paths: list[Path], read_options: ReadOptions) -> list[Surroundings]:
+    """Tell which files are label files, and which are the metadata of an image folder."""
+    found = images_by_stem(paths, read_options)
+    matched = [index for index, images in enumerate(found) if images]
+    if len(matched) == 1 and not ("prompt" in read_options.template and suffix_of(paths[matched[0]]) in TEXT_SUFFIXES):
+        # One `train.png` beside a `train.jsonl` of many rows is a chart of them, and not what they describe.
+        with (path := paths[matched[0]]).open("rb") as raw:
+            if len(list(islice(read_file(path, raw, read_options), 2))) > 1:
+                found[matched[0]] = []
+    kinds = [(path.parent, suffix_of(path)) for path in paths]
+    files, labels = Counter(kinds), Counter(kind for kind, images in zip(kinds, found, strict=True) if images)
+    return [
+        Surroundings(
+            path.name.lower().startswith("metadata."), tuple(images), not images and 2 * labels[kind] >= files[kind]
+        )
+        for path, kind, images in zip(paths, kinds, found, strict=True)
+    ]
+
+
+def first_columns(paths: list[Path], read_options: ReadOptions) -> list[str]:
+    """Return the names of the columns in the first rows of the files, as they are written there."""
+    names: dict[str, None] = {}
+    for chunk in read_chunks(paths, _SAMPLE_ROWS, read_options):
+        for record in chunk.records:
+            with suppress(RowError):
+                row = parse_json(record.value) if isinstance(record.value, str) else record.value
+                names |= dict.fromkeys(row if isinstance(row, dict) else ())
+    return list(names)

@@ -1,18 +1,31 @@
 """This module finds the files of a recipe's data source: a file, a folder, a glob or a hub dataset."""
 
+import os
 import re
+import stat
+from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from finetune.config.paths import DATA_SUFFIXES, PACKED_SUFFIXES, TEXT_SUFFIXES, find_source
+from finetune.config.paths import (
+    DATA_SUFFIXES,
+    IMAGE_SUFFIXES,
+    PACKED_SUFFIXES,
+    TEXT_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    find_source,
+)
 from finetune.config.schema import Source
 from finetune.errors import UserError
 from finetune.storage.text import read_json
 
 _TRAIN = ("train",)
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)([._-]\w\w)?(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+# A folder is read for the first of these kinds of file that it has.
+_KINDS = (DATA_SUFFIXES, WORKBOOK_SUFFIXES, TEXT_SUFFIXES)
+# Excel keeps a lock file, `~$name.xlsx`, beside an open workbook.
+_NOT_DATA = re.compile(r"~\$.*|(readme|licen[cs]e)([._-]\w\w)?(\.md|\.txt)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -37,18 +50,18 @@ def list_files(source: Source, *, held_out: bool) -> SourceFiles:
         return _from_hub(found.name, source.subset, found.split, held_out)
     paths, left_out = [], []
     for path in sorted(found.paths, key=_natural_order):
-        if path.is_dir():
+        if stat.S_ISDIR(_status(path).st_mode):
             taken, others = _list_folder(path, found.split, held_out)
         else:
             taken, others = ([path], []) if path == Path(found.name).expanduser() or _may_be_data(path) else ([], [])
         paths += taken
         left_out += others
     if not paths:
-        suffixes = ", ".join((*DATA_SUFFIXES, *TEXT_SUFFIXES))
+        suffixes = ", ".join(suffix for kind in _KINDS for suffix in kind)
         raise UserError(f"{found.name} has no data file ({suffixes}). To read any other file, give its own path.")
     # `**` matches a folder, and then the files in it too.
-    paths = list(dict.fromkeys(paths))
-    return SourceFiles(found.name, paths, list(map(str, paths)), [path for path in left_out if path not in paths])
+    paths, read = list(dict.fromkeys(paths)), set(paths)
+    return SourceFiles(found.name, paths, list(map(str, paths)), [path for path in left_out if path not in read])
 
 
 def suffix_of(path: Path) -> str:
@@ -57,7 +70,7 @@ def suffix_of(path: Path) -> str:
 
 
 def _may_be_data(path: Path) -> bool:
-    return not _NOT_DATA.fullmatch(path.name) and path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp")
+    return not _NOT_DATA.fullmatch(path.name) and path.suffix.lower() not in IMAGE_SUFFIXES
 
 
 def _natural_order(path: Path) -> list[str]:
@@ -74,15 +87,53 @@ def _list_folder(folder: Path, split: str | None, held_out: bool) -> tuple[list[
         if not isinstance(listed, list) or not all(isinstance(each, dict) and "filename" in each for each in listed):
             raise UserError(f"{folder / 'state.json'} does not list the dataset's files. Save the dataset again.")
         return [folder / str(entry["filename"]) for entry in listed], []
-    visible = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
-    files = sorted((path for path in visible if _may_be_data(path) and path.is_file()), key=_natural_order)
-    structured, plain = ([path for path in files if suffix_of(path) in kind] for kind in (DATA_SUFFIXES, TEXT_SUFFIXES))
-    split_of = {path: _split_in(path.relative_to(folder), split) for path in structured or plain}
+    files = sorted(filter(_may_be_data, _walk(folder)), key=_natural_order)
+    structured, workbooks, plain = ([path for path in files if suffix_of(path) in kind] for kind in _KINDS)
+    split_of = {path: _split_in(path.relative_to(folder), split) for path in structured or workbooks or plain}
     splits = [name for name in dict.fromkeys((*_TRAIN, *_HELD_OUT, split)) if name and name in split_of.values()]
     if split or (len(splits) > 1 and not held_out) or (held_out and set(splits) & set(_HELD_OUT)):
         chosen = _choose_split(str(folder), splits, split, held_out)
         split_of = {path: name for path, name in split_of.items() if name == chosen}
-    return list(split_of), sorted({*structured, *plain} - {*split_of}, key=_natural_order)
+    return list(split_of), sorted({*structured, *workbooks, *plain} - {*split_of}, key=_natural_order)
+
+
+def _walk(root: Path) -> list[Path]:
+    """Return the files under a folder that are not hidden. Links are followed, and each folder is entered once.
+
+    Linked folders wait for all the others, so that a folder which is also linked to is listed under its own name.
+    """
+    files: list[Path] = []
+    folders, linked = [root], deque[Path]()
+    # A link back to a folder above the root would loop too, by way of everything beside the root.
+    seen = set(root.resolve().parents)
+    while folders or linked:
+        folder = folders.pop() if folders else linked.popleft()
+        if (real := folder.resolve()) in seen:
+            continue
+        seen.add(real)
+        try:
+            entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+        except OSError as error:
+            raise UserError(f"Cannot list {folder}: {error.strerror}. Make it readable, or move it away.") from error
+        for entry in entries:
+            if stat.S_ISDIR(mode := _status(entry).st_mode):
+                (linked if entry.is_symlink() else folders).append(entry)
+            elif stat.S_ISREG(mode):
+                files.append(entry)
+            elif any(suffix_of(entry) in kind for kind in _KINDS):
+                raise UserError(f"{entry} is a pipe or a device, which cannot be read twice. Save it to a file.")
+    return files
+
+
+def _status(path: Path) -> os.stat_result:
+    """Return the status of a file or a folder, or of what a link leads to."""
+    try:
+        return path.stat()
+    except OSError as error:
+        if os.path.islink(path):  # noqa: PTH114
+            problem = f"{path} is a link to {path.readlink()}, which cannot be reached: {error.strerror}."
+            raise UserError(f"{problem} Restore that, or remove the link.") from error
+        raise UserError(f"Cannot read {path}: {error.strerror}. Make it readable, or move it away.") from error
 
 
 def _split_in(path: Path, asked: str | None) -> str:

@@ -72,7 +72,7 @@ class RowTokenizer:
     def __call__(self, chunk: Chunk) -> TokenizedChunk:
         """Read and tokenize a chunk of records. A bad row raises nothing, and is listed in the findings."""
         entries: list[dict[str, Any]] = []
-        findings, columns = Findings(), self.read_options.columns.values()
+        findings, columns = Findings(), self.read_options.named_columns.values()
         reader = RowReader(chunk.folder, self.read_options, pairs=self.pairs)
         for record in chunk.records:
             place = RowLocation(chunk.file, record.line, record.row)

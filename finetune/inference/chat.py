@@ -9,6 +9,7 @@ from finetune.chat.processor import Processor
 from finetune.chat.replies import ReplyReader
 from finetune.config.sampling import Sampling
 from finetune.data.formats import Row
+from finetune.data.formats.template import as_taught
 from finetune.errors import UserError
 from finetune.inference.model import Model
 from finetune.inference.requests import Request
@@ -57,6 +58,7 @@ class ChatSession:
 
     def ask(self, text: str, is_interrupted: Callable[[], bool]) -> Iterator[str]:
         """Stream the reply in pieces of whole characters. An interrupted one stays in the history as far as it got."""
+        text = as_taught(text, self._model.source.data)
         asked, self.remarks = Message("user", text, images=self._images), []
         request, reader, shown = self._fitting(asked), ReplyReader(self._model.processor), ""
         with self._model.generator(1) as generator:

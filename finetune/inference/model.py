@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from finetune.chat.replies import Reply
 from finetune.config.sampling import BATCH_SIZE, Sampling
 from finetune.config.schema import PromptReadOptions
 from finetune.data.batch import MicroBatch
+from finetune.data.formats.template import as_taught
 from finetune.data.readers import Record
 from finetune.data.rows import RowReader
 from finetune.distributed.hardware import out_of_memory_advice, usable_cores
@@ -146,11 +147,10 @@ class Model:
             **{key: getattr(self.source.data, key) for key in PromptReadOptions.model_fields}
         )
         reader = RowReader(Path(), read_options, pairs=True)
-        messages: Sequence[Any] | dict[str, Any] = (
-            [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
-        )
+        if isinstance(conversation, str):
+            conversation = [{"role": "user", "content": as_taught(conversation, read_options)}]
         try:
-            if not (row := reader.read(Record(line=1, value=json.dumps(messages, default=os.fspath)))):
+            if not (row := reader.read(Record(line=1, value=json.dumps(conversation, default=os.fspath)))):
                 raise RowError("it is empty.")
             return replace(Request.of(row, self.processor).within(self.processor.context), number=number)
         except (RowError, TypeError) as error:

@@ -26,9 +26,11 @@ from finetune.storage.digests import json_digest
 from finetune.storage.durable import explain_write_errors, write_text
 from finetune.storage.text import read_json, read_text
 
+# These say how the model was asked, and may be set on the training sources in place of the `data` section.
+_ASKING = ("columns", "template", "system", "sheet")
 _INHERITED = (
     *(f"model.{key}" for key in ("family", "thinking", "max_pixels", "trust_remote_code")),
-    *(f"data.{key}" for key in ("columns", "roles", "image_folder", "max_length", "overlong", "supervise")),
+    *(f"data.{key}" for key in (*_ASKING, "roles", "image_folder", "max_length", "overlong", "supervise")),
 )
 _SETTABLE = {*_INHERITED, "model.chat_template", "data.on_error", "data.packing", "data.feature_cache_gib"}
 _SETTABLE |= {f"data.{key}" for key in ReadOptions.model_fields}
@@ -147,6 +149,12 @@ def _settings(found: _Trained, overrides: Sequence[str]) -> dict[str, Setting]:
         if ".".join(key.split(".")[:2]) not in _SETTABLE:
             raise UserError(f"{COMMAND_LINE}: {key} cannot be set here. These can: {', '.join(sorted(_SETTABLE))}.")
     values = {key: found.recipe.get(key.partition(".")[0], {}).get(key.partition(".")[2]) for key in _INHERITED}
+    train = found.recipe.get("data", {}).get("train")
+    sources = [each if isinstance(each, dict) else {} for each in (train if isinstance(train, list) else [train])]
+    for key in _ASKING:
+        own = [source.get(key, values[f"data.{key}"]) for source in sources]
+        if own and all(value == own[0] for value in own):
+            values[f"data.{key}"] = own[0]
     if not Path(values["data.image_folder"] or "").is_dir():
         del values["data.image_folder"]
     values["model.chat_template"] = found.template

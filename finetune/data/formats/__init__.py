@@ -14,7 +14,9 @@ from typing import Any
 from finetune.chat.messages import Attachment, Message, RowError
 from finetune.config.schema import ReadOptions
 from finetune.data.formats.columns import Fields, column_advice, find_fields, normalize_keys
+from finetune.data.formats.image_rows import Surroundings, with_image
 from finetune.data.formats.preferences import mask_shared_turns, read_preference
+from finetune.data.formats.template import fill_template
 from finetune.data.formats.turns import (
     Turn,
     image_list,
@@ -48,7 +50,13 @@ class Row:
 
 
 def read_row(
-    value: Any, line: int, read_options: ReadOptions, find_image: Callable[[Any], Path], *, pairs: bool = False
+    value: Any,
+    line: int,
+    read_options: ReadOptions,
+    find_image: Callable[[Any], Path],
+    *,
+    pairs: bool = False,
+    surroundings: Surroundings = Surroundings(),  # noqa: B008
 ) -> Row | None:
     """Interpret a record's `value`, which is JSON text or a table's cells. Return None for an empty row.
 
@@ -67,6 +75,10 @@ def read_row(
     if not isinstance(value, dict | list):
         raise RowError(f"the row is {brief(value)}, not an object. {column_advice([])}")
     row = normalize_keys(value, "the row") if isinstance(value, dict) else {"messages": value}
+    row, read_options = with_image(row, read_options, surroundings, find_image)
+    if filled := fill_template(row, read_options):
+        # What a template has built is text, even if it looks like messages.
+        (row, read_options), is_from_table = filled, False
     if pairs and (pair := read_preference(row, read_options, is_from_table=is_from_table)):
         chosen, rejected = (_to_messages(turns, pair.fields, find_image) for turns in (pair.chosen, pair.rejected))
         chosen, rejected = mask_shared_turns(chosen, rejected)

@@ -3,15 +3,19 @@
 A *column* is a key as the user wrote it, such as `question`. A *field* is its meaning, such as `prompt`.
 """
 
+import json
 import re
+import shlex
 import unicodedata
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
+from difflib import get_close_matches
 from functools import lru_cache
 from itertools import chain
 from typing import Any
 
 from finetune.chat.messages import RowError
 from finetune.config.schema import Column, ReadOptions
+from finetune.config.template import columns_in
 from finetune.data.formats.values import WHOLE_TABLE, is_absent
 from finetune.errors import brief
 
@@ -43,11 +47,14 @@ _LAST_RESORTS: dict[Column, tuple[str, ...]] = {
 _CONVERSATION_PARTS: tuple[Column, ...] = ("system", "tools", "images")
 # Columns that only number the rows are neither read nor reported.
 _ROW_NUMBERS = ("id", "idx", "index", "column_1", "unnamed:_0", "__index_level_0__")
+_REPLIES = ("response", "reasoning", "chosen", "rejected")
+FILLED = "data.template."
+"""The columns that a template adds to a row are named by this prefix and their field."""
 
 Fields = dict[Column, Any]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1 << 16)
 def _normalize(name: str) -> str:
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
@@ -77,7 +84,7 @@ def find_fields(row: Mapping[str, Any], read_options: ReadOptions) -> tuple[Fiel
     if all(name in _ROW_NUMBERS for name in present):
         return {}, []
     mapped = _mapped(row, read_options)
-    columns = _candidates(mapped, present, row)
+    columns = _candidates(mapped, _without_unread(present, read_options), row)
     _refuse_other_tasks(row, present, columns, mapped)
     fields = {}
     for field, (name, *others) in columns.items():
@@ -96,25 +103,121 @@ def find_fields(row: Mapping[str, Any], read_options: ReadOptions) -> tuple[Fiel
 def is_known_format(names: Iterable[str], read_options: ReadOptions, *, or_text: bool = True) -> bool:
     """Return whether these column names make up a row format. With `or_text`, a document counts as one."""
     present = tuple(map(normalize_name, names))
-    fields = _candidates(_mapped(present, read_options), present, present).keys()
+    template = template_for(present, read_options)
+    mapped = _mapped(present, read_options) | {field: FILLED + field for field in template}
+    fields = _candidates(mapped, _without_unread(present, read_options), present).keys()
     rejected = {column_for("rejected", read_options), *SIDES["rejected"]}
     return (
         "messages" in fields
+        or "rejected" in template
+        or ("text" in template and or_text)
+        or (len(present) > 1 and "file_name" in present and or_text)
         or (len(present) > 1 and not rejected.isdisjoint(present))
         or (or_text and "text" in fields)
         or (("response" in fields or not read_options.needs_reply) and bool(fields & {"prompt", "input"}))
     )
 
 
-def is_known_column(name: str, read_options: ReadOptions) -> bool:
-    """Return whether a column of this name could be read as some field."""
+def known_columns(read_options: ReadOptions) -> set[str]:
+    """Return the normalized names of all the columns that could be read as some field."""
     usual = chain(*_NAMES.values(), *SIDES.values(), *_LAST_RESORTS.values())
-    return normalize_name(name) in (*usual, *map(normalize_name, read_options.columns.values()))
+    return {*_without_unread(usual, read_options), *map(normalize_name, wanted_columns(read_options))}
+
+
+def usual_names(field: Column) -> tuple[str, ...]:
+    """Return the names by which a field's column is recognized without any setting."""
+    return _NAMES.get(field) or SIDES[field]
+
+
+def is_file_column(name: str) -> bool:
+    """Return whether a column names files in the `imagefolder` layout, as `file_name` and `left_file_name` do."""
+    return f"_{name}".endswith(("_file_name", "_file_names"))
+
+
+def wanted_columns(read_options: ReadOptions) -> list[str]:
+    """Return the columns that `data.columns` and `data.template` name, as they are written there."""
+    return [*read_options.named_columns.values(), *columns_in(read_options.template)]
 
 
 def column_for(field: Column, read_options: ReadOptions) -> str:
     """Return the normalized name that `data.columns` gives a field, or else the field's own name."""
-    return normalize_name(read_options.columns.get(field, field))
+    return normalize_name(read_options.columns.get(field) or field)
+
+
+def template_for(keys: Container[str], read_options: ReadOptions) -> dict[Column, Any]:
+    """Return the part of `data.template` that applies to a row with these normalized keys.
+
+    A row that has none of the template's columns is read by the usual names. For generation, a row need not have the
+    columns of the reply, and a question of its own is not replaced by a fixed one.
+    """
+    if not read_options.template:
+        return {}
+    template: dict[Column, Any] = {field: text for field, text in read_options.template.items()}  # noqa: C416
+    found = {field: [normalize_name(name) in keys for name in columns_in(text)] for field, text in template.items()}
+    has_messages = any(name in keys for name in (*_NAMES["messages"], column_for("messages", read_options)))
+    if has_messages and not any(found.get("prompt", ())):
+        template = {field: text for field, text in template.items() if field in ("system", "images")}
+    if not read_options.needs_reply:
+        template = {field: text for field, text in template.items() if field not in _REPLIES or all(found[field])}
+        if found.get("prompt") == [] and any(name in keys for name in _NAMES["prompt"]):
+            template.pop("prompt", None)
+    has_column = [each for field in template for each in found[field]]
+    return template if any(has_column) or not has_column else {}
+
+
+def describe_missing(
+    names: Collection[str],
+    read_options: ReadOptions,
+    *,
+    source: str = "the file",
+    only_template: bool = False,
+    is_unreadable: bool = False,
+) -> str:
+    """Name each column that the settings ask for and that a row with these `names` cannot do without, or return "".
+
+    If such rows are known to be unreadable, every column that they lack counts.
+    """
+    keys = {normalize_name(name): name.strip() for name in names if name.strip()}
+    template: Mapping[Any, Any] = read_options.template if is_unreadable else template_for(keys, read_options)
+    asked = {f"data.template.{field}": columns_in(text) for field, text in template.items()}
+    if not only_template:
+        found = _candidates(_mapped(keys, read_options), tuple(keys), keys)
+        needed = found.keys() & ({"response"} if "input" in found else {"prompt", "response"})
+        for field, name in read_options.named_columns.items():
+            if field not in (*template, "role", "content") and (is_unreadable or field in needed):
+                asked[f"data.columns.{field}"] = [name]
+    problems, lack = [], "this row lacks it" if only_template else f"no row of {source} has that column"
+    for setting, wanted in asked.items():
+        if read_options.needs_reply or not setting.endswith(_REPLIES):
+            for name in (name for name in wanted if normalize_name(name) not in keys):
+                problems.append(f"{setting} names {brief(name)}, but {lack}.{nearest_column(name, names)}")
+    return f"{' '.join(problems)} The columns are {list_names(names)}." if problems else ""
+
+
+def nearest_column(name: str, names: Iterable[str]) -> str:
+    """Return a sentence that suggests the nearest of the `names`, with a leading space, or "" if none is near."""
+    spelling = {normalize_name(each): each.strip() for each in names}
+    nearest = get_close_matches(normalize_name(name), spelling, n=1)
+    return f" Did you mean {brief(spelling[nearest[0]])}?" if nearest else ""
+
+
+def list_names(names: Iterable[str]) -> str:
+    """Return the names of a table's columns for a message."""
+    return brief([name for name in names if name.strip()], 600)
+
+
+def template_advice(names: Iterable[str]) -> str:
+    """Return a `data.template` of these columns that can be pasted into a command, or "" if they are too few."""
+    usable = [name.strip() for name in names if re.fullmatch(r"\w[\w .()/-]{0,40}", name.strip())]
+    own = [name for name in usable if normalize_name(name) not in _ROW_NUMBERS and not re.search(r"(?i)[ _]id$", name)]
+    system = [name for name in own if normalize_name(name) in _NAMES["system"]]
+    if len(own := [name for name in own if name not in system]) < 2:
+        return ""
+    *asked, answer = (f"{{{name}}}" for name in own[:3])
+    prompt = json.dumps("\n".join(asked), ensure_ascii=False)
+    example = shlex.quote(f'data.template={{prompt: {prompt}, response: "{answer}"}}')
+    unless = f" Unless {brief(system[0])} is the system prompt, add data.columns.system=null." if system else ""
+    return f"Build the prompt and the reply from columns, for example with {example}.{unless} "
 
 
 def column_advice(names: Iterable[str]) -> str:
@@ -134,12 +237,21 @@ def _advice(row: Mapping[str, Any], present: tuple[str, ...]) -> str:
             f"If {brief(lists[0])} holds one conversation, set data.columns.messages to it. "
             "If it holds all the rows, save that list as the file."
         )
-    return column_advice(present)
+    return template_advice(present) + column_advice(present)
+
+
+def _without_unread(names: Iterable[str], read_options: ReadOptions) -> tuple[str, ...]:
+    """Leave out the usual names of the fields that `data.columns` sets to null, unless another field takes them."""
+    if None not in read_options.columns.values():
+        return tuple(names)
+    unread = {name for field, column in read_options.columns.items() if not column for name in _NAMES.get(field, ())}
+    unread -= {*map(normalize_name, read_options.named_columns.values())}
+    return tuple(name for name in names if name not in unread)
 
 
 def _mapped(keys: Container[str], read_options: ReadOptions) -> dict[Column, str]:
     """Return `data.columns` if the row has any of those columns. Otherwise the row is read by the usual names."""
-    mapped = {field: normalize_name(name) for field, name in read_options.columns.items() if field in _NAMES}
+    mapped = {field: normalize_name(name) for field, name in read_options.columns.items() if name and field in _NAMES}
     return mapped if any(name in keys for name in mapped.values()) else {}
 
 

@@ -18,9 +18,11 @@ from finetune.config.paths import TEXT_SUFFIXES
 from finetune.config.schema import ReadOptions
 from finetune.data.limits import ROW_CHARACTERS
 from finetune.data.readers.arrow import is_arrow, read_arrow
+from finetune.data.readers.headers import find_header, is_regular
 from finetune.data.readers.json_text import read_json_rows
 from finetune.data.readers.records import Record, UnreadableFile, bounded_lines
-from finetune.data.readers.tables import find_header, is_regular, read_table
+from finetune.data.readers.tables import read_table
+from finetune.data.readers.workbook import ZIP, read_workbook
 from finetune.data.sources import suffix_of
 from finetune.errors import brief
 from finetune.storage.text import ENCODING_LABELS, detect_encoding
@@ -28,8 +30,7 @@ from finetune.storage.text import ENCODING_LABELS, detect_encoding
 _HEAD_CHARACTERS = 1 << 16
 _DECOMPRESSORS = {b"\x1f\x8b": gzip, b"\xfd7zXZ\x00": lzma} | {b"BZh%d1AY" % level: bz2 for level in range(1, 10)}
 _REFUSED = {
-    b"PK\x03\x04": "it is an Excel, Word or zip file. Save the sheet as CSV UTF-8, or unpack it.",
-    b"\xd0\xcf\x11\xe0": "it is an Excel or Word file. Save the sheet as CSV UTF-8.",
+    b"\xd0\xcf\x11\xe0": "it is an .xls or Word file, or has a password. Save the sheet as CSV UTF-8 or .xlsx.",
     b"%PDF": "it is a PDF. Extract its text into a .txt or .jsonl file.",
     b"\x28\xb5\x2f\xfd": "it is compressed with zstd. Decompress it, or use gzip, bzip2 or xz.",
     b"version https://git-lfs": "it is only a Git LFS pointer. Run `git lfs pull`.",
@@ -52,7 +53,7 @@ def read_file(path: Path, raw: IO[bytes], read_options: ReadOptions) -> Iterator
             line = record.line
             yield record
     except UnreadableFile as error:
-        yield Record(line=error.line, problem=str(error), fatal=True)
+        yield Record(line=error.line, value=dict.fromkeys(error.columns), problem=str(error), fatal=True)
     except UnicodeError as error:
         problem = f"it cannot be decoded ({brief(str(error), 200)}). Save it as UTF-8, or set data.encoding."
         yield Record(line=line and line + 1, problem=problem, fatal=True)
@@ -62,7 +63,7 @@ def read_file(path: Path, raw: IO[bytes], read_options: ReadOptions) -> Iterator
 
 
 def _records(path: Path, raw: IO[bytes], read_options: ReadOptions) -> Iterator[Record]:
-    """Decompress the file if need be, and read it as Parquet, Arrow or text."""
+    """Decompress the file if need be, and read it as a workbook, Parquet, Arrow or text."""
     magic = _peek(raw)
     if decompressor := next((module for start, module in _DECOMPRESSORS.items() if magic.startswith(start)), None):
         raw = cast(IO[bytes], decompressor.open(raw))
@@ -71,6 +72,9 @@ def _records(path: Path, raw: IO[bytes], read_options: ReadOptions) -> Iterator[
         raise UnreadableFile(refusal)
     if magic[257:262] == b"ustar":
         raise UnreadableFile("it is a tar archive. Unpack it, and give the folder.")
+    if magic.startswith(ZIP):
+        yield from read_workbook(raw, read_options)
+        return
     if is_arrow(magic, suffix_of(path)):
         yield from read_arrow(raw, magic)
         return
@@ -80,6 +84,9 @@ def _records(path: Path, raw: IO[bytes], read_options: ReadOptions) -> Iterator[
     text = io.TextIOWrapper(raw, encoding, "surrogatepass" if "16" in encoding else "surrogateescape")
     try:
         head = text.read(_HEAD_CHARACTERS).removeprefix("\ufeff")
+        if suffix_of(path) in (".csv", ".tsv") or read_options.format == "csv":
+            # The header of a wide table is longer than that.
+            head += text.readline(ROW_CHARACTERS)
         text.seek(0)
         if text.read(1) != "\ufeff":
             text.seek(0)
@@ -148,7 +155,7 @@ def _read_documents(text: IO[str], read_options: ReadOptions) -> Iterator[Record
     def document() -> Record:
         content = "".join(held).rstrip("\n")
         held.clear()
-        return Record(container, first, 0, {read_options.columns.get("text", "text"): content}, len(content))
+        return Record(container, first, 0, {read_options.columns.get("text") or "text": content}, len(content))
 
     for number, line in bounded_lines(text):
         if not held:

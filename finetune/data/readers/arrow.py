@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -33,7 +34,7 @@ def read_arrow(raw: IO[bytes], magic: bytes) -> Iterator[Record]:
         for batch in _batches(raw, magic):
             names, converters = batch.schema.names, {field.name: _converter(field.type) for field in batch.schema}
             if len(converters) < len(names):
-                repeated = max(names, key=names.count)
+                repeated = Counter(names).most_common(1)[0][0]
                 raise UnreadableFile(f"two columns are named {brief(repeated)}. Rename or remove one.")
             batch.validate(full=True)
             labels = map(_class_labels(batch.schema).get, names)

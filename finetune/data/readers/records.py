@@ -1,8 +1,9 @@
 """Every file reader yields `Record`s, and reads its lines in bounded memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
+from finetune.data.formats.image_rows import Surroundings
 from finetune.data.limits import ROW_CHARACTERS
 
 
@@ -23,14 +24,18 @@ class Record(NamedTuple):
     problem: str = ""
     fatal: bool = False
     """Whether the problem makes the rest of the file unreadable, so that skipping the row would not help."""
+    surroundings: Surroundings = Surroundings()
 
 
 class UnreadableFile(Exception):
-    """Signals that a file cannot be read from `line` on, or at all if `line` is 0."""
+    """Signals that a file cannot be read from `line` on, or at all if `line` is 0.
 
-    def __init__(self, problem: str, line: int = 0) -> None:
+    If the fault is that a table lacks a column, `columns` are those that it has.
+    """
+
+    def __init__(self, problem: str, line: int = 0, columns: Sequence[str] = ()) -> None:
         super().__init__(problem)
-        self.line = line
+        self.line, self.columns = line, columns
 
 
 def bounded_lines(text: IO[str]) -> Iterator[tuple[int, str | None]]:

@@ -1,113 +1,71 @@
 """This reader takes CSV and TSV files. Every cell stays text, exactly as it was written."""
 
 import csv
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import IO, Any
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple
 
-from finetune.config.schema import PromptReadOptions, ReadOptions
-from finetune.data.formats.columns import column_advice, is_known_column, is_known_format, normalize_name
+from finetune.config.schema import ReadOptions
+from finetune.data.formats.columns import known_columns, normalize_name
 from finetune.data.limits import ROW_CHARACTERS, ROW_TOO_LARGE, VALUES
+from finetune.data.readers.headers import Header
 from finetune.data.readers.records import Record, UnreadableFile, bounded_lines
 from finetune.errors import brief, counted
 
-_DELIMITERS = ",\t;|"
-_MAX_TITLE_LINES = 50
 
-
-@dataclass(frozen=True)
-class Header:
-    """Describes a table's header line, and how its lines are split into cells."""
+class TableRow(NamedTuple):
+    """Holds the cells of one row of a text table or a sheet. The other fields are those of its `Record`."""
 
     line: int
-    """This is 0 for a table without a header, whose columns are named by their numbers."""
-    names: list[str]
-    delimiter: str
-    padded: bool = False
-    """Whether a space follows each delimiter, and so is not part of the cell."""
-
-
-def find_header(head: str, read_options: ReadOptions, suffix: str, *, required: bool) -> Header | None:
-    """Find the delimiter, and the first line whose names make up a row format. Lines above it are a title.
-
-    `head` is the file's start. If there is no such line, return None, or raise `UnreadableFile` if one is `required`.
-    """
-    delimiters = read_options.delimiter or ("\t" if suffix == ".tsv" else "") + _DELIMITERS
-    lines = enumerate(head.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES], 1)
-    splits = [
-        Header(number, names, delimiter, padded=0 < line.count(delimiter) == line.count(f"{delimiter} "))
-        for number, line in lines
-        for delimiter in delimiters
-        if any(names := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-    ]
-    if not splits:
-        return None
-    # Of the ways to split the lines, the one that most of them agree on.
-    votes = Counter((split.delimiter, len(split.names)) for split in splits)
-    widest = max(splits, key=lambda way: (len(way.names) > 1, votes[way.delimiter, len(way.names)], -way.line))
-    if read_options.columns and all(name.isdecimal() for name in read_options.columns.values()):
-        return replace(widest, line=0, names=[str(number) for number in range(1, len(widest.names) + 1)], padded=False)
-    # One word on a line is a header only in a file that is known to be a table.
-    headers = [way for way in splits if is_known_format(way.names, read_options) and (required or len(way.names) > 1)]
-    if headers:
-        return max(headers, key=lambda header: _likelihood(header, read_options))
-    if required and read_options.needs_reply and is_known_format(widest.names, PromptReadOptions(**dict(read_options))):
-        raise UnreadableFile(
-            f"no header was found that names a reply, only {brief(widest.names, 200)}. Training and evaluation need "
-            "one: add that column, or name it with data.columns.response.",
-            widest.line,
-        )
-    if required:
-        raise UnreadableFile(
-            f"no header was found: the columns seem to be {brief(widest.names, 200)}. {column_advice(widest.names)} "
-            "For a table without a header, give column numbers: data.columns.prompt=1 data.columns.response=2. "
-            "If the cells were split wrongly, set data.delimiter. If the names are garbled, set data.encoding.",
-            widest.line,
-        )
-    return None
-
-
-def _likelihood(header: Header, read_options: ReadOptions) -> tuple[bool, bool]:
-    """Rank the candidates for the header. A title may be the one word "Text" or "Messages", and must lose."""
-    names = [name for name in header.names if name.strip()]
-    return len(names) > 1, is_known_format(names, read_options, or_text=False)
+    cells: list[str]
+    problem: str = ""
+    fatal: bool = False
+    remark: str = ""
 
 
 def read_table(text: IO[str], header: Header, read_options: ReadOptions) -> Iterator[Record]:
     """Yield a record for each row under the header, with its cells by column name."""
-    names: list[str] = []
-    for number, name in enumerate(map(str.strip, header.names), 1):
-        normalized = normalize_name(name)
-        if (is_repeat := normalized in map(normalize_name, names)) and is_known_column(name, read_options):
-            raise UnreadableFile(f"two columns are named {brief(normalized)}. Rename or remove one.", header.line)
-        names.append(f"column {number}" if is_repeat or not name else name)
+    rows = (
+        TableRow(line, [], _quote_problem(cells, line, last_line), fatal=last_line > line)
+        if isinstance(cells, csv.Error)
+        else TableRow(line, cells)
+        for line, last_line, cells in _rows(text, header, read_options)
+    )
+    return table_records(rows, header, read_options, "TSV" if header.delimiter == "\t" else "CSV")
+
+
+def table_records(
+    rows: Iterable[TableRow], header: Header, read_options: ReadOptions, container: str
+) -> Iterator[Record]:
+    """Name the cells of the rows under a header. `container` is the type of file, for the report."""
+    names = _column_names(header, read_options)
     title = f"the table begins, under a header on line {header.line}; the lines above that are not read"
     remark = title if header.line > 1 else ""
-    container = "TSV" if header.delimiter == "\t" else "CSV"
-    for line, last_line, cells in _rows(text, header, read_options):
-        if isinstance(cells, csv.Error):
-            yield Record(line=line, problem=_quote_problem(cells, line, last_line), fatal=last_line > line)
+    for line, cells, problem, fatal, own_remark in rows:
+        if problem:
+            yield Record(line=line, problem=problem, fatal=fatal)
         elif any(cell.strip() for cell in cells[len(names) :]):
-            problem = (
-                f"it has {len(cells)} cells under {counted(len(names), 'column')}: {brief(cells, 100)}. "
-                f"Put quotes around a cell that holds {header.delimiter!r}, or set data.delimiter."
-            )
+            quote = f"Put quotes around a cell that holds {header.delimiter!r}, or set data.delimiter."
+            fix = "Give each column a name." if container == "Excel" else quote
+            problem = f"it has {len(cells)} cells under {counted(len(names), 'column')}: {brief(cells, 100)}. {fix}"
             yield Record(line=line, problem=problem)
         # Joining tables leaves their headers in the middle.
         elif any(cell.strip() for cell in cells) and [cell.lstrip("\ufeff") for cell in cells] != header.names:
             row: dict[str, Any] = dict.fromkeys(names) | dict(zip(names, cells, strict=False))
-            remark = _remark(cells, header) or remark
+            remark = own_remark or _remark(cells, header) or remark
             yield Record(container, line, 0, row, sum(map(len, cells)), remark)
             remark = ""
 
 
-def is_regular(head: str, header: Header) -> bool:
-    """Return whether the header opens the text, and most rows below it have the same number of cells."""
-    lines = head.split("\n")[: -1 if head.count("\n") > _MAX_TITLE_LINES else None]
-    rows = [row for row in csv.reader(lines, delimiter=header.delimiter) if row]
-    fitting = sum(len(row) == len(header.names) for row in rows[1:])
-    return not any(map(str.strip, lines[: max(header.line - 1, 0)])) and fitting > 0.8 * len(rows[1:])
+def _column_names(header: Header, read_options: ReadOptions) -> list[str]:
+    """Return a name for each column. One that has none, or repeats a name that is not read, is called by its number."""
+    names, seen, known = [], set(), known_columns(read_options)
+    for number, name in enumerate(map(str.strip, header.names), 1):
+        normalized = normalize_name(name)
+        if normalized in seen and normalized in known:
+            raise UnreadableFile(f"two columns are named {brief(normalized)}. Rename or remove one.", header.line)
+        names.append(f"column {number}" if normalized in seen or not name else name)
+        seen.add(normalized)
+    return names
 
 
 def _remark(cells: list[str], header: Header) -> str:

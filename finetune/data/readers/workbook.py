@@ -1,0 +1,143 @@
+"""This reader takes one sheet of an `.xlsx` workbook. Every cell becomes the text that the sheet shows."""
+
+import csv
+import io
+import warnings
+import zipfile
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import chain, islice
+from typing import IO, Any
+
+from finetune.config.schema import ReadOptions
+from finetune.data.limits import ROW_CHARACTERS, ROW_TOO_LARGE, WORKBOOK_BYTES
+from finetune.data.readers.headers import MAX_TITLE_LINES, find_header
+from finetune.data.readers.number_formats import UnknownFormat, formatted, plain
+from finetune.data.readers.records import Record, UnreadableFile
+from finetune.data.readers.tables import TableRow, table_records
+from finetune.errors import brief
+
+ZIP = b"PK\x03\x04"
+_MAX_ROWS = 1 << 20
+_BUILT_IN_FORMATS = {
+    # These two depend on the viewer's region, so the file does not say how they are shown.
+    14: "yyyy-mm-dd",
+    22: "yyyy-mm-dd hh:mm",
+    # openpyxl's own table lacks the separators of these two.
+    44: '"$"#,##0.00;"$"(#,##0.00);"$"-',
+    47: "mm:ss.0",
+}
+# These ids are the dates and times of East Asian editions, given here as the Chinese one shows them.
+_CHINESE_DATES = {
+    **dict.fromkeys((27, 36, 50, 52, 57), 'yyyy"年"m"月"'),
+    **dict.fromkeys((28, 29, 51, 53, 54, 58), 'm"月"d"日"'),
+    **dict.fromkeys((32, 34, 55), 'h"时"mm"分"'),
+    **dict.fromkeys((33, 35, 56), 'h"时"mm"分"ss"秒"'),
+    30: "m-d-yy",
+    31: 'yyyy"年"m"月"d"日"',
+}
+
+
+def read_workbook(raw: IO[bytes], read_options: ReadOptions) -> Iterator[Record]:
+    """Yield a record for each row under the header of the sheet that `data.sheet` names, or of the only sheet."""
+    _check_archive(raw)
+    with closing(_sheet_rows(raw, read_options.sheet)) as rows:
+        top = list(islice(rows, MAX_TITLE_LINES))
+        head, width = io.StringIO(), max((len(row.cells) for row in top), default=0)
+        # The header is found as in the sheet's CSV, of which only the start of each cell matters.
+        lines = ([cell[:200].replace("\n", " ") for cell in row.cells] + [""] * (width - len(row.cells)) for row in top)
+        csv.writer(head, lineterminator="\n").writerows(lines)
+        options = read_options.model_copy(update={"delimiter": ","})
+        if header := find_header(head.getvalue(), options, ".xlsx", required=True):
+            below = chain(top[header.line :], rows)
+            padded = (row._replace(cells=row.cells + [""] * (width - len(row.cells))) for row in below)
+            yield from table_records(padded, header, read_options, "Excel")
+
+
+def _check_archive(raw: IO[bytes]) -> None:
+    """Refuse another kind of zip file, or one that is too large. `zipfile` never inflates past a declared size."""
+    try:
+        with zipfile.ZipFile(raw) as archive:
+            members = archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError) as error:
+        raise UnreadableFile("it is a cut or damaged zip file. Save the sheet as CSV, or copy it again.") from error
+    if not any(member.filename.endswith("workbook.xml") for member in members):
+        raise UnreadableFile("it is a zip file, but no .xlsx workbook. Save the sheet as CSV or .xlsx, or unpack it.")
+    if (size := sum(member.file_size for member in members)) > WORKBOOK_BYTES:
+        raise UnreadableFile(
+            f"the workbook inflates to {size:,} bytes, over the limit of {WORKBOOK_BYTES:,}. Save the sheet as CSV."
+        )
+
+
+def _sheet_rows(raw: IO[bytes], name: str | None) -> Generator[TableRow, None, None]:
+    """Yield every row of the sheet. It is read twice in step: for the stored values, and for the formulas."""
+    from openpyxl import load_workbook
+
+    try:
+        # openpyxl warns of what it would lose on saving, such as styles.
+        with warnings.catch_warnings(action="ignore"):
+            values = load_workbook(raw, read_only=True, data_only=True, keep_links=False)
+            formulas = load_workbook(raw, read_only=True, keep_links=False)
+        for sheet in (*values.worksheets, *formulas.worksheets):
+            # Some programs declare a wrong size, which would cut the sheet.
+            sheet.reset_dimensions()
+        sheet = _choose_sheet(values.worksheets, name)
+        for number, (cells, sources) in enumerate(zip(sheet.rows, formulas[sheet.title].rows, strict=True), 1):
+            if number > _MAX_ROWS:
+                raise UnreadableFile(f"the sheet has over {_MAX_ROWS:,} rows, which no workbook may. Save it again.")
+            yield _row(number, cells, sources)
+    except UnreadableFile:
+        raise
+    except Exception as error:
+        # A damaged workbook fails in openpyxl, in its XML parser or in zipfile, with errors of any type.
+        reason = brief(str(error), 200)
+        raise UnreadableFile(f"it cannot be read as a workbook ({reason}). Save it again, or as CSV.") from error
+
+
+def _choose_sheet(sheets: list[Any], name: str | None) -> Any:
+    """Return the sheet of that name or number, or else the only visible one that holds anything."""
+    if name is None:
+        visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+        found = [sheet for sheet in visible if any(map(any, islice(sheet.values, _MAX_ROWS)))] or visible[:1]
+    else:
+        found = [sheet for sheet in sheets if sheet.title.strip().casefold() == name.strip().casefold()]
+        found = found or [sheet for number, sheet in enumerate(sheets, 1) if str(number) == name]
+    if len(found) == 1:
+        return found[0]
+    problem = "it has several sheets" if name is None else f"it has no sheet {brief(name)}"
+    raise UnreadableFile(f"{problem}. Set data.sheet to one of {brief([sheet.title for sheet in sheets], 400)}.")
+
+
+def _row(number: int, cells: tuple[Any, ...], sources: tuple[Any, ...]) -> TableRow:
+    texts, remark, problem = [], "", ""
+    for cell, source in zip(cells, sources, strict=True):
+        if cell.value is None and cell.data_type == "n" and source.data_type == "f":
+            problem = f"the formula in {source.coordinate} has no stored result. Open the workbook, and save it again."
+        elif cell.data_type == "e":
+            remark = "a cell shows an error such as #N/A, which is kept as text"
+        try:
+            texts.append(_shown(cell))
+        except UnknownFormat:
+            texts.append(plain(cell.value))
+            remark = f"the number format {brief(cell.number_format)} is not applied (saving as CSV would apply it)"
+    while texts and not texts[-1]:
+        texts.pop()
+    if sum(map(len, texts)) > ROW_CHARACTERS:
+        return TableRow(number, [], ROW_TOO_LARGE)
+    return TableRow(number, texts, problem, remark=remark)
+
+
+def _shown(cell: Any) -> str:
+    """Return the text that a cell shows."""
+    from openpyxl.utils.datetime import from_excel
+
+    if (value := cell.value) is None:
+        return ""
+    if isinstance(value, str):
+        # Line ends become what they are in a text file. Excel writes a carriage return as `_x000D_`.
+        return value.replace("_x000D_", "\r").replace("\r\n", "\n").replace("\r", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if (format_id := cell.style_array.numFmtId) in _CHINESE_DATES and cell.data_type == "n":
+        return formatted(from_excel(value, cell.parent.parent.epoch), _CHINESE_DATES[format_id])
+    return formatted(value, _BUILT_IN_FORMATS.get(format_id, cell.number_format))
