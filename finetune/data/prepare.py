@@ -82,8 +82,7 @@ def prepare(
             tokenize_source(folder, files.paths, source.limit, tokenizer, show)
 
         settings = [read_options.model_dump_json(), source.limit, pairs, data.max_length, data.overlong, data.supervise]
-        settings.append(images_by_stem(files.paths, read_options))
-        key = entry_key(files.paths, [processor_fingerprint, settings])
+        key = entry_key(files.paths, [processor_fingerprint, settings, images_by_stem(files.paths, read_options)])
         show = partial(progress, files.name) if progress else lambda _fraction: None
         # Under `skip`, retrying a download could give the ranks, or a resumed run, different rows.
         entry = open_entry(key, build, show, retry_fetches=data.on_error == "error")
