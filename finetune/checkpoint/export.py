@@ -24,7 +24,7 @@ from finetune.models.experts import FusedExperts, Piece, piece_of
 from finetune.models.locate import TEMPLATE_FOLDER, WEIGHT_SUFFIXES, model_folder, weight_files
 from finetune.models.weights import StoredWeights
 from finetune.storage.digests import file_digest
-from finetune.storage.durable import staged_folder
+from finetune.storage.durable import explain_write_errors, sole_writer, staged_folder
 from finetune.storage.tensors import SafetensorsFile, TensorSpec, read_whole, scratch_tensor, write_safetensors
 
 _INDEX = "model.safetensors.index.json"
@@ -32,11 +32,18 @@ _INDEX = "model.safetensors.index.json"
 _CHUNK_ELEMENTS = 1 << 22
 
 
-def write_result(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base_path: str | None = None) -> None:
+def write_result(
+    checkpoint: Checkpoint,
+    out: Path,
+    *,
+    merge: bool = False,
+    base_path: str | None = None,
+    overwrite: bool = True,
+) -> None:
     """Export a checkpoint to the folder `out`, atomically and with a model card.
 
     The result is an adapter, or a whole model if `merge` is set or the run used no LoRA. `base_path` says where the
-    base model is now, if it has moved.
+    base model is now, if it has moved. Without `overwrite`, `out` must be new or empty.
     """
     identity = checkpoint.manifest.identity
     base_path = base_path or identity.base.path
@@ -44,7 +51,10 @@ def write_result(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base
     # A plain adapter needs no base weights. But it names its base, so a new path is checked all the same.
     needs_base = not adapter or adapter.config.get("modules_to_save") or base_path != identity.base.path
     base = _open_base(checkpoint, base_path) if needs_base else None
-    with staged_folder(out) as staged:
+    with sole_writer(out), staged_folder(out, overwrite=overwrite) as staged:
+        if not overwrite:
+            # Another export may have finished since the caller looked.
+            require_empty(out)
         if adapter:
             _write_adapter(checkpoint, adapter, base_path, base, staged)
         elif base:
@@ -54,6 +64,13 @@ def write_result(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base
             (staged / "chat_template.jinja").write_text(identity.base.chat_template, encoding="utf-8")
         card = _model_card(checkpoint.manifest, base_path, is_adapter=adapter is not None)
         (staged / "README.md").write_text(card, encoding="utf-8")
+
+
+def require_empty(out: Path) -> None:
+    """Raise `UserError` unless `out` is an empty folder, or does not exist."""
+    with explain_write_errors(out):
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise UserError(f"--out: {out} is not an empty folder, and an export never overwrites. Name another.")
 
 
 def _open_base(checkpoint: Checkpoint, path: str) -> StoredWeights:

@@ -17,21 +17,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Export the checkpoint, and return the exit status."""
+    from finetune.checkpoint.export import require_empty, write_result
+    from finetune.checkpoint.store import find_checkpoint
+
     out = expand_home(arguments.out).resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"--out: {arguments.out} is not an empty folder, and an export never overwrites. Name another.")
+    require_empty(out)
     # The export is written beside `out` and then renamed into place, which these two do not allow.
     if out == Path.cwd() or out.is_mount():
         raise UserError(f"--out: {out} is the working directory or a mount point. Name a new folder inside it.")
-
-    from finetune.checkpoint.export import write_result
-    from finetune.checkpoint.store import find_checkpoint
 
     checkpoint = find_checkpoint(expand_home(arguments.source), warn=print)
     base = arguments.base
     if base and expand_home(base).is_dir():
         base = str(expand_home(base).absolute())
-    write_result(checkpoint, out, merge=arguments.merge, base_path=base)
+    write_result(checkpoint, out, merge=arguments.merge, base_path=base, overwrite=False)
     kind = "adapter" if checkpoint.manifest.identity.adapter and not arguments.merge else "model"
     print(f"Wrote the {kind} of step {checkpoint.manifest.progress.step} to {arguments.out}, and read it back.")
     return 0

@@ -4,13 +4,13 @@ import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from filelock import lock_descriptor
 
-from finetune.errors import FinetuneError
+from finetune.errors import FinetuneError, UserError
 
 
 def sync(path: Path) -> None:
@@ -38,6 +38,27 @@ def try_lock(file: IO[Any]) -> bool:
         if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
             raise
     return True
+
+
+@contextmanager
+def sole_writer(target: Path) -> Iterator[None]:
+    """Keep other jobs from writing `target` during the block, or raise `UserError` if one is already doing so.
+
+    The lock is on a hidden file beside `target`, because `target` itself is replaced. That file goes with the block.
+    """
+    lock = target.with_name(f".{target.name}.lock")
+    with explain_write_errors(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file = lock.open("ab")
+    with file:
+        # A job that ended just now has deleted the file that we opened, and a lock on that keeps nobody out.
+        if not (try_lock(file) and os.fstat(file.fileno()).st_nlink):
+            raise UserError(f"Another job is writing {target}. Wait for it, or name another place.")
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
 
 
 def staging_path(target: Path) -> Path:
@@ -68,11 +89,18 @@ def write_bytes(path: Path, content: bytes | Iterable[bytes]) -> None:
         sync(path.parent)
 
 
-def publish(staged: Path, target: Path) -> None:
-    """Sync the finished folder `staged` and rename it to `target`. An older `target` is deleted only afterwards."""
+def publish(staged: Path, target: Path, *, overwrite: bool = True) -> None:
+    """Sync the finished folder `staged` and rename it to `target`. An older `target` is deleted only afterwards.
+
+    Without `overwrite`, a `target` that is not an empty folder raises `OSError`, and stays as it is.
+    """
     for file in staged.rglob("*"):
         sync(file)
     sync(staged)
+    if not overwrite:
+        staged.rename(target)
+        sync(target.parent)
+        return
     old = retired_path(target)
     if target.is_symlink():
         # Only the link is replaced. The folder that it points to is the user's own copy.
@@ -95,7 +123,7 @@ def _delete_retired(old: Path, replacement: Path) -> None:
 
 
 @contextmanager
-def staged_folder(target: Path) -> Iterator[Path]:
+def staged_folder(target: Path, *, overwrite: bool = True) -> Iterator[Path]:
     """Yield an empty folder that becomes `target` if the block succeeds, and vanishes if it does not."""
     staged = staging_path(target)
     try:
@@ -103,7 +131,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
             shutil.rmtree(staged, ignore_errors=True)
             staged.mkdir(parents=True)
             yield staged
-            publish(staged, target)
+            publish(staged, target, overwrite=overwrite)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
 

@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel
 from safetensors import safe_open
 
+from finetune.checkpoint import export as exporting
 from finetune.cli import main
 from tests.support.oracle import load_legacy
 from tests.support.results import tensors_in
@@ -100,3 +101,46 @@ def test_a_moved_base_is_asked_for(trained, tmp_path, capsys):
         assert export(run, "--out", tmp_path / "out", "--merge", "--base", moved) == 0
     finally:
         moved.rename(base)
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def once_before(monkeypatch, name, action):
+    """Run `action` when an export first calls the function `name`."""
+    real = getattr(exporting, name)
+
+    def delayed(*arguments, **keywords):
+        monkeypatch.setattr(exporting, name, real)
+        action()
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(exporting, name, delayed)
+
+
+@pytest.mark.parametrize(("moment", "statuses"), [("_model_card", [2, 0]), ("_open_base", [0, 2])])
+def test_of_two_exports_to_one_folder_one_is_refused(trained, tmp_path, monkeypatch, moment, statuses):
+    run, out, ended = trained[1], tmp_path / "out", []
+    commands = [(run / "checkpoints/step-1",), (run, "--merge")]
+    once_before(monkeypatch, moment, lambda: ended.append(export(*commands[0], "--out", out)))
+    ended.append(export(*commands[1], "--out", out))
+    assert ended == statuses
+    assert list(tmp_path.iterdir()) == [out]
+    assert export(*commands[statuses.index(0)], "--out", tmp_path / "alone") == 0
+    assert contents(out) == contents(tmp_path / "alone")
+
+
+def test_a_file_that_appears_during_an_export_is_neither_replaced_nor_mixed_in(trained, tmp_path, monkeypatch):
+    once_before(monkeypatch, "_model_card", lambda: (tmp_path / "README.md").write_text("mine"))
+    assert export(trained[1], "--out", tmp_path) == 1
+    assert contents(tmp_path) == {"README.md": b"mine"}
+
+
+def test_what_a_killed_export_left_is_cleared(trained, tmp_path):
+    (tmp_path / ".out.partial").mkdir()
+    for name in (".out.lock", ".out.partial/stale"):
+        (tmp_path / name).touch()
+    assert export(trained[1], "--out", tmp_path / "out") == 0
+    assert [entry.name for entry in tmp_path.iterdir()] == ["out"]
+    assert "stale" not in contents(tmp_path / "out")
