@@ -7,7 +7,7 @@ No model is built. One process reads, merges and writes one tensor at a time, so
 import json
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from finetune.distributed.precision import DTYPES
 from finetune.errors import FinetuneError, UserError
 from finetune.models.adapter import LORA_TENSOR, NO_TARGETS, PEFT_PREFIX
 from finetune.models.experts import FusedExperts, Piece, piece_of
-from finetune.models.locate import TEMPLATE_FOLDER, WEIGHT_SUFFIXES, model_folder, weight_files
+from finetune.models.locate import TEMPLATE_FOLDER, WEIGHT_SUFFIXES, is_own_file, model_folder, weight_files
 from finetune.models.weights import StoredWeights
 from finetune.storage.digests import file_digest
 from finetune.storage.durable import explain_write_errors, sole_writer, staged_folder
@@ -35,6 +35,7 @@ _CHUNK_ELEMENTS = 1 << 22
 def write_result(
     checkpoint: Checkpoint,
     out: Path,
+    warn: Callable[[str], None],
     *,
     merge: bool = False,
     base_path: str | None = None,
@@ -43,7 +44,8 @@ def write_result(
     """Export a checkpoint to the folder `out`, atomically and with a model card.
 
     The result is an adapter, or a whole model if `merge` is set or the run used no LoRA. `base_path` says where the
-    base model is now, if it has moved. Without `overwrite`, `out` must be new or empty.
+    base model is now, if it has moved. Without `overwrite`, `out` must be new or empty. `warn` is told of
+    each file that is left out because it is not the base model's own.
     """
     identity = checkpoint.manifest.identity
     base_path = base_path or identity.base.path
@@ -59,6 +61,7 @@ def write_result(
             _write_adapter(checkpoint, adapter, base_path, base, staged)
         elif base:
             _write_model(checkpoint, base, staged)
+            _copy_other_files(base, staged, warn)
         if identity.base.chat_template:
             # transformers and the servers read this file ahead of a template in tokenizer_config.json.
             (staged / "chat_template.jinja").write_text(identity.base.chat_template, encoding="utf-8")
@@ -112,7 +115,7 @@ def _write_adapter(
 
 
 def _write_model(checkpoint: Checkpoint, base: StoredWeights, out: Path) -> None:
-    """Write the tuned weights with the base model's names, dtypes and shards, and copy its other files."""
+    """Write the tuned weights with the base model's names, dtypes and shards."""
     tuned = TunedWeights(checkpoint, base)
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(base.shards, 1):
@@ -123,13 +126,25 @@ def _write_model(checkpoint: Checkpoint, base: StoredWeights, out: Path) -> None
         weight_map |= dict.fromkeys(specs, file_name)
     index = {"metadata": {"total_size": sum(spec.nbytes for spec in base.specs.values())}, "weight_map": weight_map}
     (out / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-    for file in (*base.folder.iterdir(), *base.folder.glob(f"{TEMPLATE_FOLDER}/*")):
+
+
+def _copy_other_files(base: StoredWeights, out: Path, warn: Callable[[str], None]) -> None:
+    """Copy the base model's config, tokenizer and the like. An export gets shared, so no link may add a stray file."""
+    weights = [shard.path for shard in base.shards]
+    for file in sorted((*base.folder.iterdir(), *base.folder.glob(f"{TEMPLATE_FOLDER}/*"))):
         is_weights = Path(file.name.removesuffix(".index.json")).suffix in WEIGHT_SUFFIXES
-        if file.is_file() and not is_weights and not file.name.startswith(".") and file.name != "README.md":
-            copy = out / file.relative_to(base.folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
-            _expect(file_digest(copy) == file_digest(file), copy)
+        if is_weights or file.name.startswith(".") or file.name == "README.md" or not file.is_file():
+            continue
+        if not is_own_file(file, base.folder, weights):
+            warn(
+                f"{file} is left out: it leads to {file.resolve()}, which is not one of the model's own files. "
+                "If the model needs it, copy it into the result."
+            )
+            continue
+        copy = out / file.relative_to(base.folder)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
+        _expect(file_digest(copy) == file_digest(file), copy)
 
 
 def _write_checked(path: Path, specs: Mapping[str, TensorSpec], tensors: Iterable[torch.Tensor]) -> None:

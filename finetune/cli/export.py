@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     base = arguments.base
     if base and expand_home(base).is_dir():
         base = str(expand_home(base).absolute())
-    write_result(checkpoint, out, merge=arguments.merge, base_path=base, overwrite=False)
+    write_result(checkpoint, out, print, merge=arguments.merge, base_path=base, overwrite=False)
     kind = "adapter" if checkpoint.manifest.identity.adapter and not arguments.merge else "model"
     print(f"Wrote the {kind} of step {checkpoint.manifest.progress.step} to {arguments.out}, and read it back.")
     return 0

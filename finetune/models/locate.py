@@ -3,6 +3,7 @@
 A hub model's weights are downloaded last, once everything else has been checked. This module must not import torch.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,24 @@ def weight_files(path: str, folder: Path) -> list[Path]:
             missing = ", ".join(name for name in names if not (folder / name).is_file())
             raise UserError(f"{folder} lacks {missing}, which its index lists. Download or copy the model again.")
     raise UserError(f"{folder} has no weights. It needs {' or '.join(_LAYOUTS)}, or shards with an index.")
+
+
+def is_own_file(file: Path, folder: Path, weights: Sequence[Path]) -> bool:
+    """Tell whether a file in a model's folder belongs to the model, and is not a link to some other file.
+
+    A link may lead to a visible file in the folder, or to a blob of the hub cache that the folder is a snapshot in. In
+    a folder of links to a model, it may also lead to where that model's config and `weights` are.
+    """
+    config = (folder / "config.json").resolve()
+    target, homes = file.resolve(), [folder.resolve()]
+    for snapshots in homes[0].parents:
+        if snapshots.name == "snapshots" and (repository := snapshots.parent).name.startswith("models--"):
+            # A repository's blob may itself be a link, into the store that the whole cache shares.
+            homes += [repository / "blobs", repository.parent / "blobs"]
+    if {weight.resolve().parent for weight in weights} == {config.parent}:
+        homes.append(config.parent)
+    places = [target.relative_to(home) for home in homes if target.is_relative_to(home)]
+    return target == config or any(not any(part.startswith(".") for part in place.parts) for place in places)
 
 
 def _shard_names(folder: Path, layout: str) -> list[str]:

@@ -168,7 +168,7 @@ def _finish(spec: RunSpec, run: RunFolder, store: CheckpointStore, step: int, co
     # An adapter names its base, which may have moved.
     checksum = json_digest([file_digest(source.folder / MANIFEST), identity.adapter and identity.base.path])
     if run.state().result_of != checksum or not result.is_dir():
-        write_result(source, result, base_path=identity.base.path)
+        write_result(source, result, console.print, base_path=identity.base.path)
     run.record(result_of=checksum, finished_at=step, base_fingerprint=identity.base.fingerprint)
     if step < spec.total_steps:
         evaluations = counted(spec.recipe.train.patience or 0, "evaluation")

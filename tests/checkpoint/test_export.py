@@ -1,6 +1,7 @@
 """`finetune export`, and the `model/` of a full run."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -144,3 +145,54 @@ def test_what_a_killed_export_left_is_cleared(trained, tmp_path):
     assert export(trained[1], "--out", tmp_path / "out") == 0
     assert [entry.name for entry in tmp_path.iterdir()] == ["out"]
     assert "stale" not in contents(tmp_path / "out")
+
+
+def linked_model(base, root, layout):
+    """Return a folder with the files of `base`: a copy, a folder of links, or a snapshot in a hub cache."""
+    if layout == "copy":
+        return shutil.copytree(base, root / "model")
+    repository = root / "hub/models--owner--name"
+    folder = root / "model" if layout == "links" else repository / "snapshots/0123"
+    for number, (name, content) in enumerate(contents(base).items()):
+        link, blob = folder / name, repository / f"blobs/{number}"
+        stored = root / f"hub/blobs/{number:02}/{number}" if layout == "shared blobs" else blob
+        for path in (link, blob, stored):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        stored.write_bytes(content)
+        if stored != blob:
+            blob.symlink_to(stored)
+        link.symlink_to(base / name if layout == "links" else os.path.relpath(blob, link.parent))
+    return folder
+
+
+@pytest.mark.parametrize("layout", ["copy", "links", "blobs", "shared blobs"])
+def test_only_the_models_own_files_are_copied(trained, tmp_path, capsys, layout):
+    base, run, _ = trained
+    folder = linked_model(base, tmp_path, layout)
+    strays = {
+        "notes.txt": tmp_path / "private.txt",
+        "tokenizer.extra": tmp_path / "blobs/private",
+        "additional_chat_templates/other.jinja": tmp_path / "hub/models--owner--other/blobs/1",
+        "settings": folder / ".git/config",
+        "chained": tmp_path / "hub/models--owner--name/blobs/link",
+    }
+    for name, target in strays.items():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.symlink_to(strays["notes.txt"]) if name == "chained" else target.write_text("private")
+        (folder / name).symlink_to(target)
+    (folder / "COPYING").symlink_to("LICENSE")
+    assert export(run, "--out", tmp_path / "out", "--merge", "--base", folder) == 0
+    said, written = capsys.readouterr().out, contents(tmp_path / "out")
+    assert b"private" not in written.values()
+    assert said.count("is left out") == len(strays)
+    assert all(f"{folder / name} is left out" in said for name in strays)
+    assert all(written[name] == (base / name).read_bytes() for name in ("config.json", "tokenizer.model", *EXTRAS))
+    assert written["COPYING"] == written["LICENSE"]
+
+
+def test_a_linked_folder_of_templates_is_not_followed(trained, tmp_path):
+    folder = linked_model(trained[0], tmp_path, "copy")
+    templates = folder / "additional_chat_templates"
+    templates.symlink_to(templates.rename(tmp_path / "elsewhere"))
+    assert export(trained[1], "--out", tmp_path / "out", "--merge", "--base", folder) == 0
+    assert not (tmp_path / "out" / templates.name).exists()
