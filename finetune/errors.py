@@ -1,7 +1,9 @@
 """The errors that are reported as a message and an exit status, without a traceback, and helpers for wording them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 
 # EX_TEMPFAIL: tells a scheduler that the work is unfinished and can be queued again.
 EXIT_UNFINISHED = 75
@@ -18,6 +20,23 @@ class UserError(FinetuneError):
     """A setting or a file is wrong. The message names the place, the value found and the fix."""
 
     exit_status = 2
+
+
+@contextmanager
+def explain_read_errors(place: Path | str) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `UserError` that names the file, or else `place`, and says what to do."""
+    try:
+        yield
+    except OSError as error:
+        raise read_error(error, place) from error
+
+
+def read_error(error: OSError, place: Path | str) -> UserError:
+    """Return the error to report for a file or a folder that cannot be read."""
+    fix = "Check the path and the disk."
+    if isinstance(error, PermissionError):
+        fix = "Get read access to it and to the folders above it (chmod a+rX), or use a copy that you can read."
+    return UserError(f"Cannot read {error.filename or place}: {error.strerror or error}. {fix}")
 
 
 def listing(problems: Sequence[str], total: int | None = None) -> str:

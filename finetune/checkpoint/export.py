@@ -18,7 +18,7 @@ from finetune.checkpoint.manifest import MANIFEST, Adapter, Manifest
 from finetune.checkpoint.shards import Checkpoint
 from finetune.config.recipe import to_yaml
 from finetune.distributed.precision import DTYPES
-from finetune.errors import FinetuneError, UserError
+from finetune.errors import FinetuneError, UserError, explain_read_errors
 from finetune.models.adapter import LORA_TENSOR, NO_TARGETS, PEFT_PREFIX
 from finetune.models.experts import FusedExperts, Piece, piece_of
 from finetune.models.locate import TEMPLATE_FOLDER, WEIGHT_SUFFIXES, is_own_file, model_folder, weight_files
@@ -76,6 +76,7 @@ def require_empty(out: Path) -> None:
             raise UserError(f"--out: {out} is not an empty folder, and an export never overwrites. Name another.")
 
 
+@explain_read_errors("the base model")
 def _open_base(checkpoint: Checkpoint, path: str) -> StoredWeights:
     """Open the base model's weights, and check that they are the ones that the run started from."""
     if Path(path).is_absolute() and not Path(path).is_dir():
@@ -141,10 +142,12 @@ def _copy_other_files(base: StoredWeights, out: Path, warn: Callable[[str], None
                 "If the model needs it, copy it into the result."
             )
             continue
+        with explain_read_errors(file):
+            digest = file_digest(file)
         copy = out / file.relative_to(base.folder)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
-        _expect(file_digest(copy) == file_digest(file), copy)
+        _expect(file_digest(copy) == digest, copy)
 
 
 def _write_checked(path: Path, specs: Mapping[str, TensorSpec], tensors: Iterable[torch.Tensor]) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from finetune.checkpoint.manifest import MANIFEST, Best, DamagedCheckpoint, Identity, Manifest, Progress, Shard
 from finetune.checkpoint.shards import Checkpoint, check_coverage, shard_name, write_shard
 from finetune.distributed.group import Group
-from finetune.errors import FinetuneError, UserError, listing
+from finetune.errors import FinetuneError, UserError, explain_read_errors, listing
 from finetune.storage.durable import explain_write_errors, publish, retired_path, staging_path, sync
 
 if TYPE_CHECKING:
@@ -148,6 +148,7 @@ class CheckpointStore:
                 _delete(entry)
 
 
+@explain_read_errors("the checkpoint")
 def find_checkpoint(path: Path, warn: Callable[[str], None]) -> Checkpoint:
     """Open and verify the checkpoint at `path`. Of a run folder, take the best one, or else the newest intact one."""
     if not path.is_dir():

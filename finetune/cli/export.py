@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from finetune.config.schema import expand_home
-from finetune.errors import UserError
+from finetune.errors import UserError, explain_read_errors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +28,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     checkpoint = find_checkpoint(expand_home(arguments.source), warn=print)
     base = arguments.base
-    if base and expand_home(base).is_dir():
-        base = str(expand_home(base).absolute())
+    with explain_read_errors("--base"):
+        if base and expand_home(base).is_dir():
+            base = str(expand_home(base).absolute())
     write_result(checkpoint, out, print, merge=arguments.merge, base_path=base, overwrite=False)
     kind = "adapter" if checkpoint.manifest.identity.adapter and not arguments.merge else "model"
     print(f"Wrote the {kind} of step {checkpoint.manifest.progress.step} to {arguments.out}, and read it back.")

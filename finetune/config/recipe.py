@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from finetune.config.paths import HUB_ID, describe_missing, find_file, find_source, portable_source, shipped_folder
 from finetune.config.schema import PairMetric, Recipe, ReplyMetric, Source, TrainSection, expand_home
 from finetune.config.settings import Setting, is_key, parse_overrides, read_settings, refuse
-from finetune.errors import UserError, brief, did_you_mean
+from finetune.errors import UserError, brief, did_you_mean, explain_read_errors
 
 # What to expect in place of a value, for the kinds of pydantic error whose own message would not help a user.
 _EXPECTATIONS = {
@@ -125,6 +125,7 @@ def _wrong_value(name: str, value: Any, expected: str) -> str:
     return f"{name} is {'empty' if value is None else brief(value)}. Expected: {expected}.{hint}"
 
 
+@explain_read_errors("a file that the recipe names")
 def missing_files(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
     """Return a message for each file or folder that the recipe names and that is not there, data sources aside."""
     problems = {}

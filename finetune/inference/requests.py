@@ -3,6 +3,7 @@
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -15,7 +16,7 @@ from finetune.data.formats import Row
 from finetune.data.rows import RowReader, read_chunks
 from finetune.data.sources import SourceFiles
 from finetune.data.tokenizing import RowTokenizer
-from finetune.errors import MAX_LISTED, UserError
+from finetune.errors import MAX_LISTED, FinetuneError, UserError
 
 
 @dataclass(frozen=True)
@@ -128,15 +129,26 @@ class RequestSpool:
     """
 
     def __init__(self, requests: Iterable[Request], *, skips_bad_rows: bool) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        with _explain_spool_errors():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._count = self.bad_rows = 0
+        try:
+            self._fill(requests, skips_bad_rows)
+        except BaseException:
+            self.close()
+            raise
+
+    def _fill(self, requests: Iterable[Request], skips_bad_rows: bool) -> None:
         problems: list[str] = []
         for request in requests:
-            pickle.dump(replace(request, number=self._count), self._file)
+            with _explain_spool_errors():
+                pickle.dump(replace(request, number=self._count), self._file)
             self._count += 1
             if request.problem:
                 self.bad_rows += 1
                 problems = [*problems, f"{request.place}: {request.problem}"][:MAX_LISTED]
+        with _explain_spool_errors():
+            self._file.flush()
         can_skip = self.bad_rows < self._count
         if problems and not (skips_bad_rows and can_skip):
             raise bad_rows_error(problems, self.bad_rows, can_skip=can_skip)
@@ -155,4 +167,19 @@ class RequestSpool:
 
     def close(self) -> None:
         """Delete the temporary file."""
-        self._file.close()
+        # On a full disk, closing tries again to write what is buffered, which nobody will read.
+        with suppress(OSError):
+            self._file.close()
+
+
+@contextmanager
+def _explain_spool_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        # `tempdir` is None if no folder was usable, and the error then lists those that were tried.
+        place = f" in {tempfile.tempdir}" if tempfile.tempdir else ""
+        raise FinetuneError(
+            f"Cannot keep the rows in a temporary file{place}: {error.strerror}. "
+            "Free some space there, or set TMPDIR to a folder that has room, and repeat the command."
+        ) from error

@@ -17,7 +17,7 @@ from finetune.config.recipe import missing_files, validate
 from finetune.config.schema import DataSection, ModelSection, ReadOptions, expand_home
 from finetune.config.settings import COMMAND_LINE, Setting, parse_overrides, refuse
 from finetune.data.cache import cache_folder
-from finetune.errors import UserError
+from finetune.errors import UserError, explain_read_errors
 from finetune.models.adapter import SavedAdapter
 from finetune.models.locate import adapter_folder, model_folder
 from finetune.models.remote_code import has_run_before
@@ -153,6 +153,7 @@ def _settings(found: _Trained, overrides: Sequence[str]) -> dict[str, Setting]:
     return {key: Setting(key, value, str(found.folder)) for key, value in values.items() if value is not None} | given
 
 
+@explain_read_errors("the model")
 def _inspect(folder: Path, warn: Callable[[str], None], *, wants_changes: bool = False) -> _Trained:
     """Find out what a folder holds. A whole model is its own `base`.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from finetune.errors import UserError
+from finetune.errors import UserError, explain_read_errors
 from finetune.models.weights import plain_name, sample_digest
 from finetune.storage.digests import json_digest
 from finetune.storage.tensors import TensorSource, TensorSpec, open_tensor_file
@@ -49,6 +49,7 @@ class SavedAdapter:
         return bool(self.targets or self.is_peft_folder)
 
     @classmethod
+    @explain_read_errors("the adapter")
     def open(cls, folder: Path) -> "SavedAdapter":
         """Open a PEFT folder, and refuse anything but plain LoRA."""
         config = read_json(folder / "adapter_config.json")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune.config.schema import ModelSection, expand_home
-from finetune.errors import UserError, did_you_mean
+from finetune.errors import UserError, did_you_mean, explain_read_errors
 from finetune.storage.digests import file_digest, json_digest
 from finetune.storage.text import read_json, refuse_lfs_pointer
 
@@ -20,6 +20,7 @@ _TOKENIZER_FILES = ("*token*", "vocab*", "merges*")
 _PROCESSOR_FILES = ("config.json", "generation_config.json", *_TOKENIZER_FILES, "*.jinja", "*template*", "*processor*")
 
 
+@explain_read_errors("the model")
 def model_folder(path: str) -> Path:
     """Return the folder with a model's config and tokenizer. For a hub id, all but the weights are downloaded."""
     folder = expand_home(path)
@@ -49,6 +50,7 @@ def model_folder(path: str) -> Path:
     raise UserError(f"model.path: {path} has no config.json. Give the folder that holds the config and the weights.")
 
 
+@explain_read_errors("the adapter")
 def adapter_folder(name: str) -> Path:
     """Return the folder of an adapter that is given by its path, or by its hub id, in which case it is downloaded."""
     if (folder := expand_home(name)).is_dir():
@@ -65,10 +67,12 @@ def processor_fingerprint(section: ModelSection, folder: Path) -> str:
 
 
 def _processor_files(folder: Path) -> set[Path]:
-    files = (file for pattern in _PROCESSOR_FILES for file in folder.glob(pattern))
+    # `Path.glob` would take a folder that cannot be listed for an empty one.
+    files = (file for file in folder.iterdir() if any(map(file.match, _PROCESSOR_FILES)))
     return {file for file in files if file.is_file() and file.suffix not in WEIGHT_SUFFIXES}
 
 
+@explain_read_errors("the model")
 def weight_files(path: str, folder: Path) -> list[Path]:
     """Return a model's safetensors files, or else its `.bin` files. For a hub id, they are downloaded first."""
     is_local = expand_home(path).is_dir()

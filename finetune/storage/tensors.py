@@ -9,7 +9,6 @@ import json
 import math
 import mmap
 import os
-import pickle
 import warnings
 import weakref
 import zipfile
@@ -23,7 +22,7 @@ from typing import Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
-from finetune.errors import UserError
+from finetune.errors import UserError, brief, explain_read_errors
 from finetune.storage.text import refuse_lfs_pointer
 
 _DTYPES = {
@@ -151,12 +150,19 @@ class PickledFile:
     @lru_cache(maxsize=1)  # noqa: B019
     def _open(self) -> dict[str, torch.Tensor]:
         try:
-            return torch.load(self.path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path))
-        except (pickle.UnpicklingError, RuntimeError, OSError, EOFError) as error:
+            content = torch.load(self.path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path))
+        except Exception as error:
+            # Unpickling bytes that are no pickle can raise almost anything, such as a KeyError or a struct.error.
             raise UserError(
                 f"{self.path} is damaged, or holds Python objects besides tensors, which are never loaded. "
                 "Download or copy it again."
             ) from error
+        if found := _other_than_weights(content):
+            raise UserError(
+                f"{self.path} should hold a state dict, which maps names to dense tensors, but it holds {found}. "
+                "Save the weights alone, as save_pretrained does, or download the file again."
+            )
+        return content
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         """Return a copy of elements `start` to `stop` of the flattened tensor, of shape `[stop - start]`."""
@@ -168,10 +174,25 @@ class PickledFile:
         return self._open()[name].detach().reshape(-1)[start:stop]
 
 
+def _other_than_weights(content: object) -> str | None:
+    """Describe the first thing that keeps an unpickled value from being a state dict, if anything does."""
+    if not isinstance(content, dict):
+        return f"a value of type {type(content).__name__}"
+    for name, value in content.items():
+        if not isinstance(name, str):
+            return f"the key {brief(name)}"
+        if not isinstance(value, torch.Tensor):
+            return f"a value of type {type(value).__name__} under {brief(name)}"
+        if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
+            return f"a sparse, nested, quantized or meta tensor under {brief(name)}"
+    return None
+
+
 def open_tensor_file(path: Path) -> SafetensorsFile | PickledFile:
     """Open a `.safetensors` or `.bin` file, raising `UserError` if it is missing or damaged."""
-    if not path.is_file():
-        raise UserError(f"{path} is missing. Download or copy it again.")
+    with explain_read_errors(path):
+        if not path.is_file():
+            raise UserError(f"{path} is missing. Download or copy it again.")
     refuse_lfs_pointer(path)
     return SafetensorsFile(path) if path.suffix == ".safetensors" else PickledFile(path)
 

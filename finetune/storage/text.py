@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import chardet
 
-from finetune.errors import UserError
+from finetune.errors import UserError, explain_read_errors, read_error
 
 ENCODING_LABELS = {"big5hkscs": "Big5", "cp932": "Shift-JIS", "cp949": "EUC-KR", "euc_jis_2004": "EUC-JP"}
 """The name that users know for each Python codec that reads a superset of that encoding."""
@@ -54,7 +54,7 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             return path.read_text(encoding=detect_encoding(file, _USUAL))
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        raise read_error(error, path) from error
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise UserError(f"{path}:{line}: this line is not readable text ({error}). Save the file as UTF-8.") from error
@@ -83,6 +83,6 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 def refuse_lfs_pointer(path: Path) -> None:
     """Raise `UserError` if the file is only the placeholder that a clone without Git LFS leaves."""
-    with path.open("rb") as file:
+    with explain_read_errors(path), path.open("rb") as file:
         if file.read(24) == b"version https://git-lfs.":
             raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}.")
