@@ -1,6 +1,7 @@
 """Prints progress and errors for the user, and redirects what libraries print to a log file."""
 
 import io
+import logging
 import os
 import re
 import shlex
@@ -9,12 +10,15 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import TracebackType
 from typing import IO, Any
 
 from rich.console import Console
+from rich.text import Text
 
 from finetune.errors import FinetuneError, UserError
 
@@ -22,6 +26,7 @@ from finetune.errors import FinetuneError, UserError
 _QUIET_SECONDS = 8
 # This is read at import, to get the PATH of the user's shell before a rank adds to it.
 _SHELL_PATH = os.environ.get("PATH", "")
+_FORMAT_WARNING = warnings.formatwarning
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -35,11 +40,28 @@ class _Screen(io.FileIO):
             return len(content)
 
 
+class _EscapingConsole(Console):
+    """A console that escapes the control characters in every string, so that no caller can forget to."""
+
+    def render_str(self, text: str, **options: Any) -> Text:  # type: ignore[override]
+        return super().render_str(printable(text), **options)
+
+
+class _EscapedRecord(logging.LogRecord):
+    """A library's log message, which may quote a user's path or text."""
+
+    def getMessage(self) -> str:
+        return printable(super().getMessage())
+
+
 def plain_console(file: IO[str], *, quiet: bool = False) -> Console:
-    """Return a console that prints text as it is, with no markup, emoji codes or wrapping, and in any locale."""
+    """Return a console that prints text as it is, with no markup, emoji codes or wrapping, and in any locale.
+
+    It escapes the control characters in a string. Whoever builds a rich `Text` must call `printable` for that.
+    """
     if isinstance(file, io.TextIOWrapper):
         file.reconfigure(errors="backslashreplace")
-    return Console(file=file, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    return _EscapingConsole(file=file, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 @contextmanager
@@ -138,12 +160,27 @@ def printable(text: str, *, one_line: bool = False) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def escape_diagnostics() -> None:
+    """From now on, escape the control characters in this process's warnings, log messages and uncaught errors."""
+    warnings.formatwarning = _format_warning
+    logging.setLogRecordFactory(_EscapedRecord)
+    sys.excepthook = _print_traceback
+
+
+def _format_warning(*arguments: Any, **keywords: Any) -> str:
+    return printable(_FORMAT_WARNING(*arguments, **keywords))
+
+
+def _print_traceback(kind: type[BaseException], error: BaseException, stack: TracebackType | None) -> None:
+    print(printable("".join(traceback.format_exception(kind, error, stack))), end="", file=sys.stderr, flush=True)
+
+
 def report(error: Exception) -> int:
     """Print the message of a `FinetuneError`, or the traceback of any other error, and return the exit status."""
     if isinstance(error, FinetuneError):
         print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
     else:
-        traceback.print_exception(error)
+        _print_traceback(type(error), error, error.__traceback__)
     return exit_status(error)
 
 

@@ -8,18 +8,27 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import finetune
 from finetune.cli import chat, data, doctor, eval, export, generate, plan, train
-from finetune.console import report
+from finetune.console import escape_diagnostics, printable, report
 from finetune.errors import FinetuneError
 
 _COMMANDS = (train, data, plan, chat, generate, eval, export, doctor)
 
 
+class _Parser(argparse.ArgumentParser):
+    """A parser whose errors escape the control characters in the arguments that they quote."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the subcommand that `argv` names, and return the exit status."""
-    parser = argparse.ArgumentParser(prog="finetune", description=finetune.__doc__)
+    escape_diagnostics()
+    parser = _Parser(prog="finetune", description=finetune.__doc__)
     parser.add_argument("--version", action="version", version=f"glm-finetune {finetune.__version__}")
     subparsers = parser.add_subparsers(dest="verb", required=True)
     commands = {module.__name__.rpartition(".")[2]: module for module in _COMMANDS}

@@ -1,9 +1,11 @@
 """Export a run's weights as a PEFT adapter, or as a whole model in the base model's layout."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from finetune.config.schema import expand_home
+from finetune.console import plain_console
 from finetune.errors import UserError, explain_read_errors
 
 
@@ -26,12 +28,13 @@ def run(arguments: argparse.Namespace) -> int:
     if out == Path.cwd() or out.is_mount():
         raise UserError(f"--out: {out} is the working directory or a mount point. Name a new folder inside it.")
 
-    checkpoint = find_checkpoint(expand_home(arguments.source), warn=print)
+    say = plain_console(sys.stdout).print
+    checkpoint = find_checkpoint(expand_home(arguments.source), warn=say)
     base = arguments.base
     with explain_read_errors("--base"):
         if base and expand_home(base).is_dir():
             base = str(expand_home(base).absolute())
-    write_result(checkpoint, out, print, merge=arguments.merge, base_path=base, overwrite=False)
+    write_result(checkpoint, out, say, merge=arguments.merge, base_path=base, overwrite=False)
     kind = "adapter" if checkpoint.manifest.identity.adapter and not arguments.merge else "model"
-    print(f"Wrote the {kind} of step {checkpoint.manifest.progress.step} to {arguments.out}, and read it back.")
+    say(f"Wrote the {kind} of step {checkpoint.manifest.progress.step} to {arguments.out}, and read it back.")
     return 0

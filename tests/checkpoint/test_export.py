@@ -196,3 +196,8 @@ def test_a_linked_folder_of_templates_is_not_followed(trained, tmp_path):
     templates.symlink_to(templates.rename(tmp_path / "elsewhere"))
     assert export(trained[1], "--out", tmp_path / "out", "--merge", "--base", folder) == 0
     assert not (tmp_path / "out" / templates.name).exists()
+
+
+def test_control_characters_in_a_path_are_shown_escaped(trained, tmp_path, capsys):
+    assert export(trained[1], "--out", tmp_path / "out\x1b[2J\udcff") == 0
+    assert r"out\x1b[2J\udcff, and read it back" in capsys.readouterr().out
