@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `finetune generate`."""
     parser.add_argument("--input", required=True, help="data in any format that training reads")
-    parser.add_argument("--output", required=True, type=Path, help="a JSON Lines file, with a line for each row")
+    parser.add_argument("--output", required=True, type=Path, help="a .jsonl, .csv or .parquet file for the replies")
     parser.add_argument("--overwrite", action="store_true", help="start again, whatever the output holds")
     add_model_arguments(parser)
 
@@ -37,10 +37,12 @@ def run(arguments: argparse.Namespace) -> int:
     _check_output(output, files)
     with (
         model_arguments.requests("--input", files, to_score=False) as requests,
-        OutputFile.opened(output, _job(model_arguments)) as answers,
+        OutputFile.opened(output, _job(model_arguments), overwrite=arguments.overwrite) as answers,
     ):
-        if done := answers.resume(requests, overwrite=arguments.overwrite):
+        if done := answers.resume(requests):
             note(f"{output} has {done:,} of the {counted(len(requests), 'row')} already.")
+        if answers.is_misnamed:
+            note(f"{output} was begun as JSON Lines, and stays so. For a table, add --overwrite or name another file.")
         try:
             with progress_bar(plain_console(sys.stderr), "Writing") as progress:
                 for request, reply in _replies(model_arguments, requests, done, arguments.batch_size):
@@ -48,8 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
                     cut += bool(reply and reply.finish_reason == "length")
                     progress(str(output), (request.number + 1) / len(requests))
         except KeyboardInterrupt:
-            note(f"Stopped. {output} keeps the finished rows. Repeat the command to continue.")
+            note(f"Stopped. The finished rows of {output} are kept. Repeat the command to continue.")
             raise
+        answers.finish()
     unfinished = f" {cut:,} did not stop; see --max-new-tokens." if cut else ""
     note(f"Wrote {counted(len(requests) - done, 'row')} to {output}.{unfinished}")
     return 0

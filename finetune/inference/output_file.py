@@ -1,91 +1,247 @@
-"""This is the output file of `finetune generate`, with one JSON line for each row. A stopped job can resume it."""
+"""This is the output file of `finetune generate`, in JSON Lines, CSV or Parquet. A stopped job can resume it."""
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+from pyarrow import ArrowException, Table, parquet
+
 from finetune.chat.replies import Reply
 from finetune.errors import UserError
+from finetune.inference.output_rows import OWN_KEYS, OutputRows, as_json, csv_record
 from finetune.inference.requests import Request, RequestSpool
-from finetune.storage.digests import file_digest, json_digest
-from finetune.storage.durable import explain_write_errors, try_lock
+from finetune.storage.durable import explain_write_errors, sole_writer, staging_path, sync, try_lock
 
 _OPENING = b'{"row": '
-# JSON allows these characters unescaped, but some readers end a line at them.
-_ESCAPE_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_ROW_GROUP_BYTES = 1 << 24
 
 
 class OutputFile:
-    """Appends replies to a JSON Lines file, and tells how far an earlier job got.
+    """Appends replies to a JSON Lines file, and tells how far an earlier job got. Subclasses write the other formats.
 
-    Each line has a `key`, a hash of the job's settings and of its row, so resuming needs nothing beside the file.
+    Each row has a `key`, a hash of the job's settings and of its input, so resuming needs nothing beside the file.
     """
 
-    def __init__(self, path: Path, file: IO[bytes], job: Any) -> None:
-        self._path, self._file, self._job = path, file, json_digest(job)
+    _rows: OutputRows
 
-    @classmethod
+    def __init__(self, path: Path, file: IO[bytes], job: Any) -> None:
+        self._path, self._file, self._job = path, file, job
+
+    @staticmethod
     @contextmanager
-    def opened(cls, path: Path, job: Any) -> Iterator["OutputFile"]:
-        """Open and lock the file for the block. `job` is a JSON value with all that decides the replies."""
-        try:
+    def opened(path: Path, job: Any, *, overwrite: bool = False) -> Iterator["OutputFile"]:
+        """Open and lock the file for the block. `job` is a JSON value with all that decides the replies.
+
+        The name gives the format, but a file that was begun as JSON Lines stays so. `overwrite` empties the file.
+        """
+        with _writable(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.exists() and not path.is_file():
                 raise UserError(f"--output: {path} is not a regular file, so a job could not resume it. Name a file.")
-            file = path.open("a+b", buffering=0)
-        except OSError as error:
-            raise UserError(f"--output: cannot write {path}: {error.strerror}. Name another file.") from error
-        with file:
-            if not try_lock(file):
-                raise UserError(f"--output: another job is writing {path}. Wait for it, or name another file.")
-            yield cls(path, file, job)
+            kind = _TABLES.get(path.suffix.lower(), OutputFile)
+            if path.exists() and not overwrite:
+                with path.open("rb") as stored:
+                    kind = OutputFile if stored.read(1) == _OPENING[:1] else kind
+        with kind._locked(path) as file:
+            output = kind(path, file, job)
+            if overwrite:
+                with _writable(path):
+                    output._empty()
+            yield output
 
-    def resume(self, requests: RequestSpool, *, overwrite: bool) -> int:
-        """Return how many rows the file already holds, and remove a last line that was cut short.
+    @property
+    def is_misnamed(self) -> bool:
+        """Whether the file's name promises another format than the one that it was begun in."""
+        return not isinstance(self, _TABLES.get(self._path.suffix.lower(), OutputFile))
 
-        A line from another job raises `UserError`. With `overwrite`, the file is emptied instead.
+    def resume(self, requests: RequestSpool) -> int:
+        """Return how many rows the file already holds, and remove a last one that was cut short.
+
+        A row from another job raises `UserError`. This must be called before `write`.
         """
-        done = size = 0
-        remaining = iter(requests)
-        with self._path.open("rb") as stored:
-            for line in () if overwrite else stored:
-                if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):
-                    break
-                if (request := next(remaining, None)) is None or _key_in(line) != self._key(request):
-                    raise UserError(
-                        f"--output: {self._path}:{done + 1} is from another job: the input, the model or a setting "
-                        "differs. Name another file, or add --overwrite."
-                    )
-                done, size = done + 1, size + len(line)
+        self._rows = OutputRows(requests, self._job)
+        done, remaining = 0, iter(requests)
+        with Path(self._file.name).open("rb") as stored:
+            size = self._read_header(stored)
+            for record in self._records(stored):
+                if (request := next(remaining, None)) is None or not self._belongs_to(record, request):
+                    raise self._foreign(self._place(done + 1))
+                done, size = done + 1, size + len(record)
         self._file.truncate(size)
         return done
 
     def write(self, request: Request, reply: Reply | None) -> None:
-        """Append the line for one request. Without a reply, the line has the row's error in its place."""
-        expected = request.expected
-        line: dict[str, Any] = {"row": request.number + 1, "place": request.place, "question": request.asked}
-        line |= asdict(reply) if reply else {"response": None, "token_ids": [], "finish_reason": "error"}
-        line |= {} if reply else {"error": request.problem or "it is empty."}
-        line["reference"] = "\n".join(turn.content for turn in request.reference) if request.reference else None
-        line |= {"reference_tool_calls": list(map(asdict, expected.tool_calls)), "key": self._key(request)}
-        text = json.dumps(line, ensure_ascii=False).translate(_ESCAPE_LINE_BREAKS)
-        # A file's name may hold surrogates, whose backslash escapes are valid JSON.
-        content = memoryview(f"{text}\n".encode(errors="backslashreplace"))
+        """Append the row for one request. Without a reply, the row has the input's error in its place."""
+        self._append(self._encode(self._rows.own(request, reply) | self._rows.kept(request)))
+
+    def finish(self) -> None:
+        """Complete the file, once it has every row."""
+
+    @staticmethod
+    @contextmanager
+    def _locked(path: Path) -> Iterator[IO[bytes]]:
+        """Yield the file to which rows are appended, with other jobs locked out."""
+        with _writable(path):
+            file = path.open("a+b", buffering=0)
+        with file:
+            if not try_lock(file):
+                raise UserError(f"--output: another job is writing {path}. Wait for it, or name another file.")
+            yield file
+
+    def _empty(self) -> None:
+        self._file.truncate(0)
+
+    def _read_header(self, stored: IO[bytes]) -> int:
+        """Read past what comes before the first row, and return its size."""
+        return 0
+
+    def _records(self, stored: IO[bytes]) -> Iterator[bytes]:
+        """Yield each row's bytes, except for a last row of ours that was cut short."""
+        return (line for line in stored if line.endswith(b"\n") or not _OPENING.startswith(line[: len(_OPENING)]))
+
+    def _belongs_to(self, record: bytes, request: Request) -> bool:
+        try:
+            line = json.loads(record)
+            # A line from a release that kept none of the input's columns has nothing to compare.
+            kept = [(line[name], value) for name, value in self._rows.kept(request).items() if name in line]
+            return line["key"] == self._rows.key(request) and all(as_json(old) == as_json(new) for old, new in kept)
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return False
+
+    def _encode(self, row: dict[str, Any]) -> bytes:
+        return f"{as_json(row)}\n".encode()
+
+    def _append(self, record: bytes) -> None:
+        content = memoryview(record)
         with explain_write_errors(self._path):
             while content:
                 content = content[self._file.write(content) :]
 
-    def _key(self, request: Request) -> str:
-        prompt = request.prompt
-        inputs = prompt and [prompt.input_ids, [file_digest(image.path) for image in prompt.images]]
-        return json_digest([self._job, request.number, inputs, asdict(request.expected)])[:16]
+    def _place(self, number: int) -> str:
+        return f"{self._file.name}:{number}"
+
+    def _foreign(self, place: str) -> UserError:
+        return UserError(
+            f"--output: {place} is from another job: the input, the model or a setting differs. "
+            "Name another file, or add --overwrite."
+        )
 
 
-def _key_in(line: bytes) -> Any:
+class _CsvFile(OutputFile):
+    """Appends replies to a CSV file. Every cell is quoted, so a row ends at a line break after paired quotes."""
+
+    def _read_header(self, stored: IO[bytes]) -> int:
+        header = csv_record(self._rows.names)
+        if not header.startswith(found := stored.read(len(header))):
+            raise self._foreign(f"the header of {self._path}")
+        self._append(header[len(found) :])
+        stored.seek(len(header))
+        return len(header)
+
+    def _records(self, stored: IO[bytes]) -> Iterator[bytes]:
+        lines, quotes = [], 0
+        for line in stored:
+            lines.append(line)
+            quotes += line.count(b'"')
+            if line.endswith(b"\n") and quotes % 2 == 0:
+                yield b"".join(lines)
+                lines = []
+        if lines and not lines[0].startswith(b'"'):
+            yield b"".join(lines)
+
+    def _belongs_to(self, record: bytes, request: Request) -> bool:
+        kept = self._rows.kept(request)
+        return record.endswith(b"," + csv_record([self._rows.key(request), *map(kept.get, self._rows.kept_names)]))
+
+    def _encode(self, row: dict[str, Any]) -> bytes:
+        return csv_record(map(row.get, self._rows.names))
+
+    def _place(self, number: int) -> str:
+        return f"row {number} of {self._path}"
+
+
+class _ParquetFile(OutputFile):
+    """Keeps the replies in a hidden JSON Lines journal, because Parquet cannot be appended to, and converts it last."""
+
+    _is_complete = False
+
+    @staticmethod
+    @contextmanager
+    def _locked(path: Path) -> Iterator[IO[bytes]]:
+        journal = path.with_name(f".{path.name}.journal")
+        with sole_writer(path), OutputFile._locked(journal) as file:
+            try:
+                yield file
+            finally:
+                if not journal.stat().st_size:
+                    journal.unlink()
+
+    def _empty(self) -> None:
+        self._path.unlink(missing_ok=True)
+        super()._empty()
+
+    def resume(self, requests: RequestSpool) -> int:
+        """Also count the rows of a Parquet file that is there, such as one from a smaller `--limit`."""
+        done, remaining, stored = super().resume(requests), iter(requests), 0
+        for stored, row in enumerate(self._stored_rows(), 1):
+            if (request := next(remaining, None)) is None or not self._rows.is_parquet_row_of(row, request):
+                raise self._foreign(f"row {stored} of {self._path}")
+        self._is_complete = stored == len(requests)
+        if not self._is_complete:
+            for row in islice(self._stored_rows(), done, None):
+                self._append(self._encode({key: row[key] for key in OWN_KEYS}))
+        return max(done, stored)
+
+    def write(self, request: Request, reply: Reply | None) -> None:
+        """Append the row to the journal. The input's columns are added when that is converted."""
+        self._append(self._encode(self._rows.own(request, reply)))
+
+    def finish(self) -> None:
+        """Write the Parquet file atomically, and then drop the journal."""
+        staged, schema = staging_path(self._path), self._rows.parquet_schema
+        with explain_write_errors(self._path):
+            if not self._is_complete:
+                try:
+                    with staged.open("wb") as file, parquet.ParquetWriter(file, schema) as writer:
+                        for group in self._row_groups():
+                            writer.write_table(Table.from_pylist(group, schema))
+                    sync(staged)
+                    staged.replace(self._path)
+                    sync(self._path.parent)
+                finally:
+                    staged.unlink(missing_ok=True)
+            self._file.truncate(0)
+
+    def _row_groups(self) -> Iterator[list[dict[str, Any]]]:
+        group, size = [], 0
+        with Path(self._file.name).open("rb") as journal:
+            for request, line in zip(self._rows.requests, journal, strict=True):
+                group.append(self._rows.parquet_row(json.loads(line) | self._rows.kept(request)))
+                if (size := size + len(line) + len(as_json(request.columns))) > _ROW_GROUP_BYTES:
+                    yield group
+                    group, size = [], 0
+        yield from [group] if group else []
+
+    def _stored_rows(self) -> Iterator[dict[str, Any]]:
+        if not self._path.exists() or not self._path.stat().st_size:
+            return
+        try:
+            with self._path.open("rb") as file:
+                for batch in parquet.ParquetFile(file).iter_batches(256):
+                    yield from batch.to_pylist()
+        except (ArrowException, OSError) as error:
+            raise self._foreign(str(self._path)) from error
+
+
+_TABLES: dict[str, type[OutputFile]] = {".csv": _CsvFile, ".parquet": _ParquetFile}
+
+
+@contextmanager
+def _writable(path: Path) -> Iterator[None]:
     try:
-        return json.loads(line)["key"]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return None
+        yield
+    except OSError as error:
+        raise UserError(f"--output: cannot write {path}: {error.strerror}. Name another file.") from error

@@ -1,22 +1,28 @@
 """This module turns the rows of a data file into generation requests: prompts, with their reference replies."""
 
 import pickle
+import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from finetune.chat.messages import UNLIMITED, Message, RowError, Tokens
 from finetune.chat.processor import Processor
 from finetune.chat.replies import Answer, Tools
-from finetune.config.schema import DataSection, PromptReadOptions, Source
+from finetune.config.schema import DataSection, PromptReadOptions, ReadOptions, Source
 from finetune.data.findings import RowLocation, bad_rows_error
 from finetune.data.formats import Row
+from finetune.data.formats.columns import normalize_name
+from finetune.data.formats.values import parse_json
+from finetune.data.readers import Record
 from finetune.data.rows import RowReader, read_chunks
 from finetune.data.sources import SourceFiles
 from finetune.data.tokenizing import RowTokenizer
 from finetune.errors import MAX_LISTED, FinetuneError, UserError
+
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class Request:
     """Why the row is bad, if it is."""
     number: int = 0
     """The request's index in its job. Together with the seed, it decides what is sampled."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The row's columns as the user wrote them, apart from the conversation, for the output of `generate`."""
 
     @classmethod
     def of(cls, row: Row, processor: Processor) -> "Request":
@@ -96,10 +104,11 @@ def read_requests(
         for record in chunk.records:
             if not wanted(place := RowLocation(chunk.file, record.line, record.row)):
                 continue
+            columns = {} if to_score else _columns_to_keep(record, read_options)
             try:
                 if not (row := reader.read(record)):
                     # In the output of `generate` it keeps its line, so that the two files align.
-                    yield from [] if to_score else [Request(None, place=place.describe(files.labels))]
+                    yield from [] if to_score else [Request(None, place=place.describe(files.labels), columns=columns)]
                     continue
                 # Hashing an image decodes it, so a damaged one is found before any weights load.
                 for image in (image for message in row.messages for image in message.images):
@@ -111,7 +120,28 @@ def read_requests(
                 if record.fatal:
                     raise UserError(f"{place.describe(files.labels)}: {error}") from error
                 request = Request(None, problem=str(error))
-            yield replace(request, place=place.describe(files.labels))
+            yield replace(request, place=place.describe(files.labels), columns=columns)
+
+
+def _columns_to_keep(record: Record, read_options: ReadOptions) -> dict[str, Any]:
+    """Return all of a record's columns but the one with its messages. Plain text and broken JSON have none."""
+    if record.problem or record.container.startswith("plain text"):
+        return {}
+    try:
+        row = parse_json(record.value) if isinstance(record.value, str) else record.value
+    except RowError:
+        return {}
+    if not isinstance(row, dict):
+        return {}
+    named = read_options.columns.get("messages")
+    usual = (normalize_name(named),) if named else ("messages", "conversations", "conversation")
+    # A table's column of that name may hold something else, such as a conversation's id.
+    return {name: value for name, value in row.items() if not (normalize_name(name) in usual and _is_list(value))}
+
+
+def _is_list(value: Any) -> bool:
+    """Tell whether a value is a list, or a cell's text that spells a list of objects."""
+    return isinstance(value, list) or (isinstance(value, str) and bool(_LIST_OF_OBJECTS.match(value)))
 
 
 def _to_score(row: Row, tokenizer: RowTokenizer) -> Request:
@@ -132,6 +162,8 @@ class RequestSpool:
         with _explain_spool_errors():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._count = self.bad_rows = 0
+        self.columns: dict[str, None] = {}
+        """The names of all the requests' columns, as an ordered set."""
         try:
             self._fill(requests, skips_bad_rows)
         except BaseException:
@@ -144,6 +176,7 @@ class RequestSpool:
             with _explain_spool_errors():
                 pickle.dump(replace(request, number=self._count), self._file)
             self._count += 1
+            self.columns |= dict.fromkeys(request.columns)
             if request.problem:
                 self.bad_rows += 1
                 problems = [*problems, f"{request.place}: {request.problem}"][:MAX_LISTED]
