@@ -43,7 +43,7 @@ class _Screen(io.FileIO):
 class _EscapingConsole(Console):
     """A console that escapes the control characters in every string, so that no caller can forget to."""
 
-    def render_str(self, text: str, **options: Any) -> Text:  # type: ignore[override]
+    def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)
 
 
