@@ -7,7 +7,7 @@ No model is built. One process reads, merges and writes one tensor at a time, so
 import json
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 
@@ -18,13 +18,13 @@ from finetune.checkpoint.manifest import MANIFEST, Adapter, Manifest
 from finetune.checkpoint.shards import Checkpoint
 from finetune.config.recipe import to_yaml
 from finetune.distributed.precision import DTYPES
-from finetune.errors import FinetuneError, UserError
+from finetune.errors import FinetuneError, UserError, explain_read_errors
 from finetune.models.adapter import LORA_TENSOR, NO_TARGETS, PEFT_PREFIX
 from finetune.models.experts import FusedExperts, Piece, piece_of
-from finetune.models.locate import TEMPLATE_FOLDER, WEIGHT_SUFFIXES, model_folder, weight_files
+from finetune.models.locate import TEMPLATE_FOLDER, WEIGHT_SUFFIXES, is_own_file, model_folder, weight_files
 from finetune.models.weights import StoredWeights
 from finetune.storage.digests import file_digest
-from finetune.storage.durable import staged_folder
+from finetune.storage.durable import explain_write_errors, sole_writer, staged_folder
 from finetune.storage.tensors import SafetensorsFile, TensorSpec, read_whole, scratch_tensor, write_safetensors
 
 _INDEX = "model.safetensors.index.json"
@@ -32,11 +32,20 @@ _INDEX = "model.safetensors.index.json"
 _CHUNK_ELEMENTS = 1 << 22
 
 
-def write_result(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base_path: str | None = None) -> None:
+def write_result(
+    checkpoint: Checkpoint,
+    out: Path,
+    warn: Callable[[str], None],
+    *,
+    merge: bool = False,
+    base_path: str | None = None,
+    overwrite: bool = True,
+) -> None:
     """Export a checkpoint to the folder `out`, atomically and with a model card.
 
     The result is an adapter, or a whole model if `merge` is set or the run used no LoRA. `base_path` says where the
-    base model is now, if it has moved.
+    base model is now, if it has moved. Without `overwrite`, `out` must be new or empty. `warn` is told of
+    each file that is left out because it is not the base model's own.
     """
     identity = checkpoint.manifest.identity
     base_path = base_path or identity.base.path
@@ -44,11 +53,15 @@ def write_result(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base
     # A plain adapter needs no base weights. But it names its base, so a new path is checked all the same.
     needs_base = not adapter or adapter.config.get("modules_to_save") or base_path != identity.base.path
     base = _open_base(checkpoint, base_path) if needs_base else None
-    with staged_folder(out) as staged:
+    with sole_writer(out), staged_folder(out, overwrite=overwrite) as staged:
+        if not overwrite:
+            # Another export may have finished since the caller looked.
+            require_empty(out)
         if adapter:
             _write_adapter(checkpoint, adapter, base_path, base, staged)
         elif base:
             _write_model(checkpoint, base, staged)
+            _copy_other_files(base, staged, warn)
         if identity.base.chat_template:
             # transformers and the servers read this file ahead of a template in tokenizer_config.json.
             (staged / "chat_template.jinja").write_text(identity.base.chat_template, encoding="utf-8")
@@ -56,6 +69,14 @@ def write_result(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base
         (staged / "README.md").write_text(card, encoding="utf-8")
 
 
+def require_empty(out: Path) -> None:
+    """Raise `UserError` unless `out` is an empty folder, or does not exist."""
+    with explain_write_errors(out):
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise UserError(f"--out: {out} is not an empty folder, and an export never overwrites. Name another.")
+
+
+@explain_read_errors("the base model")
 def _open_base(checkpoint: Checkpoint, path: str) -> StoredWeights:
     """Open the base model's weights, and check that they are the ones that the run started from."""
     if Path(path).is_absolute() and not Path(path).is_dir():
@@ -95,7 +116,7 @@ def _write_adapter(
 
 
 def _write_model(checkpoint: Checkpoint, base: StoredWeights, out: Path) -> None:
-    """Write the tuned weights with the base model's names, dtypes and shards, and copy its other files."""
+    """Write the tuned weights with the base model's names, dtypes and shards."""
     tuned = TunedWeights(checkpoint, base)
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(base.shards, 1):
@@ -106,13 +127,27 @@ def _write_model(checkpoint: Checkpoint, base: StoredWeights, out: Path) -> None
         weight_map |= dict.fromkeys(specs, file_name)
     index = {"metadata": {"total_size": sum(spec.nbytes for spec in base.specs.values())}, "weight_map": weight_map}
     (out / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-    for file in (*base.folder.iterdir(), *base.folder.glob(f"{TEMPLATE_FOLDER}/*")):
+
+
+def _copy_other_files(base: StoredWeights, out: Path, warn: Callable[[str], None]) -> None:
+    """Copy the base model's config, tokenizer and the like. An export gets shared, so no link may add a stray file."""
+    weights = [shard.path for shard in base.shards]
+    for file in sorted((*base.folder.iterdir(), *base.folder.glob(f"{TEMPLATE_FOLDER}/*"))):
         is_weights = Path(file.name.removesuffix(".index.json")).suffix in WEIGHT_SUFFIXES
-        if file.is_file() and not is_weights and not file.name.startswith(".") and file.name != "README.md":
-            copy = out / file.relative_to(base.folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
-            _expect(file_digest(copy) == file_digest(file), copy)
+        if is_weights or file.name.startswith(".") or file.name == "README.md" or not file.is_file():
+            continue
+        if not is_own_file(file, base.folder, weights):
+            warn(
+                f"{file} is left out: it leads to {file.resolve()}, which is not one of the model's own files. "
+                "If the model needs it, copy it into the result."
+            )
+            continue
+        with explain_read_errors(file):
+            digest = file_digest(file)
+        copy = out / file.relative_to(base.folder)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
+        _expect(file_digest(copy) == digest, copy)
 
 
 def _write_checked(path: Path, specs: Mapping[str, TensorSpec], tensors: Iterable[torch.Tensor]) -> None:

@@ -1,10 +1,12 @@
 """Export a run's weights as a PEFT adapter, or as a whole model in the base model's layout."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from finetune.config.schema import expand_home
-from finetune.errors import UserError
+from finetune.console import plain_console
+from finetune.errors import UserError, explain_read_errors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,21 +19,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Export the checkpoint, and return the exit status."""
+    from finetune.checkpoint.export import require_empty, write_result
+    from finetune.checkpoint.store import find_checkpoint
+
     out = expand_home(arguments.out).resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"--out: {arguments.out} is not an empty folder, and an export never overwrites. Name another.")
+    require_empty(out)
     # The export is written beside `out` and then renamed into place, which these two do not allow.
     if out == Path.cwd() or out.is_mount():
         raise UserError(f"--out: {out} is the working directory or a mount point. Name a new folder inside it.")
 
-    from finetune.checkpoint.export import write_result
-    from finetune.checkpoint.store import find_checkpoint
-
-    checkpoint = find_checkpoint(expand_home(arguments.source), warn=print)
+    say = plain_console(sys.stdout).print
+    checkpoint = find_checkpoint(expand_home(arguments.source), warn=say)
     base = arguments.base
-    if base and expand_home(base).is_dir():
-        base = str(expand_home(base).absolute())
-    write_result(checkpoint, out, merge=arguments.merge, base_path=base)
+    with explain_read_errors("--base"):
+        if base and expand_home(base).is_dir():
+            base = str(expand_home(base).absolute())
+    write_result(checkpoint, out, say, merge=arguments.merge, base_path=base, overwrite=False)
     kind = "adapter" if checkpoint.manifest.identity.adapter and not arguments.merge else "model"
-    print(f"Wrote the {kind} of step {checkpoint.manifest.progress.step} to {arguments.out}, and read it back.")
+    say(f"Wrote the {kind} of step {checkpoint.manifest.progress.step} to {arguments.out}, and read it back.")
     return 0

@@ -3,11 +3,12 @@
 A hub model's weights are downloaded last, once everything else has been checked. This module must not import torch.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from finetune.config.schema import ModelSection, expand_home
-from finetune.errors import UserError, did_you_mean
+from finetune.errors import UserError, did_you_mean, explain_read_errors
 from finetune.storage.digests import file_digest, json_digest
 from finetune.storage.text import read_json, refuse_lfs_pointer
 
@@ -19,6 +20,7 @@ _TOKENIZER_FILES = ("*token*", "vocab*", "merges*")
 _PROCESSOR_FILES = ("config.json", "generation_config.json", *_TOKENIZER_FILES, "*.jinja", "*template*", "*processor*")
 
 
+@explain_read_errors("the model")
 def model_folder(path: str) -> Path:
     """Return the folder with a model's config and tokenizer. For a hub id, all but the weights are downloaded."""
     folder = expand_home(path)
@@ -48,6 +50,7 @@ def model_folder(path: str) -> Path:
     raise UserError(f"model.path: {path} has no config.json. Give the folder that holds the config and the weights.")
 
 
+@explain_read_errors("the adapter")
 def adapter_folder(name: str) -> Path:
     """Return the folder of an adapter that is given by its path, or by its hub id, in which case it is downloaded."""
     if (folder := expand_home(name)).is_dir():
@@ -64,10 +67,12 @@ def processor_fingerprint(section: ModelSection, folder: Path) -> str:
 
 
 def _processor_files(folder: Path) -> set[Path]:
-    files = (file for pattern in _PROCESSOR_FILES for file in folder.glob(pattern))
+    # `Path.glob` would take a folder that cannot be listed for an empty one.
+    files = (file for file in folder.iterdir() if any(map(file.match, _PROCESSOR_FILES)))
     return {file for file in files if file.is_file() and file.suffix not in WEIGHT_SUFFIXES}
 
 
+@explain_read_errors("the model")
 def weight_files(path: str, folder: Path) -> list[Path]:
     """Return a model's safetensors files, or else its `.bin` files. For a hub id, they are downloaded first."""
     is_local = expand_home(path).is_dir()
@@ -82,6 +87,24 @@ def weight_files(path: str, folder: Path) -> list[Path]:
             missing = ", ".join(name for name in names if not (folder / name).is_file())
             raise UserError(f"{folder} lacks {missing}, which its index lists. Download or copy the model again.")
     raise UserError(f"{folder} has no weights. It needs {' or '.join(_LAYOUTS)}, or shards with an index.")
+
+
+def is_own_file(file: Path, folder: Path, weights: Sequence[Path]) -> bool:
+    """Tell whether a file in a model's folder belongs to the model, and is not a link to some other file.
+
+    A link may lead to a visible file in the folder, or to a blob of the hub cache that the folder is a snapshot in. In
+    a folder of links to a model, it may also lead to where that model's config and `weights` are.
+    """
+    config = (folder / "config.json").resolve()
+    target, homes = file.resolve(), [folder.resolve()]
+    for snapshots in homes[0].parents:
+        if snapshots.name == "snapshots" and (repository := snapshots.parent).name.startswith("models--"):
+            # A repository's blob may itself be a link, into the store that the whole cache shares.
+            homes += [repository / "blobs", repository.parent / "blobs"]
+    if {weight.resolve().parent for weight in weights} == {config.parent}:
+        homes.append(config.parent)
+    places = [target.relative_to(home) for home in homes if target.is_relative_to(home)]
+    return target == config or any(not any(part.startswith(".") for part in place.parts) for place in places)
 
 
 def _shard_names(folder: Path, layout: str) -> list[str]:
