@@ -9,6 +9,12 @@ from finetune.checkpoint.manifest import Identity, Manifest
 from finetune.checkpoint.shards import Checkpoint
 from finetune.errors import UserError, listing
 
+_MISREAD_BEFORE = (
+    "if the data is unchanged, the cause is that an earlier release began this run, and read some rows wrongly. It "
+    "ignored loss_scale, bad-reply labels, boxes, <img> tags, images in tool results or beside label files, workbooks "
+    "and linked folders, and ended a reply wrongly if another followed it. The checkpoints still load and export"
+)
+
 
 def check_resumable(checkpoint: Checkpoint, now: Identity, run: Path) -> None:
     """Raise a `UserError` that lists every change since the checkpoint which rules out resuming the run in `run`."""
@@ -51,6 +57,9 @@ def _changes(manifest: Manifest, now: Identity) -> Iterator[str]:
             f"the data: data.train gives other tokens or images ({now.data.conversations:,} conversations) than "
             f"{data['train']} did ({then.data.conversations:,}, with data.max_length {data['max_length']})"
         )
+        # `data.template` came with the release that corrected these readings, so its absence dates a checkpoint.
+        if "template" not in data:
+            yield _MISREAD_BEFORE
     for name, was, is_now in (
         ("train.batch_size", then.data.batch_size, now.data.batch_size),
         ("train.seed", then.data.seed, now.data.seed),
