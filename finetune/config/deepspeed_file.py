@@ -6,7 +6,6 @@ The file may leave those out, set them to "auto" or repeat the recipe's values, 
 
 import copy
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -16,6 +15,7 @@ from typing import Any
 from finetune.config.paths import find_file
 from finetune.config.schema import Precision, Recipe
 from finetune.config.settings import refuse
+from finetune.config.zero_keys import read_zero_section
 from finetune.errors import UserError, brief
 from finetune.storage.text import read_json
 
@@ -35,10 +35,8 @@ _SECTIONS = (
     *("fp16", "bf16", "bfloat16", "optimizer", "optimizer.params", "scheduler", "scheduler.params", "data_types"),
     *("zero_optimization.offload_optimizer", "zero_optimization.offload_param"),
 )
-# The prefixes of the keys in zero_optimization by which a user takes charge of gathering, or of the partitioning.
+# The prefixes of the keys in zero_optimization by which a user takes charge of gathering.
 _GATHERING_KEYS = ("stage3_param_persistence", "stage3_model_persistence", "stage3_max_", "stage3_module_", "zero_")
-_LAYOUT_KEYS = ("zero_", "zenflow", "mics_")
-_SIZE_KEY = re.compile(r"(bucket_size|group_size|param_persistence_threshold)$|^(stage3_max_|buffer_|max_in_cpu)")
 # Both limits are in elements.
 _LARGEST_BUCKET = 50_000_000
 _LARGEST_ALL_GATHER = 1_000_000_000
@@ -62,7 +60,8 @@ class DeepSpeedFile:
 
     path: Path
     content: dict[str, Any]
-    """The file's JSON, without the keys that are "auto" or null."""
+    """The file's JSON, without the keys that are "auto" or null. Its `zero_optimization` is as `zero_keys` reads it."""
+    unused_zero_keys: tuple[str, ...] = ()
 
     def get(self, dotted_key: str) -> Any:
         """Return the value at a key such as `optimizer.params.lr`, or None if it is absent or "auto"."""
@@ -78,8 +77,12 @@ class DeepSpeedFile:
 
     def offload(self, what: str) -> str | None:
         """Return where "optimizer" or "param" is offloaded to: "cpu", "nvme", or None if it is not offloaded."""
-        device = self.get(f"zero_optimization.offload_{what}.device")
-        return None if device == "none" or (what == "param" and self.stage < 3) else device
+        return self.get(f"zero_optimization.offload_{what}.device")
+
+    def secondary_ranks(self, ranks: int) -> int | None:
+        """Return how many of the ranks share each second copy of the weights under hpZ, or None if there is none."""
+        size = self.get("zero_optimization.zero_hpz_partition_size") or 1
+        return min(size, ranks) if size > 1 else None
 
     def leaves_gathering_open(self) -> bool:
         """Tell whether the planner may keep all weights gathered, because the file does not say when to gather."""
@@ -90,7 +93,7 @@ class DeepSpeedFile:
         """Tell whether the file lets each rank hold the adapters whole, and has no layout of its own for them."""
         section = self.content["zero_optimization"]
         is_whole = self.stage < 3 or section.get("stage3_param_persistence_threshold", math.inf) >= largest_adapter
-        has_layout = any(value for key, value in section.items() if key.startswith(_LAYOUT_KEYS))
+        has_layout = bool(section.get("zero_hpz_partition_size"))
         return is_whole and not has_layout and "nvme" not in (self.offload("optimizer"), self.offload("param"))
 
     def precisions(self) -> list[Precision]:
@@ -107,6 +110,11 @@ class DeepSpeedFile:
     def check_counts(self, recipe: Recipe, ranks: int, steps: int) -> None:
         """Make the checks against the recipe that have to wait until the numbers of ranks and steps are known."""
         refuse(list(_differences(self, ("scheduler.params.total_num_steps", "train.steps", steps))))
+        if (group := self.secondary_ranks(ranks)) and ranks % group:
+            raise UserError(
+                f"{self.path}: zero_hpz_partition_size is {group}, and {ranks} ranks do not divide into groups of that "
+                "size. Set it to the number of ranks on each machine."
+            )
         size, count = self.get("train_micro_batch_size_per_gpu"), self.get("gradient_accumulation_steps")
         if size and count and size * count * ranks != recipe.train.batch_size:
             raise UserError(
@@ -117,9 +125,8 @@ class DeepSpeedFile:
     def notes(self) -> list[str]:
         """Return a line for the run's summary that names the file's keys without effect, if it has any."""
         keys = ["scheduler.type", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
-        if self.stage < 3:
-            keys.append("zero_optimization.offload_param.device")
         unused = [key for key in keys if self.get(key) not in (None, 1, "none")]
+        unused += [f"zero_optimization.{key}" for key in self.unused_zero_keys]
         unused += [key for key in self.content if key not in _KNOWN]
         return [f"{self.path.name}: not used: {', '.join(unused)}."] if unused else []
 
@@ -130,9 +137,11 @@ def load_deepspeed_file(recipe: Recipe) -> DeepSpeedFile:
     file = DeepSpeedFile(path, _without_auto(read_json(path)))
     if file.stage not in (2, 3):
         raise UserError(f"{path}: zero_optimization.stage is {file.stage!r}. Set it to 2 or 3.")
-    # These are generators, so each check runs only on a file that has passed the one before it.
-    for problems in (_misplaced_keys(file), _parse_sizes(file), _contradictions(file, recipe)):
-        refuse(list(problems))
+    refuse(list(_misplaced_keys(file)))
+    zero = read_zero_section(file.content["zero_optimization"])
+    refuse([f"{path}: {problem}" for problem in zero.problems])
+    file = DeepSpeedFile(path, file.content | {"zero_optimization": zero.settings}, tuple(zero.unused))
+    refuse(list(_contradictions(file, recipe)))
     return file
 
 
@@ -151,22 +160,6 @@ def _misplaced_keys(file: DeepSpeedFile) -> Iterator[str]:
             yield f"{file.path}: {key} has no effect at the top level. Move it into zero_optimization."
         elif key not in _KNOWN and (nearest := get_close_matches(key, _KNOWN, n=1, cutoff=0.85)):
             yield f"{file.path}: unknown key {brief(key)}. Did you mean {nearest[0]}?"
-
-
-def _parse_sizes(file: DeepSpeedFile) -> Iterator[str]:
-    """Convert the buffer sizes to integers in place, and yield a message for each bad size or offload device.
-
-    The planner computes with these before DeepSpeed validates them. As in DeepSpeed, a number may be in quotes.
-    """
-    for what in ("optimizer", "param"):
-        if (device := file.offload(what)) not in (None, "cpu", "nvme"):
-            yield f'{file.path}: offload_{what}.device is {brief(device)}. Set it to "cpu", "nvme" or "none".'
-    for section in (file.content["zero_optimization"], file.get("zero_optimization.offload_param") or {}):
-        for key in filter(_SIZE_KEY.search, section):
-            try:
-                section[key] = int(float(section[key]))
-            except (TypeError, ValueError, OverflowError):
-                yield f'{file.path}: {key} is {brief(section[key])}. Set it to a number, or to "auto".'
 
 
 def _contradictions(file: DeepSpeedFile, recipe: Recipe) -> Iterator[str]:
@@ -227,9 +220,6 @@ def engine_config(
     zero = config["zero_optimization"]
     zero.setdefault("reduce_bucket_size", min(max(sizes.trained, 1), _LARGEST_BUCKET))
     if file.stage == 2:
-        # With round robin, DeepSpeed's map from tensors to its fp32 buffer is wrong, and checkpoints rely on that map.
-        zero["round_robin_gradients"] = False
-        zero.pop("offload_param", None)
         zero.setdefault("allgather_bucket_size", _LARGEST_BUCKET)
         if not sizes.trained:
             # The engine holds only the flat adapters, for which both stages mean the same. Only stage 3 can be handed
@@ -245,9 +235,13 @@ def engine_config(
         zero.setdefault("sub_group_size", 2 * _LARGEST_BUCKET)
     nvme_path = {"nvme_path": str(recipe.output.dir / "offload")}
     if file.offload("optimizer") == "nvme":
-        # A checkpoint swaps in one group at a time, which the pipelined swapper's reads in flight do not allow.
-        no_pipelining = {"pipeline_read": False, "pipeline_write": False}
-        zero["offload_optimizer"] = nvme_path | zero["offload_optimizer"] | no_pipelining
+        zero["offload_optimizer"] = nvme_path | zero["offload_optimizer"]
     if file.offload("param") == "nvme":
-        zero["offload_param"] = nvme_path | {"buffer_size": -(-sizes.largest_tensor // ranks)} | zero["offload_param"]
+        largest_slice = -(-sizes.largest_tensor // ranks)
+        zero["offload_param"] = nvme_path | {"buffer_size": largest_slice} | zero["offload_param"]
+        if (size := zero["offload_param"]["buffer_size"]) < largest_slice:
+            raise UserError(
+                f"{file.path}: offload_param.buffer_size is {size}, but a buffer must hold a rank's slice of the "
+                f'largest weight, which has {largest_slice} elements. Set it to "auto".'
+            )
     return config

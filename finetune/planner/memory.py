@@ -86,6 +86,9 @@ class MemoryModel:
         self.maps_weights = self._offloads_weights == "cpu" and can_map and not pins
         encoder = sum(stats.stages) * self._size
         self._pins_encoder = self._on_gpu and (encoder + frozen_share * pins) * hardware.local_ranks < pinnable
+        self._largest_block = max((block.weights for block in stats.blocks), default=0)
+        # Fetching ahead stops at the end of a tensor, not at the limit. A block's experts come late in it.
+        self._overshoot = max((block.weights - block.experts for block in stats.blocks), default=0) // 2
         self._pinned = 0
         self._device: Bytes = Counter()
         self._host: Bytes = Counter() if self._on_gpu else self._device
@@ -106,6 +109,8 @@ class MemoryModel:
         threshold = self._zero["stage3_param_persistence_threshold"]
         resident = sum(int(each[each <= threshold].sum()) for each in (stats.trained, stats.frozen)) * size
         self._device["weights"] += max(resident - flat, 0) * self._copies_to_gather + flat
+        if group := stats.zero.secondary_ranks(ranks):
+            (self._host if self._offloads_weights else self._device)["weights"] += (frozen + trained) // group
         if not self._offloads_weights:
             self._device["weights"] += (frozen + trained) // ranks
         elif self._offloads_weights == "nvme":
@@ -151,7 +156,9 @@ class MemoryModel:
         return "device" if strategy.keeps_encoder else "pinned" if self._pins_encoder else "files"
 
     def _pins(self, what: str) -> bool:
-        return self._on_gpu and bool(self._zero.get(f"offload_{what}", {}).get("pin_memory"))
+        # DeepSpeed pins what it offloads unless the file says otherwise.
+        section = self._zero.get(f"offload_{what}")
+        return self._on_gpu and section is not None and section.get("pin_memory", True)
 
     @property
     def _copies_to_gather(self) -> bool:
@@ -257,11 +264,9 @@ class MemoryModel:
         if not self._copies_to_gather:
             return 0
         stats, ranks = self._stats, self._hardware.ranks
-        block = max((block.weights for block in stats.blocks), default=0)
+        block = self._largest_block
         near = max(self._zero["stage3_max_live_parameters"] - block, self._zero["stage3_max_reuse_distance"])
-        # Fetching ahead stops at the end of a tensor, not at the limit. A block's experts come late in it.
-        overshoot = max((block.weights - block.experts for block in stats.blocks), default=0) // 2
-        others = min(near + overshoot, stats.elements - elements)
+        others = min(near + self._overshoot, stats.elements - elements)
         if arriving and ranks > 1 and not (self._on_gpu and self._zero["stage3_allgather_sequential"]):
             # gloo receives a message into another copy, and is given this rank's part in a third.
             return int(2 * elements + others * (1 if self._on_gpu else 2 + 1 / ranks)) * self._size

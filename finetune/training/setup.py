@@ -7,7 +7,7 @@ import torch
 from finetune.distributed.group import Group
 from finetune.distributed.precision import DTYPES, choose_precision, has_bf16
 from finetune.distributed.zero.engine import check_config
-from finetune.distributed.zero.optimizer import cpu_adam_builds, require_async_io
+from finetune.distributed.zero.optimizer import check_partial_offload, cpu_adam_builds, require_async_io
 from finetune.kernels.selection import KernelChoice, choose_kernels
 from finetune.models.fusion import Fusion
 from finetune.planner.plan import Plan
@@ -35,7 +35,9 @@ def choose_setup(spec: RunSpec, group: Group) -> RunSetup:
     check_config(plan.engine_config(), zero.path)
     if "nvme" in (zero.offload("optimizer"), zero.offload("param")):
         require_async_io(group)
-    return RunSetup(plan, bool(zero.offload("optimizer")) and cpu_adam_builds(group), kernels)
+    cpu_adam = bool(zero.offload("optimizer")) and cpu_adam_builds(group)
+    check_partial_offload(plan.engine_config(), zero.path, cpu_adam=cpu_adam)
+    return RunSetup(plan, cpu_adam, kernels)
 
 
 def checked_kernels(spec: RunSpec, dtype: torch.dtype, group: Group) -> KernelChoice:

@@ -9,6 +9,7 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import is_zero_param
+from deepspeed.utils import groups
 from torch import nn
 
 from finetune.distributed.zero import temporary_attribute
@@ -27,6 +28,14 @@ class _EmptyInit(deepspeed.zero.Init):
     defers = False
     """When this is true, no parameter is partitioned until `_post_init_method` is called by hand."""
 
+    def __init__(self, config: dict[str, Any]) -> None:
+        """Take the options from the engine's config."""
+        # DeepSpeed would create hpZ's process group anew for each context, and it allows only one in a process.
+        has_hpz = config["zero_optimization"].get("zero_hpz_partition_size", 1) > 1
+        hpz_group = groups._get_zero_param_intra_parallel_group() if has_hpz else None
+        # Without tensor overrides, buffers such as rotary frequencies keep the dtype that their constructor chose.
+        super().__init__(config_dict_or_path=config, tensor_overrides=[], zero_param_parallel_group=hpz_group)
+
     @property
     def skip_init_depth(self) -> int:
         """DeepSpeed partitions after a constructor only if this is 0. At 1 it would patch every module's `_apply`."""
@@ -38,15 +47,14 @@ class _EmptyInit(deepspeed.zero.Init):
 
     def _post_init_method(self, module: nn.Module) -> None:
         """Turn the module's own parameters into released ZeRO parameters. DeepSpeed calls this after a constructor."""
-        # With any of these options only DeepSpeed can make a slice, and it needs a whole tensor to cut it from.
-        is_special = (
-            self.remote_device == "nvme" or self.quantized_nontrainable_weights or self.zero_param_process_group
-        )
+        # Only DeepSpeed can make a slice on NVMe, and it needs a whole tensor to cut it from. It cuts hpZ's secondary
+        # slice by itself, when it first releases the gathered weight.
+        is_on_nvme = self.remote_device == "nvme"
         for parameter in module.parameters(recurse=False):
             if not is_zero_param(parameter):
                 self._convert_to_deepspeed_param(parameter)
                 release(parameter, self.dtype, self.local_device)
-                vars(parameter)["new_slice"] = None if is_special else partial(self._new_slice, parameter)
+                vars(parameter)["new_slice"] = None if is_on_nvme else partial(self._new_slice, parameter)
 
     def _new_slice(self, parameter: Any, size: int) -> torch.Tensor:
         """Allocate an uninitialized slice, [size], on the device where DeepSpeed would keep it."""
@@ -61,8 +69,7 @@ def build_partitioned(config: dict[str, Any], build: Callable[[], M], *, reads_w
     Pass `reads_weights` if a constructor may read its children's weights, as remote code does. Partitioning then waits
     until the whole model is built.
     """
-    # Without tensor overrides, buffers such as rotary frequencies keep the dtype that their constructor chose.
-    init = _EmptyInit(config_dict_or_path=config, tensor_overrides=[])
+    init = _EmptyInit(config)
     init.defers = reads_weights
     with init:
         model = build()
@@ -75,7 +82,7 @@ def partition(config: dict[str, Any], parameters: Iterable[nn.Parameter]) -> Non
     """Partition just these parameters, which have no values yet. At ZeRO stage 2 they stay whole on each rank."""
     if config["zero_optimization"]["stage"] == 3:
         with linear_restored():
-            _EmptyInit(config_dict_or_path=config, tensor_overrides=[])._post_init_method(nn.ParameterList(parameters))
+            _EmptyInit(config)._post_init_method(nn.ParameterList(parameters))
 
 
 def linear_restored() -> AbstractContextManager[None]:

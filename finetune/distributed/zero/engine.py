@@ -20,6 +20,7 @@ from torch import nn
 
 from finetune.distributed.parallel_dims import ParallelDims
 from finetune.distributed.zero.flat import FlatAdapters
+from finetune.distributed.zero.gather import further_leaves_checked
 from finetune.distributed.zero.state import OptimizerShard
 from finetune.errors import UserError
 
@@ -63,7 +64,7 @@ class Engine:
         self.model, self._adapters, self._optimizer, self._dims = model, adapters, optimizer, dims
         module = model if gathers_by_block else _TrainedOnly(model.__call__, trained.values())
         module.add_module("flat_adapters", adapters)
-        with _fp16_allowed_on_cpu():
+        with _fp16_allowed_on_cpu(), further_leaves_checked(module):
             self._engine, self._zero, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
         # With whole weights and flat adapters, DeepSpeed has no part in a micro-batch at all.
         self._is_bypassed = not (gathers_by_block or trained)
@@ -118,10 +119,9 @@ class Engine:
         if self._adapters:
             self._adapters.gather()
         released = [parameter for parameter in self._resident if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE]
-        ends = accumulate(parameter.ds_numel for parameter in released)
-        for _, pairs in groupby(zip(ends, released, strict=True), key=lambda pair: pair[0] // _MESSAGE_ELEMENTS):
-            together = [parameter for _, parameter in pairs]
-            together[0].all_gather_coalesced(together).wait()
+        # Under hpZ a frozen weight comes from its secondary slices, among fewer ranks than an updated weight does.
+        _all_gather([parameter for parameter in released if parameter.ds_secondary_tensor is None])
+        _all_gather([parameter for parameter in released if parameter.ds_secondary_tensor is not None])
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -151,6 +151,14 @@ class Engine:
     def close(self) -> None:
         """Remove DeepSpeed's hooks, and free its buffers."""
         self._engine.destroy()
+
+
+def _all_gather(parameters: list[Any]) -> None:
+    """All-gather released parameters in messages of a bounded size."""
+    ends = accumulate(parameter.ds_numel for parameter in parameters)
+    for _, pairs in groupby(zip(ends, parameters, strict=True), key=lambda pair: pair[0] // _MESSAGE_ELEMENTS):
+        together = [parameter for _, parameter in pairs]
+        together[0].all_gather_coalesced(together).wait()
 
 
 @contextmanager

@@ -30,12 +30,17 @@ Nothing uses DeepSpeed's `GatheredParameters`: loading and saving work on slices
 is in `slices.py`, where ranks share the reading of a weight that each of them keeps whole.
 """
 
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from deepspeed.utils import set_z3_leaf_module
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.utils import set_z3_leaf_module, z3_leaf_module
 from torch import nn
+
+from finetune.distributed.zero import temporary_attribute
 
 
 def gather_by_block(blocks: Iterable[nn.Module]) -> None:
@@ -48,6 +53,33 @@ def gather_by_block(blocks: Iterable[nn.Module]) -> None:
         set_z3_leaf_module(block, True)
         if any(parameter.requires_grad for parameter in block.parameters()):
             block.register_forward_pre_hook(_require_input_grad, with_kwargs=True)
+
+
+def further_leaves_checked(model: nn.Module) -> AbstractContextManager[None]:
+    """Return a context for `deepspeed.initialize` that fits the leaf modules which a user's file adds to our blocks.
+
+    `leaf_module` and `stage3_module_granularity_threshold` can make any module a leaf. But a leaf must be called, with
+    an input that has a gradient. That rules out an embedding, a module that holds the blocks, a list of parameters,
+    and a layer whose weights another module uses, as the chunked head does. Those keep their ordinary hooks.
+    """
+    blocks = set(filter(z3_leaf_module, model.modules()))
+    set_up_hooks = DeepSpeedZeRoOffload.setup_zero_stage3_hooks
+
+    def check_and_set_up_hooks(offload: Any) -> None:
+        in_blocks = {inner for block in blocks for inner in block.modules()}
+        owners = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
+        for leaf in filter(z3_leaf_module, model.modules()):
+            if leaf in in_blocks:
+                continue
+            is_shared = any(owners[id(parameter)] > 1 for parameter in leaf.parameters())
+            has_no_input = any(isinstance(inner, nn.Embedding | nn.ParameterList) for inner in leaf.modules())
+            if is_shared or has_no_input or not blocks.isdisjoint(leaf.modules()):
+                set_z3_leaf_module(leaf, False)
+            else:
+                gather_by_block([leaf])
+        set_up_hooks(offload)
+
+    return temporary_attribute(DeepSpeedZeRoOffload, "setup_zero_stage3_hooks", check_and_set_up_hooks)
 
 
 def _require_input_grad(_block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

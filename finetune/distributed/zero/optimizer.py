@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,15 @@ from finetune.errors import UserError
 def cpu_adam_builds(group: Group) -> bool:
     """Tell whether DeepSpeed's CPU Adam builds on every rank. It rounds unlike torch's, so ranks must not mix them."""
     return all(group.all_gather_object(_builds(CPUAdamBuilder())))
+
+
+def check_partial_offload(config: dict[str, Any], path: Path, *, cpu_adam: bool) -> None:
+    """Raise an error if the file offloads only a share of the optimizer, and there is no CPU Adam for that share."""
+    if float(config["zero_optimization"].get("offload_optimizer", {}).get("ratio", 1)) < 1 and not cpu_adam:
+        raise UserError(
+            f"{path}: offload_optimizer.ratio needs DeepSpeed's cpu_adam extension, which did not build. Install a "
+            "C++ compiler, or remove the key."
+        )
 
 
 def require_async_io(group: Group) -> None:

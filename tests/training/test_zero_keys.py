@@ -1,0 +1,90 @@
+"""Each key of `zero_optimization` that is passed on to DeepSpeed trains on the reference curve."""
+
+import json
+from functools import partial
+
+import pytest
+
+from finetune.config.zero_keys import read_zero_section
+from tests.objectives.test_every_family import _train_in_turn
+from tests.support.ranks import Ranks
+from tests.support.results import assert_curve
+from tests.support.runs import ROOT, arguments, expected, needs_libaio, reference_settings, train
+from tests.support.zero_schema import SPELLINGS, section_with
+
+MODES = ("full", "lora")
+STEPS = 3
+
+
+def _case(name):
+    return json.loads((ROOT / "tests" / "cases" / name / "ds.json").read_text())["zero_optimization"]
+
+
+def _assert_curves(folder, sections, modes, ranks=2, case="glm-4", *, by_block=False):
+    """Train with each named `zero_optimization` in one launch, and return the output."""
+    runs = {
+        (folder / f"{name}-{mode}", mode): {"deepspeed": {"zero_optimization": dict(section)}}
+        for name, section in sections.items()
+        for mode in modes
+    }
+    # Several micro-batches in a step make the keys that concern accumulation matter.
+    common = {"train.steps": STEPS, "train.micro_batch_tokens": 100}
+    commands = [
+        arguments(run, reference_settings(case, mode) | common | file, by_block=by_block)
+        for (run, mode), file in runs.items()
+    ]
+    ended = Ranks([], ranks, partial(_train_in_turn, commands)).wait()
+    assert ended.statuses == [0] * ranks, ended.output
+    for run, mode in runs:
+        assert_curve(run, expected(case)[mode][:STEPS])
+    return ended.output
+
+
+def _passed_on(stage, device):
+    """A section for each spelling that is neither refused nor unused, with that device for its offload."""
+    sections = {spelling: section_with(spelling, stage, device) for spelling in SPELLINGS}
+    read = {spelling: read_zero_section(section) for spelling, section in sections.items()}
+    return {spelling: sections[spelling] for spelling, zero in read.items() if not (zero.problems or zero.unused)}
+
+
+def test_the_cases_train_on_the_reference_curve(tmp_path):
+    sections = {name: _case(name) for name in ("zero-key-without-prefix", "zero-hpz")}
+    sections["whole-model-leaf"] = {"stage": 3, "module_granularity_threshold": 1e9, "elastic_checkpoint": True}
+    output = _assert_curves(tmp_path, sections, MODES)
+    assert "kept gathered" not in output and "zero_optimization.elastic_checkpoint" in output
+
+
+@pytest.mark.slow
+def test_hpz_with_groups_smaller_than_the_job(tmp_path):
+    offloaded = _case("zero-hpz") | {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
+    _assert_curves(tmp_path, {"plain": _case("zero-hpz"), "offloaded": offloaded}, MODES, ranks=4, case="glm-4v")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("stage", "by_block"), [(2, False), (3, False), (3, True)])
+def test_each_key_that_is_passed_on(tmp_path, stage, by_block, mode):
+    sections = _passed_on(stage, "cpu")
+    if by_block:
+        # This is the key by which `arguments` partitions every weight.
+        del sections["model_persistence_threshold"]
+        sections["every-kind-of-leaf"] = {"stage": 3, "leaf_module": {"classes": ["Module"]}}
+    _assert_curves(tmp_path, sections, [mode], by_block=by_block)
+
+
+@needs_libaio
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+def test_each_key_of_nvme_offload(tmp_path, monkeypatch, mode):
+    monkeypatch.chdir(tmp_path)
+    sections = {name: section for name, section in _passed_on(3, "nvme").items() if name.startswith("offload")}
+    on_nvme = {"offload_optimizer": {"device": "nvme"}, "offload_param": {"device": "nvme"}}
+    sections["fast_init-with-weights"] = on_nvme | sections["offload_optimizer.fast_init"]
+    _assert_curves(tmp_path, sections, [mode], by_block=True)
+
+
+def test_partial_offload_is_refused_without_cpu_adam(tmp_path):
+    env = {"CXX": "/no/compiler", "TORCH_EXTENSIONS_DIR": str(tmp_path / "extensions")}
+    file = {"zero_optimization": section_with("offload_optimizer.ratio", 3)}
+    output = train(tmp_path / "run", reference_settings("glm-4", "full") | {"deepspeed": file}, 1, status=2, env=env)
+    assert "offload_optimizer.ratio needs DeepSpeed's cpu_adam" in output
