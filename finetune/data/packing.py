@@ -27,14 +27,14 @@ class Packer:
 
     def cost(self, sequence: int) -> float:
         """Estimate the computation that a sequence takes, in tokens."""
-        length, supervised = int(self.dataset.lengths[sequence]), int(self.dataset.supervised[sequence])
+        length, supervised = self.dataset.lengths.item(sequence), self.dataset.supervised.item(sequence)
         return length + self.attention_cost * length**2 + self.head_cost * supervised
 
     def splits_pairs(self, conversations: Sequence[int]) -> bool:
         """Tell whether some preference pair is too long for its two sides to share a micro-batch."""
         dataset = self.dataset
         return dataset.has_pairs and any(
-            dataset.lengths[dataset.sequences_of(c)].sum() > self.max_tokens for c in conversations
+            sum(map(dataset.lengths.item, dataset.sequences_of(c))) > self.max_tokens for c in conversations
         )
 
     def assign(self, conversations: Sequence[int]) -> list[RankAssignment]:
@@ -44,7 +44,7 @@ class Packer:
             units = {group[0]: list(group) for group in groups}
         else:
             units = {index: [index] for group in groups for index in group}
-        lengths = {key: int(self.dataset.lengths[unit].sum()) for key, unit in units.items()}
+        lengths = {key: sum(map(self.dataset.lengths.item, unit)) for key, unit in units.items()}
         costs = {key: sum(map(self.cost, unit)) for key, unit in units.items()}
         packed = pack_micro_batches(lengths, self.data_ranks, self.max_tokens, costs)
         return [[[index for key in own for index in units[key]] for own in by_rank] for by_rank in packed]
@@ -58,21 +58,21 @@ def pack_micro_batches(
     Few, because each may gather all the weights again. Even, because each lasts as long as its slowest rank.
     """
     count = -(-sum(min(length, max_tokens) for length in lengths.values()) // (max_tokens * ranks))
-    while (bins := _fill_bins(lengths, costs, count * ranks, max_tokens)) is None:
+    costliest_first = sorted(lengths, key=lambda sequence: (-costs[sequence], sequence))
+    while (bins := _fill_bins(costliest_first, lengths, costs, count * ranks, max_tokens)) is None:
         count += 1 + count // 16
     packed = [bins[start : start + ranks] for start in range(0, len(bins), ranks) if bins[start]]
     for by_rank in packed:
-        while _swap(by_rank, lengths, costs, max_tokens):
-            pass
+        _even_out(by_rank, lengths, costs, max_tokens)
     return packed
 
 
 def _fill_bins(
-    lengths: Mapping[int, int], costs: Mapping[int, float], count: int, max_tokens: int
+    sequences: Sequence[int], lengths: Mapping[int, int], costs: Mapping[int, float], count: int, max_tokens: int
 ) -> list[list[int]] | None:
     """Put each sequence into the lightest of `count` bins. Return them heaviest first, or None if one overflows."""
     heap: list[tuple[float, int, int, list[int]]] = [(0, 0, index, []) for index in range(count)]
-    for sequence in sorted(lengths, key=lambda sequence: (-costs[sequence], sequence)):
+    for sequence in sequences:
         cost, tokens, index, members = heap[0]
         if members and tokens + lengths[sequence] > max_tokens:
             return None
@@ -81,18 +81,21 @@ def _fill_bins(
     return [members for *_, members in sorted(heap, reverse=True)]
 
 
-def _swap(bins: RankAssignment, lengths: Mapping[int, int], costs: Mapping[int, float], max_tokens: int) -> bool:
-    """Swap a sequence of the heaviest bin for one of the lightest, if that evens them out. Return whether it did."""
-    light, heavy = (pick(bins, key=lambda own: sum(costs[index] for index in own)) for pick in (min, max))
-    gap = sum(costs[index] for index in heavy) - sum(costs[index] for index in light)
-    light_room, heavy_room = (max_tokens - sum(lengths[index] for index in own) for own in (light, heavy))
-    swaps = [
-        (abs(gap - 2 * (costs[given] - costs[taken])), given, taken)
-        for given, taken in product(heavy[-_SWAP_CANDIDATES:], light[-_SWAP_CANDIDATES:])
-        if -heavy_room <= lengths[given] - lengths[taken] <= light_room
-    ]
-    if not swaps or min(swaps)[0] > gap - 1:
-        return False
-    _, given, taken = min(swaps)
-    heavy[heavy.index(given)], light[light.index(taken)] = taken, given
-    return True
+def _even_out(bins: RankAssignment, lengths: Mapping[int, int], costs: Mapping[int, float], max_tokens: int) -> None:
+    """Swap sequences of the heaviest bin for those of the lightest, as long as that narrows their gap by a token."""
+    loads = [sum(costs[index] for index in own) for own in bins]
+    while (gap := max(loads) - min(loads)) >= 1:
+        ranks = loads.index(min(loads)), loads.index(max(loads))
+        light, heavy = (bins[rank] for rank in ranks)
+        light_room, heavy_room = (max_tokens - sum(lengths[index] for index in own) for own in (light, heavy))
+        swaps = [
+            (abs(gap - 2 * (costs[given] - costs[taken])), given, taken)
+            for given, taken in product(heavy[-_SWAP_CANDIDATES:], light[-_SWAP_CANDIDATES:])
+            if -heavy_room <= lengths[given] - lengths[taken] <= light_room
+        ]
+        if not swaps or min(swaps)[0] > gap - 1:
+            return
+        _, given, taken = min(swaps)
+        heavy[heavy.index(given)], light[light.index(taken)] = taken, given
+        for rank in ranks:
+            loads[rank] = sum(costs[index] for index in bins[rank])

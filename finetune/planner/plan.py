@@ -2,9 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -39,14 +40,17 @@ _GPU_SHARE, _GPU_RESERVE = 0.94, GIB
 
 class _Option(NamedTuple):
     strategy: MemoryStrategy
-    cost: float
     memory: Memory
     """For the fullest micro-batch that any order of the data could bring."""
 
 
 @dataclass
 class Plan:
-    """Constructing a plan chooses its `strategy`. `dataclasses.replace` plans again with something changed."""
+    """Constructing a plan chooses its `strategy`.
+
+    `dataclasses.replace` plans again with other hardware, another DeepSpeed file, precision or memory setting. Such
+    plans share what they have counted, so the model and the batches must stay the same.
+    """
 
     recipe: Recipe
     zero: DeepSpeedFile
@@ -57,11 +61,20 @@ class Plan:
     stored: torch.dtype
     """The dtype of the weights in the model's files."""
     fast: FastKernels = frozenset()
+    known_stats: dict[tuple[Path, Precision], ModelStats] = field(default_factory=dict, repr=False)
+    """These are by the DeepSpeed file and the precision."""
+    known_workloads: dict[int, Workload] = field(default_factory=dict, repr=False)
+    """These are by the number of data ranks."""
 
     def __post_init__(self) -> None:
         dtype = DTYPES[self.precision]
-        self.stats = ModelStats(self.model, self.recipe, self.zero, dtype.itemsize, "attention" in self.fast)
-        self.workload = Workload(self.stats, self.dataset, self.recipe.train, self.hardware.dims.data)
+        if (key := (self.zero.path, self.precision)) not in self.known_stats:
+            varlen = "attention" in self.fast
+            self.known_stats[key] = ModelStats(self.model, self.recipe, self.zero, dtype.itemsize, varlen)
+        self.stats = self.known_stats[key]
+        if (ranks := self.hardware.dims.data) not in self.known_workloads:
+            self.known_workloads[ranks] = Workload(self.stats, self.dataset, self.recipe.train, ranks)
+        self.workload = self.known_workloads[ranks]
         can_map = self.stored == dtype and not self.stats.quantized
         self._memory_models = {
             keeps: MemoryModel(self.stats, self._config(keeps), self.hardware, self.fast, keeps, can_map=can_map)
@@ -69,13 +82,21 @@ class Plan:
         }
         options = list(self._options())
         if fitting := [option for option in options if self._is_affordable(option.memory)]:
-            fastest = min(option.cost for option in fitting)
-            options = [option for option in fitting if option.cost <= _WORTHWHILE * fastest]
+            fastest = min(self._cost(option.strategy) for option in fitting)
+            options = [option for option in fitting if self._cost(option.strategy) <= _WORTHWHILE * fastest]
         else:
             # Offloading is slow, and on the CPU the run may well fit without it.
             plain = [option for option in options if not option.strategy.offloads_activations]
             options = [option for option in plain if self._fits(option.memory)] or options
-        self.strategy, self.cost, _ = min(options, key=lambda option: (option.memory.device_bytes, option.cost))
+        # A cost takes packing to find, so it is asked only of the strategies that are still in the running.
+        least = min(option.memory.device_bytes for option in options)
+        smallest = [option.strategy for option in options if option.memory.device_bytes == least]
+        self.strategy = min(smallest, key=self._cost)
+
+    @property
+    def cost(self) -> float:
+        """The estimated time of a step, where one token's forward and backward pass takes 1."""
+        return self._cost(self.strategy)
 
     @cached_property
     def memory(self) -> Memory:
@@ -90,7 +111,9 @@ class Plan:
     @property
     def fits(self) -> bool:
         """Whether both the device and the host have enough memory."""
-        return self._fits(self.memory)
+        # The advice asks this of many plans that are far too large, and their floor shows so without any packing.
+        floor = self._memory_models[self.strategy.keeps_gathered].predict(self.strategy, self.workload.floor)
+        return floor.device_bytes <= self.usable_bytes and self._fits(self.memory)
 
     @property
     def gathers_by_block(self) -> bool:
@@ -180,6 +203,8 @@ class Plan:
             return self._option(replace(strategy, recomputed=count))
 
         counts = range(len(self.stats.recomputable))
+        if not self._is_affordable((leanest := option(len(counts))).memory):
+            return leanest
         return option(bisect_left(counts, True, key=lambda count: self._is_affordable(option(count).memory)))
 
     def _micro_batch_sizes(self) -> list[int]:
@@ -193,7 +218,7 @@ class Plan:
     def _option(self, strategy: MemoryStrategy) -> _Option:
         shape = self.workload.bound(strategy.micro_batch_tokens)
         memory = self._memory_models[strategy.keeps_gathered].predict(strategy, shape)
-        return _Option(strategy, self._cost(strategy), memory)
+        return _Option(strategy, memory)
 
     def _cost(self, strategy: MemoryStrategy) -> float:
         """Estimate the time of a step, where one token's forward and backward pass takes 1."""

@@ -12,6 +12,7 @@ from benchmarks.watch import GIB, our_arguments, our_plan
 from finetune.cli import main
 from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.config.recipe import load_recipe
+from finetune.data.packing import Packer
 from finetune.distributed.hardware import Hardware
 from finetune.distributed.parallel_dims import ParallelDims
 from finetune.planner.advice import advise
@@ -105,6 +106,25 @@ def test_a_users_deepspeed_file_is_checked(glm4v, tmp_path, capsys, section, com
     (file := tmp_path / "mine.json").write_text(json.dumps({"zero_optimization": {"stage": 3, **section}}))
     status = main(["plan", "--gpu-memory", "24", "--ranks", "2", *our_arguments(glm4v | {"deepspeed": file})])
     assert status == (2 if complaint else 0) and (complaint or "") in capsys.readouterr().err
+
+
+def test_hpz_is_planned_with_its_second_copy_of_the_weights(glm4v, tmp_path):
+    def weights(size):
+        file = tmp_path / f"{size}.json"
+        file.write_text(json.dumps({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": size}}))
+        return our_plan(glm4v | {"deepspeed": file}, "--gpu-memory", 80, "--ranks", 8)["device"]["weights"]
+
+    # In bf16, half of glm-4-9b without its embedding, which stays in the files.
+    assert weights(2) - weights(1) == pytest.approx(9.4e9 - 151_552 * 4096, rel=0.01)
+
+
+def test_a_large_batch_that_does_not_fit_is_packed_only_a_few_times(glm4v, tmp_path, monkeypatch):
+    data = workloads.write_data(tmp_path / "a.jsonl", [30, 40, 50, 200] * 1024)
+    packed, assign = [], Packer.assign
+    monkeypatch.setattr(Packer, "assign", lambda self, step: packed.append(len(step)) or assign(self, step))
+    settings = glm4v | {"data.train": data, "train.batch_size": 4096, "train.steps": 100}
+    assert "No setting" in our_plan(settings, "--gpu-memory", 2)["advice"]
+    assert 0 < len(packed) < 30
 
 
 def test_more_steps_change_no_choice(glm4v):
