@@ -40,6 +40,8 @@ _GATHERING_KEYS = ("stage3_param_persistence", "stage3_model_persistence", "stag
 # Both limits are in elements.
 _LARGEST_BUCKET = 50_000_000
 _LARGEST_ALL_GATHER = 1_000_000_000
+# DeepSpeed does not swap a slice of less than a MiB, which is this many 16-bit elements.
+_SMALLEST_SWAPPED = 2**19
 
 
 @dataclass(frozen=True)
@@ -239,7 +241,7 @@ def engine_config(
     if file.offload("param") == "nvme":
         largest_slice = -(-sizes.largest_tensor // ranks)
         zero["offload_param"] = nvme_path | {"buffer_size": largest_slice} | zero["offload_param"]
-        if (size := zero["offload_param"]["buffer_size"]) < largest_slice:
+        if (size := zero["offload_param"]["buffer_size"]) < largest_slice and largest_slice >= _SMALLEST_SWAPPED:
             raise UserError(
                 f"{file.path}: offload_param.buffer_size is {size}, but a buffer must hold a rank's slice of the "
                 f'largest weight, which has {largest_slice} elements. Set it to "auto".'

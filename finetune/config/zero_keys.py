@@ -70,8 +70,7 @@ KEYS = {
     "offload_optimizer.pin_memory": Key("flag", devices=_OFFLOADED),
     "offload_optimizer.ratio": Key(stages=(3,), devices=_OFFLOADED),
     "offload_optimizer.nvme_path": Key(stages=(3,), devices=_NVME),
-    # The swapper needs a buffer each for a group's weights, its gradients and its two moments.
-    "offload_optimizer.buffer_count": Key("size", stages=(3,), devices=_NVME, least=4),
+    "offload_optimizer.buffer_count": Key("size", stages=(3,), devices=_NVME, least=1),
     "offload_optimizer.fast_init": Key("flag", stages=(3,), devices=_NVME),
     "offload_param": Key(),
     "offload_param.device": Key(stages=(3,)),

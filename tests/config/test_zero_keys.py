@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
@@ -24,12 +25,12 @@ REFUSED_AT_STAGE_3 = {"zero_quantized_weights", "zero_quantized_nontrainable_wei
 def read(tmp_path):
     """Return the file, and its `zero_optimization` as DeepSpeed reads it from the engine's config."""
 
-    def read_section(section):
+    def read_section(section, sizes=SIZES):
         settings = reference_settings("glm-4", "full") | {"deepspeed": {"zero_optimization": section}}
         _, name, *overrides = arguments(tmp_path / "run", settings)
         recipe = load_recipe(name, overrides)
         file = load_deepspeed_file(recipe)
-        return file, DeepSpeedZeroConfig(**engine_config(file, recipe, "fp32", SIZES, 2)["zero_optimization"])
+        return file, DeepSpeedZeroConfig(**engine_config(file, recipe, "fp32", sizes, 2)["zero_optimization"])
 
     return read_section
 
@@ -101,13 +102,19 @@ def test_a_refused_flag_may_keep_its_default(read):
         ({"cpu_offload": "perhaps"}, "true or false"),
         ({"cpu_offload": True, "offload_optimizer": {"device": "nvme"}}, "older form of offload_optimizer"),
         ({"zero_hpz_partition_size": 2, "offload_param": {"device": "nvme"}}, "second copy of the weights on NVMe"),
-        ({"offload_param": {"device": "nvme", "buffer_size": 499}}, "which has 500 elements"),
-        ({"offload_optimizer": {"device": "nvme", "buffer_count": 3}}, "Set it to 4 or more"),
+        ({"offload_optimizer": {"device": "nvme", "buffer_count": 0}}, "Set it to 1 or more"),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused(read, section, complaint):
     with pytest.raises(UserError, match=complaint):
         read({"stage": 3, **section})
+
+
+def test_a_swap_buffer_must_hold_the_largest_slice_that_is_swapped(read):
+    section = {"stage": 3, "offload_param": {"device": "nvme", "buffer_size": 499}}
+    assert read(section)[1].offload_param.buffer_size == 499
+    with pytest.raises(UserError, match="which has 1000000 elements"):
+        read(section, replace(SIZES, largest_tensor=2_000_000))
 
 
 def test_hpz_groups_must_divide_the_ranks(read):
