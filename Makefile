@@ -18,7 +18,7 @@ IN_PARALLEL := --numprocesses 2 --dist loadfile
 
 BENCHMARKS := bench bench-null bench-null-memory bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
 	bench-quantize bench-qlora-memory bench-learning
-.PHONY: help install wheels sft test test-slow lint soak $(BENCHMARKS)
+.PHONY: help install wheels sft test test-slow lint soak bench-growth $(BENCHMARKS)
 
 help:
 	@echo "make install       build .venv/ with the tested versions"
@@ -75,6 +75,11 @@ lint: $(ENVIRONMENT)
 
 soak: $(ENVIRONMENT)
 	$(PYTHON) -m tests.soak $(ARGS)
+
+bench-growth: $(ENVIRONMENT)
+	$(PYTHON) -m benchmarks.growth_files
+	$(PYTHON) -m benchmarks.growth_turns
+	$(PYTHON) -m benchmarks.growth_plan
 
 bench: MODULE := speed
 bench-null: MODULE := null_speed

@@ -84,3 +84,12 @@ def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
         Manifest.read(tmp_path)
     assert type(caught.value) is UserError
     assert json.loads((tmp_path / "manifest.json").read_text())["format_version"] == FORMAT_VERSION + 1
+
+
+def test_a_run_whose_data_an_earlier_release_misread_says_why_and_still_exports(tmp_path):
+    run = shutil.copytree(FIXTURES / "v1", tmp_path / "run")
+    data = ROOT / "tests/cases/loss-scale-zero/data.jsonl"
+    said = train(run, reference_settings("glm-4v", "lora") | {"data.train": data}, ranks=1, status=2)
+    assert "an earlier release began this run" in said and "loss_scale" in said
+    base = ["--base", str(ROOT / "tests/reference/glm-4v/model")]
+    assert main(["export", str(run), "--out", str(tmp_path / "out"), *base]) == 0 and tensors_in(tmp_path / "out")
