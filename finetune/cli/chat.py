@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from finetune.cli.model_arguments import ModelArguments, add_model_arguments, note
 from finetune.config.schema import expand_home
-from finetune.config.template import columns_in
+from finetune.config.template import columns_in, fill
 from finetune.console import plain_console, printable, report
 from finetune.distributed.signals import on_ctrl_c
 from finetune.errors import UserError, brief
@@ -45,7 +45,11 @@ def run(arguments: argparse.Namespace) -> int:
     from finetune.inference.chat import ChatSession, system_turn
 
     data = model_arguments.source.data
-    text = data.system if arguments.system is None else arguments.system
+    taught = data.template.get("system")
+    if columns_in(taught) and arguments.system is None:
+        note(f"This model was taught with system prompts of the form {brief(taught, 400)}. Give one with --system.")
+    remembered = fill(taught, str) if taught and not columns_in(taught) else data.system
+    text = remembered if arguments.system is None else arguments.system
     system = system_turn(text or "", model_arguments.spec.processor)
     if len(columns_in(prompt := data.template.get("prompt"))) > 1:
         note(f"This model was taught with questions of the form {brief(prompt, 400)}. Write yours likewise.")

@@ -63,16 +63,18 @@ def evict(root: Path, limit: float) -> None:
         _remove_abandoned_builds(root / "data")
         entries = sorted((each for each in root.glob("data/[!.]*") if each.is_dir()), key=os.path.getmtime)
         sizes = {entry: sum(file.stat().st_size for file in entry.iterdir()) for entry in entries}
-        images = {str(file): file.stat().st_size for file in store.glob("[!.]*")}
+        images = {file.name: file.stat().st_size for file in store.glob("[!.]*")}
         if (total := sum(sizes.values()) + sum(images.values())) <= limit:
             return
         listed = {entry: _images_of(entry) & images.keys() for entry in entries}
         users = Counter(image for own in listed.values() for image in own)
         unused = [image for image in images if not users[image]]
-        while total > limit and (entries or (unused and is_free)):
-            if unused and is_free:
-                Path(image := unused.pop()).unlink(missing_ok=True)
-                total -= images[image]
+        while total > limit and (entries or unused):
+            if unused:
+                # An image that must stay for now counts as gone, or entries would be removed in its place.
+                total -= images[image := unused.pop()]
+                if is_free:
+                    (store / image).unlink(missing_ok=True)
             elif _remove_entry(entry := entries.pop(0)):
                 total -= sizes[entry]
                 users.subtract(listed[entry])
@@ -108,6 +110,7 @@ def _remove_abandoned_builds(folder: Path) -> None:
 
 
 def _images_of(entry: Path) -> set[str]:
+    """Return the names of an entry's images. Their paths would depend on the link or mount that led to the cache."""
     with suppress(OSError, ValueError, TypeError), (entry / STAMPS).open() as file:
-        return {image for line in file for image in json.loads(line)}
+        return {Path(image).name for line in file for image in json.loads(line)}
     return set()

@@ -102,9 +102,9 @@ class ImageResolver:
         return path
 
     def _save(self, content: bytes, name: str) -> Path:
-        """Write an image into the store, unless it is there already, and return its path."""
+        """Write an image into the store, unless it is there already and undamaged, and return its path."""
         path = self.store / name
-        if not path.exists():
+        if not path.exists() or (content and path.read_bytes() != content):
             staged = self.store / f".{name}.{os.getpid()}"
             with explain_write_errors(path):
                 self.store.mkdir(parents=True, exist_ok=True)

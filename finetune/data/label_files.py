@@ -10,7 +10,9 @@ from finetune.config.paths import IMAGE_SUFFIXES
 from finetune.config.schema import ReadOptions
 from finetune.data.sources import suffix_of
 
-_IMAGE_FOLDER = re.compile(r"image|img|photo|pic|jpe?g|png|frame|scan|图|照片", re.IGNORECASE)
+_IMAGE_WORD = r"(jpeg|png)?images?|imgs?|photos?|pics?|pictures?|jpe?gs?|pngs?|frames?|scans?|图片?|图像|照片"
+# One more word is allowed, as in `train_images` or `images2017`. A longer name is some other project's folder.
+_IMAGE_FOLDER = re.compile(rf"([^\W_]+[-_ .])?({_IMAGE_WORD})|({_IMAGE_WORD})([-_ .][^\W_]+|\d{{4}})", re.IGNORECASE)
 _LABEL_FOLDER = re.compile(r"(labels?|ann|anns|annotations?|captions?|jsons?|texts?|txt|gt|标注|标签)", re.IGNORECASE)
 
 
@@ -35,13 +37,13 @@ def images_by_stem(paths: list[Path], read_options: ReadOptions) -> list[list[st
 
     @cache
     def image_folders(parent: Path, any_name: bool) -> list[Path]:
-        names = (name for name in entries(parent) if any_name or _IMAGE_FOLDER.search(name))
+        names = (name for name in entries(parent) if any_name or _IMAGE_FOLDER.fullmatch(name))
         return [parent / name for name in names if not name.startswith(".") and os.path.isdir(parent / name)]  # noqa: PTH112
 
     @cache
     def neighbours(folder: Path) -> list[Path]:
         found = [*image_folders(folder, False), *filter(None, [read_options.image_folder])]
-        if not _IMAGE_FOLDER.search(folder.name):
+        if not _IMAGE_FOLDER.fullmatch(folder.name):
             found += image_folders(folder.parent, bool(_LABEL_FOLDER.fullmatch(folder.name)))
         if _LABEL_FOLDER.fullmatch(folder.parent.name):
             # `labels/train` goes with `images/train`.

@@ -27,6 +27,7 @@ from finetune.errors import brief
 # Chunks are small enough that rows with images, which are slow, spread over the worker processes.
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 1 << 20
 _SAMPLE_ROWS = 1000
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".arrow")
 
 
 class RowReader:
@@ -117,11 +118,15 @@ def _surroundings(paths: list[Path], read_options: ReadOptions) -> list[Surround
     """Tell which files are label files, and which are the metadata of an image folder."""
     found = images_by_stem(paths, read_options)
     matched = [index for index, images in enumerate(found) if images]
-    if len(matched) == 1 and not ("prompt" in read_options.template and suffix_of(paths[matched[0]]) in TEXT_SUFFIXES):
-        # One `train.png` beside a `train.jsonl` of many rows is a chart of them, and not what they describe.
-        with (path := paths[matched[0]]).open("rb") as raw:
-            if len(list(islice(read_file(path, raw, read_options), 2))) > 1:
-                found[matched[0]] = []
+    for index in matched:
+        suffix = suffix_of(path := paths[index])
+        is_caption = "prompt" in read_options.template and suffix in TEXT_SUFFIXES
+        if suffix in _TABLE_SUFFIXES or (len(matched) == 1 and not is_caption):
+            # One `train.png` beside a `train.jsonl` of many rows is a chart of them, and not what they describe. So is
+            # an image beside any table of many rows.
+            with path.open("rb") as raw:
+                if len(list(islice(read_file(path, raw, read_options), 2))) > 1:
+                    found[index] = []
     kinds = [(path.parent, suffix_of(path)) for path in paths]
     files, labels = Counter(kinds), Counter(kind for kind, images in zip(kinds, found, strict=True) if images)
     return [

@@ -89,7 +89,9 @@ def _list_folder(folder: Path, split: str | None, held_out: bool) -> tuple[list[
         return [folder / str(entry["filename"]) for entry in listed], []
     files = sorted(filter(_may_be_data, _walk(folder)), key=_natural_order)
     structured, workbooks, plain = ([path for path in files if suffix_of(path) in kind] for kind in _KINDS)
-    split_of = {path: _split_in(path.relative_to(folder), split) for path in structured or workbooks or plain}
+    # One workbook among many texts is their index, and one text among workbooks is their README.
+    taken = structured or max(workbooks, plain, key=len)
+    split_of = {path: _split_in(path.relative_to(folder), split) for path in taken}
     splits = [name for name in dict.fromkeys((*_TRAIN, *_HELD_OUT, split)) if name and name in split_of.values()]
     if split or (len(splits) > 1 and not held_out) or (held_out and set(splits) & set(_HELD_OUT)):
         chosen = _choose_split(str(folder), splits, split, held_out)

@@ -63,8 +63,10 @@ def has_run_before(folder: Path, auto_map: dict[str, str]) -> bool:
         )
 
     try:
-        references = filter(None, (_class_reference(auto_map, keys) for keys in (_CONFIG_KEYS, _MODEL_KEYS)))
-        return all(is_cached(folder / f"{reference.partition('.')[0]}.py") for reference in references)
+        config, model = (_class_reference(auto_map, keys) for keys in (_CONFIG_KEYS, _MODEL_KEYS))
+        return bool(model) and all(
+            is_cached(folder / f"{each.partition('.')[0]}.py") for each in (config, model) if each
+        )
     except (OSError, ValueError, TypeError, AttributeError):
         # A module is missing, is not text or lies outside the folder, or `auto_map` is malformed.
         return False
@@ -84,7 +86,11 @@ def with_remote_code(family: Family, folder: Path, auto_map: dict[str, str]) -> 
 
     def load_config(_folder: Path) -> PreTrainedConfig:
         with explained():
-            config = (load_class(_CONFIG_KEYS) if "AutoConfig" in auto_map else AutoConfig).from_pretrained(folder)
+            if "AutoConfig" in auto_map:
+                config = load_class(_CONFIG_KEYS).from_pretrained(folder)
+            else:
+                # Otherwise transformers would offer to run a class that another file of the folder names.
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             # The model's module is imported now, because under `zero.Init` an import meets patched constructors.
             load_class(_MODEL_KEYS)
         sizes = {"num_hidden_layers": "num_layers", "max_position_embeddings": "seq_length"}

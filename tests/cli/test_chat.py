@@ -100,6 +100,12 @@ def test_piped_lines_are_a_conversation_with_a_system_prompt(monkeypatch, capsys
     assert "no such system prompt" in piped(monkeypatch, capsys, "", *chatglm2, status=2).err
 
 
+def test_a_fixed_system_template_is_the_system_prompt(monkeypatch, capsys):
+    flags = ("--model", REFERENCE / "glm-4/model")
+    wanted, plain = (piped(monkeypatch, capsys, "Hi", *flags, *more).out for more in (["--system", "Be brief."], []))
+    assert piped(monkeypatch, capsys, "Hi", *flags, "data.template.system=Be brief.").out == wanted != plain
+
+
 def test_ctrl_c_ends_a_piped_chat(monkeypatch, capsys):
     monkeypatch.setattr(ChatSession, "ask", lambda *_: signal.raise_signal(signal.SIGINT) or iter(["So"]))
     assert piped(monkeypatch, capsys, "One\nTwo", "--model", REFERENCE / "glm-4/model", status=130).out == "So\n"

@@ -146,6 +146,23 @@ def test_nothing_that_a_live_process_uses_is_evicted(tmp_path, cache, monkeypatc
     assert list(cache.glob("data/*/")) == [last] and not image.exists()
 
 
+def test_a_lease_holds_through_another_path_to_the_cache(tmp_path, cache, monkeypatch):
+    live = prepared(with_embedded_image(tmp_path / "0.jsonl", 0), VISION_MODEL)
+    (tmp_path / "link").symlink_to(cache)
+    monkeypatch.setenv("FINETUNE_CACHE", str(tmp_path / "link"))
+    monkeypatch.setenv("FINETUNE_CACHE_GIB", "0")
+    entry_of(write(tmp_path / "a.jsonl", OLD))
+    assert live.train.tokens(0).images[0].path.exists()
+
+
+def test_a_damaged_stored_image_is_written_again(tmp_path, cache):
+    entry_of(path := with_embedded_image(tmp_path / "0.jsonl", 0), VISION_MODEL)
+    (image,) = cache.glob("images/*")
+    image.write_bytes(b"damaged")
+    entry_of(path, VISION_MODEL)
+    assert image.read_bytes() == (REFERENCE / "glm-4v/images/0.png").read_bytes()
+
+
 @pytest.mark.parametrize("value", ["50GB", "-1", "nan"])
 def test_the_limit_must_be_a_number(tmp_path, monkeypatch, value):
     monkeypatch.setenv("FINETUNE_CACHE_GIB", value)

@@ -147,9 +147,9 @@ def test_what_older_code_misread_is_not_served_from_the_cache(tmp_path, monkeypa
 
 
 def test_what_another_detector_read_is_not_served_from_the_cache(tmp_path, monkeypatch):
-    paths, version = [write(tmp_path / "a.txt", "a")], cache.version
-    before = cache.entry_key(paths, [])
+    path, version = write(tmp_path / "a.txt", "a"), cache.version
+    before = prepared(path).parts[0].entry.folder
     monkeypatch.setattr(cache, "_code_versions", cache._code_versions.__wrapped__)
-    assert cache.entry_key(paths, []) == before
+    assert prepared(path).parts[0].entry.folder == before
     monkeypatch.setattr(cache, "version", lambda name: "0" if name == "chardet" else version(name))
-    assert cache.entry_key(paths, []) != before
+    assert prepared(path).parts[0].entry.folder != before

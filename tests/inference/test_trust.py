@@ -93,7 +93,7 @@ def test_no_spelling_in_a_forged_recipe_counts(trained, plant, tmp_path, value):
 def test_known_modules_cannot_vouch_for_others(trained, tmp_path):
     base = shutil.copytree(trained / "base", tmp_path / "base")
     auto_map = json.loads((base / "config.json").read_text())["auto_map"]
-    assert has_run_before(base, auto_map)
+    assert has_run_before(base, auto_map) and not has_run_before(base, {"x": "y"})
     for file in (base / "other.py", tmp_path / "outside.py"):
         file.write_text("class Model: ...\n")
     for changed in ("other.Model", "owner/name--other.Model", f"{tmp_path}/outside.Model", "missing.Model", ["a.B"]):

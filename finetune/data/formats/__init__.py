@@ -11,7 +11,15 @@ from typing import Any
 
 from finetune.chat.messages import Attachment, Message, RowError
 from finetune.config.schema import ReadOptions
-from finetune.data.formats.columns import Fields, column_advice, find_fields, normalize_keys
+from finetune.data.formats.columns import (
+    FILLED,
+    Fields,
+    column_advice,
+    find_fields,
+    normalize_keys,
+    normalize_name,
+    usual_names,
+)
 from finetune.data.formats.grounding import fill_placeholders, has_placeholders
 from finetune.data.formats.image_places import IMAGE_ROLES, FindImage, is_image_file, place_images
 from finetune.data.formats.image_rows import Surroundings, with_image
@@ -76,7 +84,8 @@ def read_row(
     row, read_options = with_image(row, read_options, surroundings, find_image)
     if filled := fill_template(row, read_options):
         # What a template has built is text, even if it looks like messages.
-        (row, read_options), is_from_table = filled, False
+        row, read_options = filled
+        is_from_table &= not any(FILLED + field in row for field in ("prompt", "response", "chosen", "rejected"))
     found = _read_fields(row, read_options, find_image, pairs=pairs, is_from_table=is_from_table)
     return found and _use_or_refuse(found, row, read_options, find_image)
 
@@ -86,7 +95,9 @@ def _read_fields(
 ) -> Row | None:
     """Read the fields of a row whose keys are normalized, in whichever format they are."""
     if pairs and (pair := read_preference(row, read_options, is_from_table=is_from_table)):
-        chosen, rejected = (_to_messages(turns, pair.fields, find_image) for turns in (pair.chosen, pair.rejected))
+        chosen, rejected = (
+            _to_messages(turns, pair.fields, read_options, find_image) for turns in (pair.chosen, pair.rejected)
+        )
         chosen, rejected = mask_shared_turns(chosen, rejected)
         return Row("preference pairs", chosen, unused=pair.unused, keys=frozenset(row), rejected=rejected)
     fields, unused = find_fields(row, read_options)
@@ -112,7 +123,12 @@ def _read_fields(
     if "messages" in fields and _is_only_replies(turns, fields):
         text = "\n".join(turn.content for turn in turns if turn.role == "assistant")
         return Row("assistant turns alone, as a document", document=text, unused=unused, keys=frozenset(row))
-    return Row(_format_name(row, fields), _to_messages(turns, fields, find_image), unused=unused, keys=frozenset(row))
+    return Row(
+        _format_name(row, fields),
+        _to_messages(turns, fields, read_options, find_image),
+        unused=unused,
+        keys=frozenset(row),
+    )
 
 
 def _parse_cells_of_messages(fields: Fields, read_options: ReadOptions) -> None:
@@ -137,12 +153,13 @@ def _format_name(row: dict[str, Any], fields: Fields) -> str:
     return "ShareGPT" if isinstance(first, dict) and first.get("from") else "messages"
 
 
-def _to_messages(turns: list[Turn], fields: Fields, find_image: FindImage) -> list[Message]:
+def _to_messages(turns: list[Turn], fields: Fields, read_options: ReadOptions, find_image: FindImage) -> list[Message]:
     """Check the turns, add the row's own system text, tools and images to them, and return the messages."""
     if len(turns) > MESSAGES:
         raise RowError(f"it has {len(turns):,} messages, over the limit of {MESSAGES:,}. Split the row.")
     system, tools = as_text(fields.get("system"), '"system"'), read_tools(fields.get("tools"), '"tools"')
-    place_images(turns, image_list(fields.get("images"), "the row"), find_image)
+    reads_tags = read_options.columns.get("images", "") is not None
+    place_images(turns, image_list(fields.get("images"), "the row"), find_image, reads_tags=reads_tags)
     for number, turn in enumerate(turns, 1):
         _check_turn(turn, f"message {number}", turns[number - 2] if number > 1 else None)
     turns = _results_in_order_of_calls(_with_system(turns, system, tools))
@@ -187,12 +204,14 @@ def _use_or_refuse(row: Row, values: dict[str, Any], read_options: ReadOptions, 
         if key:
             raise RowError(
                 f"it has an image in {brief(key)}, which would be left out. "
-                "Set data.columns.images to that column, or remove the column."
+                "Set data.columns.images to that column, or to null to go on without the image."
             )
     if read_options.needs_reply:
         # Beside a document or a pair, a label is the text's class or the better side, and no verdict on a reply.
         if row.format != "text" and not row.rejected:
-            refuse_bad_verdict(unread, replies[-1].content if replies else "")
+            reply_column = normalize_name(read_options.named_columns.get("response", ""))
+            is_named = bool(reply_column) and reply_column not in usual_names("response")
+            refuse_bad_verdict(unread, replies[-1].content if replies else "", may_be_class=is_named)
         refuse_row_weight(unread)
         if has_images:
             refuse_boxes(unread)

@@ -147,8 +147,8 @@ def column_for(field: Column, read_options: ReadOptions) -> str:
 def template_for(keys: Container[str], read_options: ReadOptions) -> dict[Column, Any]:
     """Return the part of `data.template` that applies to a row with these normalized keys.
 
-    A row that has none of the template's columns is read by the usual names. For generation, a row need not have the
-    columns of the reply, and a question of its own is not replaced by a fixed one.
+    A row that has none of the template's columns is read by the usual names. A row's own question is not replaced by
+    a fixed one. For generation, a row need not have the columns of the reply.
     """
     if not read_options.template:
         return {}
@@ -159,8 +159,10 @@ def template_for(keys: Container[str], read_options: ReadOptions) -> dict[Column
         template = {field: text for field, text in template.items() if field in ("system", "images")}
     if not read_options.needs_reply:
         template = {field: text for field, text in template.items() if field not in _REPLIES or all(found[field])}
-        if found.get("prompt") == [] and any(name in keys for name in _NAMES["prompt"]):
-            template.pop("prompt", None)
+    if found.get("prompt") == [] and any(
+        name in keys for name in (*_NAMES["prompt"], column_for("prompt", read_options))
+    ):
+        template.pop("prompt", None)
     has_column = [each for field in template for each in found[field]]
     return template if any(has_column) or not has_column else {}
 

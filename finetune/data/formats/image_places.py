@@ -36,14 +36,14 @@ def is_image_file(name: str, find_image: FindImage) -> bool:
         return False
 
 
-def place_images(turns: list[Turn], listed: list[Any], find_image: FindImage) -> None:
+def place_images(turns: list[Turn], listed: list[Any], find_image: FindImage, *, reads_tags: bool) -> None:
     """Attach the images that the turns name in tags, and those `listed` beside the turns.
 
     A listed image goes to its `<image>` marker, or else to the first question. In a row without images, `<image>` is
-    ordinary text.
+    ordinary text. Without `reads_tags`, so is a path in tags.
     """
     for turn in turns:
-        if "<" not in turn.content or turn.role not in IMAGE_ROLES:
+        if not reads_tags or "<" not in turn.content or turn.role not in IMAGE_ROLES:
             continue
         if _attach_tagged_paths(turn, find_image) and listed and _MARKER.search(turn.content):
             raise RowError("a turn has both an <image> marker and a path in tags. Name all its images in one way.")
@@ -76,7 +76,9 @@ def _attach_tagged_paths(turn: Turn, find_image: FindImage) -> bool:
     # Going backwards keeps the positions of the earlier tags valid.
     for tag in reversed(list(TAGGED_PATH.finditer(turn.content))):
         name = tag["path"].strip()
-        if name.lower().startswith(("http://", "https://", "data:image/")) or is_image_file(name, find_image):
+        # In a tool's result, a URL in tags is far more often a part of some XML, such as a feed's logo.
+        schemes = ("data:image/", "http://", "https://") if turn.role == "user" else ("data:image/",)
+        if name.lower().startswith(schemes) or is_image_file(name, find_image):
             before = [(image, offset) for image, offset in turn.images if offset <= tag.start()]
             after = [(image, max(offset - len(tag[0]), tag.start())) for image, offset in turn.images[len(before) :]]
             turn.images = [*before, (name, tag.start()), *after]

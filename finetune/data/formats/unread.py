@@ -27,9 +27,14 @@ def _spelling(value: Any) -> str:
     return str(value).strip().lower()
 
 
-def refuse_bad_verdict(unread: Mapping[str, Any], reply: str, place: str = "it") -> None:
-    """Refuse a reply that is marked as bad. A label that only repeats the `reply` is a class, and no verdict."""
+def refuse_bad_verdict(unread: Mapping[str, Any], reply: str, place: str = "it", *, may_be_class: bool = False) -> None:
+    """Refuse a reply that is marked as bad. A label that only repeats the `reply` is a class, and no verdict.
+
+    With `may_be_class`, so is a `label` that is a number, as in a table with the columns `label` and `label_text`.
+    """
     for key, value in unread.items():
+        if may_be_class and key == "label" and _spelling(value).lstrip("-")[:1].isdigit():
+            continue
         if key in _VERDICTS and _spelling(value) in _BAD and _spelling(value) != _spelling(reply):
             raise RowError(
                 f'{place} is marked as a bad answer ("{key}" is {brief(value)}), which supervised tuning would teach. '

@@ -1,0 +1,62 @@
+"""Data that only resembles a case which is used or refused, and must be read as it always was."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support.data import TEXT_MODEL, VISION_MODEL, as_table, chat, prepared, read, refusal, write
+from tests.support.runs import REFERENCE
+
+IMAGE = REFERENCE / "glm-4v/images/0.png"
+
+
+@pytest.mark.parametrize(
+    ("folder", "count"),
+    [("images", 1), ("train_imgs", 1), ("JPEGImages", 1), ("topics", 0), ("my_other_image_project", 0)],
+)
+def test_only_a_folder_that_is_named_for_images_is_searched(tmp_path, folder, count):
+    write(tmp_path / folder / "a.png", IMAGE.read_bytes())
+    assert prepared(write(tmp_path / "rows/a.json", [chat("a", "b")]), VISION_MODEL).train.images.sum() == count
+
+
+def test_tables_beside_their_charts_are_no_label_files(tmp_path):
+    for name in ("q1", "q2"):
+        write(tmp_path / f"{name}.csv", as_table([{"prompt": "a", "response": "b"}] * 2))
+        shutil.copy(IMAGE, tmp_path / f"{name}.png")
+    assert read(tmp_path) == read(write(tmp_path / "plain/all.jsonl", [chat("a", "b")] * 4))
+
+
+@pytest.mark.parametrize("setting", ["data.columns.response=label_text", "data.template.response={label_text}"])
+def test_class_zero_is_no_bad_answer(tmp_path, setting):
+    path = write(tmp_path / "a.jsonl", [{"prompt": "a", "label": 0, "label_text": "sad"}])
+    assert read(path, TEXT_MODEL, setting) == read(write(tmp_path / "b.jsonl", [chat("a", "sad")]))
+    path = write(tmp_path / "c.jsonl", [{"prompt": "a", "label": False, "label_text": "sad"}])
+    assert "kto" in refusal(path, TEXT_MODEL, setting)
+
+
+def test_a_fixed_prompt_replaces_no_question(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"question": "Why?", "answer": "b"}, {"answer": "c"}])
+    wanted = read(write(tmp_path / "b.jsonl", [chat("Why?", "b"), chat("Describe it.", "c")]))
+    assert read(path, TEXT_MODEL, "data.template.prompt=Describe it.") == wanted
+
+
+def test_a_template_for_the_system_prompt_leaves_cells_of_messages_parsed(tmp_path):
+    question, reply = chat("a", "b")["messages"]
+    path = write(tmp_path / "a.csv", as_table([{"prompt": [question], "response": [reply]}]))
+    wanted = read(write(tmp_path / "b.jsonl", [chat("a", "b") | {"system": "Be brief."}]))
+    assert read(path, TEXT_MODEL, "data.template.system=Be brief.") == wanted
+
+
+def test_a_url_in_tags_can_stay_text(tmp_path):
+    xml, call = "<image>https://example.com/logo.png</image>", {"name": "feed", "arguments": {}}
+    turns = [("user", "a"), ("function_call", json.dumps(call)), ("observation", xml), ("assistant", "b")]
+    row = {"messages": [{"role": role, "content": text} for role, text in turns]}
+    assert not prepared(write(tmp_path / "a.jsonl", [row])).train.images.any()
+    assert read(write(tmp_path / "b.jsonl", [chat(xml, "b")]), TEXT_MODEL, "data.columns.images=null")
+
+
+def test_one_workbook_does_not_displace_a_folder_of_texts(tmp_path):
+    texts = [write(tmp_path / f"{number}.txt", "Some words.") for number in range(2)]
+    write(tmp_path / "index.xlsx", b"")
+    assert prepared(tmp_path).parts[0].files.paths == texts
