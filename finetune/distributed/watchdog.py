@@ -34,7 +34,7 @@ class _Watchdog:
     def beat(self) -> None:
         """Publish this rank's progress, and speak if it has made none for long and another rank is to blame."""
         now = time.monotonic()
-        groups = list(dist.distributed_c10d._world.pg_map)
+        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
         if (collectives := sum(each._get_sequence_number_for_group() for each in groups)) != self._collectives:
             self._collectives, self._since, self._patience = collectives, now, _PATIENCE_SECONDS
         self.files[self._rank].write_text(json.dumps([collectives, socket.gethostname(), os.getpid(), now]))

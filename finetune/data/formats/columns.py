@@ -159,9 +159,9 @@ def template_for(keys: Container[str], read_options: ReadOptions) -> dict[Column
         template = {field: text for field, text in template.items() if field in ("system", "images")}
     if not read_options.needs_reply:
         template = {field: text for field, text in template.items() if field not in _REPLIES or all(found[field])}
-    if found.get("prompt") == [] and any(
-        name in keys for name in (*_NAMES["prompt"], column_for("prompt", read_options))
-    ):
+    # Double braces are probably a column in Jinja's spelling, which filling the template reports.
+    is_fixed = found.get("prompt") == [] and "{{" not in str(template.get("prompt"))
+    if is_fixed and any(name in keys for name in (*_NAMES["prompt"], column_for("prompt", read_options))):
         template.pop("prompt", None)
     has_column = [each for field in template for each in found[field]]
     return template if any(has_column) or not has_column else {}
