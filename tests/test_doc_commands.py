@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from finetune.cli import main
 from finetune.config.recipe import validate
@@ -49,7 +50,7 @@ def workspace(tmp_path):
     for name, case in MODELS.items():
         shutil.copytree(REFERENCE / case / "model", tmp_path / name)
     (tmp_path / "finetune").symlink_to(ROOT / "finetune")
-    shutil.copy(REFERENCE / "glm-4v/images/0.png", tmp_path / "cat.jpg")
+    Image.open(REFERENCE / "glm-4v/images/0.png").convert("RGB").resize((640, 480)).save(tmp_path / "cat.jpg")
     write(tmp_path / "test.jsonl", ROWS)
     (tmp_path / "my.yaml").write_text("extends: glm4_lora.yaml\ndata: {train: train.jsonl}\n")
     return tmp_path
@@ -63,7 +64,10 @@ def test_the_commands_run(workspace):
     options = {"cwd": workspace, "env": os.environ | {"PATH": path, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}}
     options |= {"input": "Hello\n", "text": True, "capture_output": True, "timeout": 300}
     for page in PAGES:
-        shown = "".join(blocks(page, "json"))
+        rows = blocks(page, "json")
+        pictured = [row for row in rows if "cat.jpg" in row and "pictures.jsonl" in page.read_text()]
+        (workspace / "pictures.jsonl").write_text("".join(pictured))
+        shown = "".join(row for row in rows if row not in pictured)
         (workspace / "pairs.jsonl").write_text(shown)
         with write(workspace / "train.jsonl", ROWS).open("a") as file:
             file.write(shown)

@@ -27,14 +27,15 @@ def train_step(
         if model.plan.reads_files_in_a_step:
             model.check_inputs(batch)
         grad_norm = engine.step(learning_rate)
-        metrics = dict(zip(local, model.group.sum_over_data(torch.stack([*local.values()])).tolist(), strict=True))
+        sums = model.group.sum_over_data(torch.stack([*local.values()]).double()).tolist()
+        metrics = {name: total / objective.normalizer(batch) for name, total in zip(local, sums, strict=True)}
         # An fp16 overflow lowers the loss scale. The step is then repeated and not skipped, so no data is lost.
         if grad_norm is not None or not math.isfinite(metrics["loss"]) or engine.loss_scale >= loss_scale:
             return metrics, grad_norm
 
 
 def accumulate_gradients(model: TrainingModel, objective: Objective, batch: GlobalBatch) -> Metrics:
-    """Run the forward and the backward pass of each micro-batch, and return this rank's share of the metrics.
+    """Run the forward and the backward pass of each micro-batch, and return this rank's sums of the metrics.
 
     This is where the loss is normalized. The objective returns a sum over the micro-batch. It is divided by a count
     over the whole global batch, on all ranks: the pairs for DPO, and for SFT the supervised tokens, which transformers
@@ -48,7 +49,7 @@ def accumulate_gradients(model: TrainingModel, objective: Objective, batch: Glob
         sums = objective.loss(model.forward(micro_batch), micro_batch)
         # Otherwise its embeddings would stay on the GPU even when activations are offloaded.
         del micro_batch
-        model.engine.backward((sums["loss"] / normalizer).float())
+        model.engine.backward(sums["loss"] / normalizer)
         # The totals stay on the device: reading one here would make the host wait for the GPU.
-        totals = {name: value.detach().double() + totals.get(name, 0) for name, value in sums.items()}
-    return {name: total / normalizer for name, total in totals.items()}
+        totals = {name: totals[name] + value.detach() if totals else value.detach() for name, value in sums.items()}
+    return totals

@@ -22,8 +22,8 @@ NATIVE_TYPES = {"glm": "glm", "transformers": "llama"}
 
 def tiny_model(family, folder):
     """Return a model folder of the family, and rows for it."""
-    if family in CASES:
-        return REFERENCE / family / "model", reference_rows(family)
+    if (case := "chatglm2" if family == "codegeex2" else family) in CASES:
+        return REFERENCE / case / "model", reference_rows(case)
     if family in NATIVE_TYPES:
         write_native(folder / "model", NATIVE_TYPES[family])
     else:
@@ -51,7 +51,13 @@ def test_each_objective_trains_and_evaluates(tmp_path, family):
         data = write(
             tmp_path / f"{name}.jsonl", [row | {"rejected": "No."} if objective.pairs else row for row in rows]
         )
-        settings = {"model.path": model, "model.dtype": "fp32", "data.train": data, "data.eval": data}
+        settings = {
+            "model.path": model,
+            "model.family": family,
+            "model.dtype": "fp32",
+            "data.train": data,
+            "data.eval": data,
+        }
         settings |= {"train.objective": name, "train.steps": 2, "train.eval_every": 1, "train.schedule": "constant"}
         runs.append(arguments(tmp_path / name, settings, by_block=True))
     ended = Ranks([], 2, partial(_train_in_turn, runs)).wait()

@@ -89,9 +89,9 @@ class Engine:
         # DeepSpeed averages gradients over the ranks, and this factor turns that average into the sum.
         ranks = self._dims.data
         if self._is_bypassed:
-            (loss * (ranks * self.loss_scale)).backward()
+            loss.backward(torch.full_like(loss, ranks * self.loss_scale))
         else:
-            self._engine.backward(loss * ranks)
+            self._engine.backward(loss.float() * ranks)
         if self._adapters:
             self._adapters.accumulate()
 
