@@ -76,6 +76,8 @@ class Identity(BaseModel):
     """The shape of each trained tensor."""
     objective: str = "sft"
     quantize: str | None = None
+    quantize_experts: bool = False
+    """Whether nf4 was asked for on routed experts, in a model that has such."""
     first_adapter: str | None = None
     """Under DPO, the fingerprint that `lora.init_from` had when the run began."""
 

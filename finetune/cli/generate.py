@@ -73,7 +73,9 @@ def _job(model_arguments: ModelArguments) -> list[Any]:
     adapter, sampling = model_arguments.spec.adapter, model_arguments.sampling
     if not sampling.temperature:
         sampling = replace(sampling, top_p=1.0, top_k=0, seed=0)
-    settings = [model_arguments.placement.quantize, asdict(sampling), model_arguments.source.model.max_pixels]
+    placement = model_arguments.placement
+    quantize = f"{placement.quantize} with experts" if placement.quantize_experts else placement.quantize
+    settings = [quantize, asdict(sampling), model_arguments.source.model.max_pixels]
     return [model_arguments.weights.stored.fingerprint, adapter and adapter.fingerprint(), settings]
 
 

@@ -28,7 +28,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, batched: bool = True
     add("--adapter", help="an adapter, a run folder or a checkpoint, to put on --model")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
     add("--dtype", default="auto", choices=("auto", "bf16", "fp16", "fp32"))
-    add("--quantize", choices=("int8", "nf4"), help="quantize the frozen linear layers as they load")
+    add("--quantize", choices=("int8", "nf4"), help="quantize the frozen linear layers, and in nf4 the routed experts")
     add("--tensor-parallel", type=positive, default=1, metavar="N", help="split the decoder over N devices")
     add(
         "overrides", nargs="*", metavar="key.path=value", help="such as model.thinking=false or data.columns.prompt=ask"
@@ -107,11 +107,10 @@ class ModelArguments:
     def load(self) -> "Model":
         """Load the weights."""
         from finetune.inference.model import Model
-        from finetune.models.quantization import not_quantized_note
 
         with redirect_stdout(sys.stderr), message_if_slow(plain_console(sys.stderr), "Loading the weights."):
             _ = self.weights
             model = Model(self.source, self.spec, self.placement)
-        if model.not_quantized:
-            note(not_quantized_note(self.placement.quantize, model.not_quantized))
+        for sentence in model.notes:
+            note(sentence)
         return model

@@ -77,6 +77,8 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
 
 
 def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
+    from finetune.planner.summary import plan_warnings
+
     memory, strategy = plan.memory, plan.strategy
     return {
         "fits": plan.fits,
@@ -88,12 +90,15 @@ def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
         "checkpoint_bytes": plan.checkpoint_bytes,
         "ranks": plan.hardware.ranks,
         "dtype": plan.precision,
-        "quantized_layers": len(plan.stats.quantized),
+        "quantized_layers": len(plan.stats.quantized.linears),
+        "quantized_experts": bool(plan.stats.quantized.experts),
+        "expert_ranks": strategy.expert_ranks,
         "micro_batch_tokens": strategy.micro_batch_tokens if plan.model.packs else plan.workload.longest,
         "recomputed_blocks": strategy.recomputed,
         "offloads_activations": strategy.offloads_activations,
         "keeps_gathered": strategy.keeps_gathered,
         "keeps_vision_encoder": strategy.keeps_encoder,
+        "warnings": plan_warnings(plan),
         "overrides": advice.overrides if advice else [],
         "advice": advice.text if advice else None,
     }
@@ -105,6 +110,7 @@ def _as_text(plan: "Plan", advice: "Advice | None") -> str:
     from finetune.planner.summary import (
         as_rows,
         memory_text,
+        plan_warnings,
         precision_text,
         quantization_notes,
         ranks_text,
@@ -121,6 +127,7 @@ def _as_text(plan: "Plan", advice: "Advice | None") -> str:
         ("mapped", f"{gib(memory.mapped_bytes)} of weights stay in the model's files"),
         ("checkpoint", f"{gib(plan.checkpoint_bytes)} each"),
         *(("note", note) for note in quantization_notes(plan)),
+        *(("warning", warning) for warning in plan_warnings(plan)),
         ("fits", f"No: it {shortfall(plan)}. {advice.text}" if advice else "Yes."),
     ]
     return as_rows(rows)

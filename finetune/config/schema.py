@@ -136,6 +136,8 @@ class ModelSection(Section):
     """The precision to train in: `auto`, `bf16`, `fp16` or `fp32`."""
     quantize: Literal["nf4"] | None = None
     """`nf4` quantizes the frozen linear layers to 4 bits, which is QLoRA."""
+    quantize_experts: bool = True
+    """With `nf4`, `true` quantizes frozen routed experts too. If it is unset, a resumed run keeps what it had."""
     kernels: Literal["auto", "torch"] = "auto"
     """`auto` uses fused kernels on a GPU, once they have passed a check. `torch` uses plain PyTorch operations."""
     family: Text | None = None
@@ -279,6 +281,13 @@ class DataSection(ReadOptions, _Selection):
         return ReadOptions(**{key: getattr(owner, key) for key, owner in owners.items()})
 
 
+class ParallelSection(Section):
+    """The `parallel` section says how the ranks divide the model. None of it changes the loss curve."""
+
+    experts: Literal["auto"] | Count = "auto"
+    """The number of ranks over which frozen routed experts are spread. With 1 they are gathered like other weights."""
+
+
 class TrainSection(Section):
     """The `train` section holds the objective, the batch, the optimizer, the schedule and evaluation."""
 
@@ -358,6 +367,7 @@ class Recipe(Section):
     tune: TuneSection = TuneSection()
     lora: LoraSection = LoraSection()
     data: DataSection
+    parallel: ParallelSection = ParallelSection()
     train: TrainSection = TrainSection()
     deepspeed: Text = "zero3_offload.json"
     """The DeepSpeed config file: the name of a shipped one, or the path of your own."""

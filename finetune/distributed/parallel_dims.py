@@ -1,6 +1,10 @@
 """How the ranks of a job divide its work."""
 
 from dataclasses import dataclass
+from datetime import timedelta
+
+COLLECTIVE_TIMEOUT = timedelta(hours=2)
+"""This is long enough for one machine to wait while another writes a checkpoint to a slow disk."""
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,7 @@ class ParallelDims:
     sequence: int = 1
     """The number of adjacent ranks that get the same micro-batches. Each of them computes all of their tokens."""
     experts: int = 1
-    """The number of ranks over which routed experts are spread. These are the same ranks, and no further axis."""
+    """The number of adjacent ranks over which frozen routed experts are spread. This is no further axis."""
 
     @property
     def world_size(self) -> int:

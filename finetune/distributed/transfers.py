@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -77,7 +77,7 @@ class Transfer:
     as long as the host runs ahead of the GPU, which the memory plan cannot predict.
     """
 
-    source: torch.Tensor
+    source: torch.Tensor | Sequence[torch.Tensor]
     target: torch.Tensor
     done: torch.cuda.Event
 
@@ -103,3 +103,13 @@ class CopyStream:
     def fetch(self, source: torch.Tensor) -> Transfer:
         """Begin to copy a pinned tensor into new GPU memory, which belongs to the current stream."""
         return self.copy(source, torch.empty_like(source, device=self._device))
+
+    def fetch_joined(self, sources: Sequence[torch.Tensor]) -> Transfer:
+        """Do what `fetch` does for flat tensors of one dtype, which arrive end to end as one."""
+        sizes = [len(source) for source in sources]
+        target = torch.empty(sum(sizes), dtype=sources[0].dtype, device=self._device)
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            for part, source in zip(target.split(sizes), sources, strict=True):
+                part.copy_(source, non_blocking=True)
+        return Transfer(sources, target, self._stream.record_event())

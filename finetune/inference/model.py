@@ -54,7 +54,7 @@ class Model:
 
     def _load(self, spec: ModelSpec, placement: Placement) -> None:
         self._shard = shard = Shard(spec, placement)
-        self.not_quantized, self.decoder_bytes = shard.causal_lm.not_quantized, [shard.decoder_bytes]
+        self.notes, self.decoder_bytes = shard.causal_lm.quantized.notes, [shard.decoder_bytes]
         if self._workers:
             self.decoder_bytes += self._workers.join(spec, placement, shard)
         if placement.device.type == "cuda":

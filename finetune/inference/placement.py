@@ -30,7 +30,12 @@ def place(
         allowed.remove("fp32")
     precision = choose_precision(allowed, spec.stated_dtype, chosen, has_bf16(chosen))
     placement = Placement(
-        chosen, DTYPES[precision], quantize, source.data.feature_cache_gib, tensor_parallel_size=ranks
+        chosen,
+        DTYPES[precision],
+        quantize,
+        source.data.feature_cache_gib,
+        tensor_parallel_size=ranks,
+        quantize_experts=source.model.quantize_experts and spec.has_experts_for(quantize),
     )
     if ranks != 1:
         placement.splitter(spec.family).check(spec.base)

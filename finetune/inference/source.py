@@ -31,7 +31,7 @@ from finetune.storage.text import read_json, read_text
 # These say how the model was asked, and may be set on the training sources in place of the `data` section.
 _ASKING = ("columns", "template", "system", "sheet")
 _INHERITED = (
-    *(f"model.{key}" for key in ("family", "thinking", "max_pixels", "trust_remote_code")),
+    *(f"model.{key}" for key in ("family", "quantize_experts", "thinking", "max_pixels", "trust_remote_code")),
     *(f"data.{key}" for key in (*_ASKING, "roles", "image_folder", "max_length", "overlong", "supervise")),
 )
 _SETTABLE = {*_INHERITED, "model.chat_template", "data.on_error", "data.packing", "data.feature_cache_gib"}
@@ -159,6 +159,9 @@ def _settings(found: _Trained, overrides: Sequence[str]) -> dict[str, Setting]:
         if ".".join(key.split(".")[:2]) not in _SETTABLE:
             raise UserError(f"{COMMAND_LINE}: {key} cannot be set here. These can: {', '.join(sorted(_SETTABLE))}.")
     values = {key: found.recipe.get(key.partition(".")[0], {}).get(key.partition(".")[2]) for key in _INHERITED}
+    if found.recipe.get("model") and values["model.quantize_experts"] is None:
+        # The run is from before that key existed, when routed experts were never quantized.
+        values["model.quantize_experts"] = False
     train = found.recipe.get("data", {}).get("train")
     sources = [each if isinstance(each, dict) else {} for each in (train if isinstance(train, list) else [train])]
     for key in _ASKING:

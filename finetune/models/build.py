@@ -14,6 +14,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from finetune.config.schema import Quantization
+from finetune.distributed.expert_parallel import join_expert_group
+from finetune.distributed.parallel_dims import ParallelDims
 from finetune.distributed.zero.slices import fill, fill_together, lend
 from finetune.kernels import FastKernels
 from finetune.models.activation_checkpointing import recompute_in_backward
@@ -24,7 +26,9 @@ from finetune.models.frozen_encoder import EncoderWeights
 from finetune.models.frozen_inputs import FrozenInputs
 from finetune.models.fusion import Fusion
 from finetune.models.lora import adapted_parameters
-from finetune.models.quantization import NF4_BLOCK, QuantizedWeights, QuantLayout, plan_quantization, quantize
+from finetune.models.moe import ExpertLoad, ExpertRunner, count_experts, find_moe_blocks, frozen_experts
+from finetune.models.owned_experts import ExpertHome, ExpertLoader
+from finetune.models.quantization import NF4_BLOCK, QuantizedWeights, QuantPlan, plan_quantization, quantize
 from finetune.models.spec import ModelSpec
 from finetune.models.tensor_parallel import Splitter, SplitWeights
 from finetune.models.weights import ModelWeights, plain_name
@@ -35,6 +39,7 @@ from finetune.storage.tensors import TensorSource, first_holding, read_whole
 class TrainingLayout:
     """How ZeRO holds a model that is trained, and how its blocks run. The planner chooses it."""
 
+    dims: ParallelDims
     engine_config: dict[str, Any]
     gathers_by_block: bool
     """Whether frozen weights are partitioned too. Otherwise each rank holds them whole."""
@@ -45,6 +50,8 @@ class TrainingLayout:
     on_nvme: bool
     """Whether weights are offloaded to NVMe."""
     encoder_weights: EncoderWeights
+    expert_home: ExpertHome | None
+    """Where this rank keeps the frozen routed experts that it owns, or None if they are held like other weights."""
     blocks: Sequence[str]
     """The names of the transformer blocks that run inside the model."""
     recomputed: Sequence[str]
@@ -65,11 +72,13 @@ class Placement:
     """How ZeRO holds the model, or None if the model only runs forward passes."""
     tensor_parallel_size: int = 1
     tensor_parallel_rank: int = 0
+    quantize_experts: bool = False
+    """Whether nf4 applies to frozen routed experts too."""
 
     def splitter(self, family: Family) -> Splitter:
         """Return the rules by which tensor parallelism cuts this rank's part out of each block."""
         unit = NF4_BLOCK if self.quantize == "nf4" else 1
-        return Splitter(family, self.tensor_parallel_rank, self.tensor_parallel_size, unit)
+        return Splitter(family, self.tensor_parallel_rank, self.tensor_parallel_size, unit, self.quantize_experts)
 
 
 def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource | None = None) -> CausalLM:
@@ -80,11 +89,10 @@ def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource 
     dtype, device, layout = placement.dtype, placement.device, placement.training
     sources = [*([checkpoint] if checkpoint else []), spec.initial_adapter, spec.weights]
     trained: dict[str, nn.Parameter] = {}
-    quantized: dict[str, QuantLayout] = {}
-    not_quantized = 0
+    quantized = QuantPlan({}, {}, [])
 
     def construct() -> PreTrainedModel:
-        nonlocal sources, quantized, not_quantized
+        nonlocal sources, quantized
         model = spec.construct(dtype)
         trained.update(spec.tuning.apply(model))
         if not layout and not (spec.adapter and spec.adapter.is_adapter):
@@ -93,8 +101,13 @@ def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource 
         if placement.tensor_parallel_size > 1:
             cuts = placement.splitter(spec.family).split(model)
             sources = [SplitWeights(source, cuts) for source in sources]
-        quantized, not_quantized = plan_quantization(model, placement.quantize, spec.frozen_modules.holds)
-        quantize(model, quantized, dtype)
+        experts = frozen_experts(spec.family, model)
+        candidates = experts if placement.quantize_experts else {}
+        quantized = plan_quantization(model, placement.quantize, spec.frozen_modules.holds, candidates)
+        quantize(model, quantized, experts, dtype)
+        if layout and layout.expert_home:
+            for module, attribute in experts.values():
+                delattr(module, attribute)
         return model
 
     if layout:
@@ -103,17 +116,19 @@ def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource 
         model, weights = construct(), TrainedWeights({})
     inputs = FrozenInputs(spec.frozen_modules, model, spec.weights, dtype, device, placement.feature_cache_gib)
     mapped = spec.weights if layout and layout.maps_weights else None
-    all_sources = [QuantizedWeights(sources, quantized, dtype, device), *sources]
-    load_weights(model, all_sources, dtype, device, mapped, together=layout is not None)
+    packed = QuantizedWeights(sources, quantized.tensors, dtype, device)
+    load_weights(model, [packed, *sources], dtype, device, mapped, together=layout is not None)
     if weights.flat_adapters:
         weights.flat_adapters.load(
             lambda part: first_holding(sources, part.name).read(part.name, part.start, part.stop)
         )
+    expert_load = _prepare_experts(model, spec, placement, quantized, packed)
     if layout:
         inputs.encoder.weights_on = layout.encoder_weights
         _prepare_for_training(model, spec, placement, layout)
     built = CausalLM(model, spec.family, placement.fast).train(layout is not None)
-    built.frozen_inputs, built.trained, built.sources, built.not_quantized = inputs, weights, sources, not_quantized
+    built.frozen_inputs, built.trained, built.sources = inputs, weights, sources
+    built.quantized, built.expert_load = quantized, expert_load
     return built
 
 
@@ -176,6 +191,26 @@ def _construct_partitioned(
     if not layout.gathers_by_block:
         partition(config, trained.values())
     return model, TrainedWeights(trained, flat)
+
+
+def _prepare_experts(
+    model: PreTrainedModel, spec: ModelSpec, placement: Placement, quantized: QuantPlan, packed: QuantizedWeights
+) -> ExpertLoad | None:
+    """Load the experts that this rank owns, and run frozen ones through our kernel. In training, count their tokens."""
+    blocks, layout, device = find_moe_blocks(spec.family, model), placement.training, placement.device
+    home = layout.expert_home if layout else None
+    runner = ExpertRunner(
+        layouts=quantized.experts,
+        group=join_expert_group(layout.dims.experts if layout else 1),
+        loader=ExpertLoader(spec.weights, packed, home, placement.dtype, device) if home else None,
+        streams=home not in (None, "device"),
+        device=device,
+        fast_swiglu="swiglu" in placement.fast,
+    )
+    for block in blocks:
+        if block.is_frozen or not layout:
+            runner.take_over(block)
+    return count_experts(blocks, device) if blocks and layout else None
 
 
 def _prepare_for_training(

@@ -1,6 +1,7 @@
 """`CausalLM`: the module that training and inference both run, whatever the family."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -17,6 +18,8 @@ from finetune.models.family import Family
 from finetune.models.frozen_inputs import FrozenInputs
 from finetune.models.kv_cache import KVCache
 from finetune.models.lm_head import ChunkedHead, TokenOutputs
+from finetune.models.moe import ExpertLoad
+from finetune.models.quantization import QuantPlan
 from finetune.models.spec import ModelSpec
 from finetune.storage.tensors import TensorSource
 
@@ -54,8 +57,9 @@ class CausalLM(nn.Module):
     trained: TrainedWeights
     sources: Sequence[TensorSource]
     """Where the weights were read from, in order of precedence. The last is the base model."""
-    not_quantized: int
-    """The number of frozen linear layers that were to be quantized, but whose shape does not allow it."""
+    quantized: QuantPlan
+    expert_load: ExpertLoad | None = None
+    """In training, this counts the tokens of each routed expert, if the model has any."""
 
     def __init__(self, model: PreTrainedModel, family: Family, fast: FastKernels = frozenset()) -> None:
         super().__init__()
@@ -78,7 +82,9 @@ class CausalLM(nn.Module):
             batch = replace(batch, kv_caches=[self.kv_caches[slot] for slot in batch.cache_slots])
         elif self._has_varlen_attention:
             batch = batch.with_cu_seqlens()
-        hidden = self._hidden_states(self.model, batch).index_select(0, batch.logits_to_keep)
+        is_learning = torch.is_grad_enabled() and len(batch.targets) > 0
+        with self.expert_load.counting() if self.expert_load and is_learning else nullcontext():
+            hidden = self._hidden_states(self.model, batch).index_select(0, batch.logits_to_keep)
         return self.head(hidden, None if output == "logits" else batch.targets)
 
     def _stock_logits(self, batch: MicroBatch) -> torch.Tensor:

@@ -62,6 +62,8 @@ class BlockRules:
     """The names of the layers whose output features are split, each with the segments of those features in order."""
     row_parallel: Mapping[str, Segment]
     """The names of the layers whose input features are split."""
+    is_moe: Callable[[Any], bool] = lambda _module: False
+    """Tells whether a module is a mixture of SwiGLU experts with the children that `moe.py` expects."""
     can_split: Callable[[Any], bool] = lambda _block: True
     """For a family that is not `verified`, tells whether those two tables cover a block."""
     bytes_per_token_pair: Callable[[Any], int] = lambda _block: 0

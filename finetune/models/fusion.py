@@ -22,6 +22,7 @@ from finetune.kernels.linear import Projection, linear
 from finetune.kernels.probes import Probe
 from finetune.kernels.rms_norm import add_rms_norm, rms_norm
 from finetune.models.family import Family, Forward, Fused, find_blocks
+from finetune.models.moe import find_moe_blocks
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,11 @@ class Fusion:
     def probes(self, model: PreTrainedModel, skip: Callable[[str], bool] = lambda _name: False) -> list[Probe]:
         """Return a probe for each distinct kernel call that training will make. The model may be on the meta device.
 
-        Those of the LM head and of attention are included whatever `skip` says, because they need no fused module.
+        Those of the LM head, attention and routed experts are included whatever `skip` says: they need no fused module.
         """
         probes = [probe for _, fused in self._fused_modules(model, skip) for probe in fused.probes]
+        moe_blocks = find_moe_blocks(self.family, model)
+        probes += [Probe("swiglu", (block.intermediate_size,)) for block in moe_blocks if block.is_frozen]
         if not self.family.remote_logits:
             vocab_size = len(model.get_output_embeddings().weight)
             probes.append(Probe("cross_entropy", (vocab_size, LogitRule.of(model.config))))

@@ -60,7 +60,7 @@ def adapter_folder(name: str) -> Path:
 
 def processor_fingerprint(section: ModelSection, folder: Path) -> str:
     """Return a digest of all that decides how the model tokenizes. The folder's name may decide its family."""
-    settings = section.model_dump(exclude={"path", "dtype", "quantize", "chat_template"})
+    settings = section.model_dump(exclude={"path", "dtype", "quantize", "quantize_experts", "chat_template"})
     template = section.chat_template and file_digest(section.chat_template)
     digests = {file.name: file_digest(file) for file in _processor_files(folder)}
     return json_digest([settings, folder.resolve().name, template, digests])

@@ -23,6 +23,7 @@ from finetune.errors import UserError, did_you_mean, listing
 from finetune.models.adapter import LORA_TENSOR, NO_TARGETS, FreshAdapter, SavedAdapter
 from finetune.models.experts import expert_parameters
 from finetune.models.family import Family
+from finetune.models.moe import find_moe_blocks
 from finetune.models.quantization import hide_module
 from finetune.models.weights import first_names, plain_name
 from finetune.storage.tensors import TensorSource, read_whole
@@ -42,11 +43,16 @@ class Tuning:
     """The saved adapter or checkpoint that the tuned tensors start from."""
     notes: Sequence[str] = ()
     """Remarks for the user about settings that have no effect."""
+    dropout: float = 0.0
+    """LoRA's dropout. peft refuses any in an adapter with experts, so `adapter_config` then has none."""
 
     def apply(self, model: PreTrainedModel) -> dict[str, nn.Parameter]:
         """Add the LoRA layers, freeze what is not trained, and return the trained parameters by their plain names."""
         if self.adapter_config:
             _inject(self.adapter_config, model)
+        for layer in model.modules() if self.dropout else ():
+            if isinstance(layer, LoraLayer):
+                layer.lora_dropout["default"] = nn.Dropout(self.dropout)
         for router in map(model.get_submodule, self.frozen_routers):
             # The engine has one precision, and a rounded router picks other experts. As a buffer it stays in fp32.
             if not isinstance(router, LoraLayer):
@@ -113,7 +119,7 @@ def plan_tuning(recipe: Recipe, family: Family, meta_model: PreTrainedModel, sav
 
     linears = filter(family.is_trainable, _adaptable(meta_model))
     candidates = [name for name in linears if family.part_of(name) in lora_parts]
-    experts = _expert_targets(recipe, meta_model, saved)
+    experts = _expert_targets(recipe, family, meta_model, saved)
     if saved:
         _check_saved(saved, meta_model, candidates, family)
         targets, shape = [name for name in saved.targets if name in candidates], saved.shape
@@ -128,8 +134,9 @@ def plan_tuning(recipe: Recipe, family: Family, meta_model: PreTrainedModel, sav
             f"tune.{part} is lora, but {source} no layer in that part, whose linear layers are {', '.join(layers)}. "
             f"Target one of them, or set tune.{part} to frozen or full."
         )
-    config = _adapter_config(meta_model, shape | {"lora_dropout": recipe.lora.dropout}, targets, experts, full)
-    return Tuning(frozenset(full), routers, config, saved, notes)
+    dropout = recipe.lora.dropout
+    config = _adapter_config(meta_model, shape | {"lora_dropout": 0.0 if experts else dropout}, targets, experts, full)
+    return Tuning(frozenset(full), routers, config, saved, notes, dropout)
 
 
 def tuning_of(saved: SavedAdapter | None, family: Family, meta_model: PreTrainedModel) -> Tuning:
@@ -177,7 +184,9 @@ def _choose_targets(meta_model: PreTrainedModel, candidates: Sequence[str], want
     return [name for name in candidates if f".{name}".endswith(tuple(f".{target}" for target in wanted))]
 
 
-def _expert_targets(recipe: Recipe, meta_model: PreTrainedModel, saved: SavedAdapter | None) -> list[str]:
+def _expert_targets(
+    recipe: Recipe, family: Family, meta_model: PreTrainedModel, saved: SavedAdapter | None
+) -> list[str]:
     """Return peft's `target_parameters`: the fused tensors of routed experts that get LoRA."""
     targets = saved.parameters if saved else []
     if recipe.lora.experts and not targets:
@@ -189,8 +198,11 @@ def _expert_targets(recipe: Recipe, meta_model: PreTrainedModel, saved: SavedAda
         if recipe.tune.language != "lora" or not (names := expert_parameters(meta_model)):
             raise UserError("lora.experts needs a model with routed experts and tune.language=lora. Remove the key.")
         targets = sorted({".".join(name.split(".")[-2:]) for name in names})
-    if targets and recipe.lora.dropout:
-        raise UserError(f"lora.dropout is {recipe.lora.dropout}, but LoRA on experts has none. Set lora.dropout=0.")
+    if targets and recipe.lora.dropout and not find_moe_blocks(family, meta_model):
+        raise UserError(
+            f"lora.dropout is {recipe.lora.dropout}, but LoRA on this architecture's experts has none. "
+            "Set lora.dropout=0."
+        )
     return targets
 
 

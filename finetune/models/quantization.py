@@ -1,15 +1,16 @@
-"""Frozen linear layers in bitsandbytes' int8 or nf4 format, which are quantized as their weights are read.
+"""Frozen weights in bitsandbytes' int8 or nf4 format, which are quantized as they are read.
 
 A layer's quantized codes, followed by its fp32 scales, lie in one flat parameter whose bytes are viewed as the model's
 dtype. So ZeRO-3 partitions, offloads and gathers it like any other weight, and a rank quantizes only its own range.
+A fused tensor of experts has one such row for each expert.
 """
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from finetune.config.schema import Quantization
+from finetune.distributed.zero.slices import full_shape
 from finetune.errors import UserError, counted
 from finetune.kernels.linear import Projection, linear
 from finetune.models.weights import plain_name
@@ -95,11 +97,22 @@ class QuantLayout:
         return self.code_bytes + self.rows * self.width // self.block * _SCALE_BYTES
 
     def dequantize(self, packed: torch.Tensor) -> torch.Tensor:
-        """Return the matrix, [rows, width], in the dtype of `packed`, which is the layer's flat parameter."""
-        codes, scales = self._split(packed)
+        """Map a layer's flat parameter to its matrix, [rows, width], or several to [experts, rows, width].
+
+        The result has the dtype of `packed`.
+        """
+        if packed.ndim == 1:
+            return self._dequantize(*self._split(packed), packed.dtype)
+        codes, scales = packed.detach().view(torch.uint8).tensor_split([self.code_bytes], dim=1)
+        # The copy of the scales is aligned, wherever they were.
+        scales = scales.clone(memory_format=torch.contiguous_format).view(torch.float32).flatten()
+        stacked = replace(self, rows=len(packed) * self.rows)
+        return stacked._dequantize(codes.reshape(-1, 1), scales, packed.dtype).view(-1, self.rows, self.width)
+
+    def _dequantize(self, codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if self.kind == "int8":
-            return codes.view(torch.int8).view(self.rows, -1).to(packed.dtype).mul_((scales / 127)[:, None])
-        return bitsandbytes().functional.dequantize_4bit(codes, self._state(scales, packed.dtype))
+            return codes.view(torch.int8).view(self.rows, -1).to(dtype).mul_((scales / 127)[:, None])
+        return bitsandbytes().functional.dequantize_4bit(codes, self._state(scales, dtype))
 
     def multiply(self, inputs: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """Map [..., width] to [..., rows], without gradients. On a GPU, nf4 does so without dequantizing the matrix."""
@@ -184,53 +197,107 @@ class QuantizedLinear(nn.Module):
         return self.layout.multiply(inputs, self.weight, self.bias)
 
 
+@dataclass(frozen=True)
+class QuantPlan:
+    """Which of a model's frozen weights are quantized, and how."""
+
+    linears: dict[str, QuantLayout]
+    """The layout of each such linear layer, by the layer's name."""
+    experts: dict[str, QuantLayout]
+    """The layout of one expert's matrix, by the plain name of each such fused tensor."""
+    notes: list[str]
+    """Sentences that tell the user what `QuantLayout.is_possible` has ruled out."""
+
+    @property
+    def tensors(self) -> dict[str, QuantLayout]:
+        """Both kinds of layout, by the plain name of the tensor."""
+        return {plain_name(f"{name}.weight"): layout for name, layout in self.linears.items()} | self.experts
+
+
+Experts = Mapping[str, tuple[nn.Module, str]]
+"""The module and the attribute of each fused tensor of experts, by its plain name."""
+
+
 def plan_quantization(
-    model: PreTrainedModel, kind: Quantization | None, skip: Callable[[str], bool]
-) -> tuple[dict[str, QuantLayout], int]:
-    """Return the layout of each frozen linear layer by name, and the number of others whose shape rules one out.
+    model: PreTrainedModel, kind: Quantization | None, skip: Callable[[str], bool], experts: Experts
+) -> QuantPlan:
+    """Choose the layouts of the frozen linear layers and, in nf4, of `experts`.
 
     Layers for whose name `skip` is true stay as they are. So does the LM head: it decides each token, and may be tied
     to the embedding.
     """
     head = getattr(model.get_output_embeddings(), "weight", None)
-    wanted = {
+    linears = {
         name: QuantLayout(kind, layer.out_features, layer.in_features)
         for name, layer in model.named_modules()
         if kind and type(layer) is nn.Linear and not (layer.weight.requires_grad or layer.weight is head or skip(name))
     }
-    possible = {name: layout for name, layout in wanted.items() if layout.is_possible}
-    return possible, len(wanted) - len(possible)
-
-
-def not_quantized_note(kind: Quantization | None, layers: int) -> str:
-    """Return the sentence that tells the user how many layers `QuantLayout.is_possible` has ruled out."""
+    fused = {
+        name: QuantLayout("nf4", *full_shape(getattr(*place))[1:]) for name, place in experts.items() if kind == "nf4"
+    }
     what, divisor = ("width", NF4_BLOCK) if kind == "nf4" else ("size", _SCALE_BYTES)
-    return f"Not quantized, because their {what} does not divide by {divisor}: {counted(layers, 'linear layer')}."
+    possible, notes = [], []
+    for wanted, noun in ((linears, "linear layer"), (fused, "routed-expert projection")):
+        possible.append({name: layout for name, layout in wanted.items() if layout.is_possible})
+        if left_out := len(wanted) - len(possible[-1]):
+            notes.append(
+                f"Not quantized, because their {what} does not divide by {divisor}: {counted(left_out, noun)}."
+            )
+    return QuantPlan(possible[0], possible[1], notes)
 
 
-def quantize(model: nn.Module, layouts: dict[str, QuantLayout], dtype: torch.dtype) -> None:
-    """Replace the named layers by `QuantizedLinear` layers, still empty. `QuantizedWeights` has their values."""
-    for name, layout in layouts.items():
+def quantize(model: nn.Module, plan: QuantPlan, experts: Experts, dtype: torch.dtype) -> None:
+    """Replace the planned layers and tensors by quantized ones, still empty. `QuantizedWeights` has their values."""
+    for name, layout in plan.linears.items():
         model.set_submodule(name, QuantizedLinear(layout, model.get_submodule(name).bias, dtype))  # type: ignore[arg-type]
+    for name, layout in plan.experts.items():
+        count = full_shape(getattr(*experts[name]))[0]
+        setattr(*experts[name], nn.Parameter(torch.empty(count, layout.nbytes // dtype.itemsize, dtype=dtype), False))
 
 
 class QuantizedWeights:
-    """A `TensorSource` with the flat parameters of quantized layers, computed from the weights in `sources`."""
+    """A `TensorSource` with the parameters of quantized weights, computed from the weights in `sources`."""
 
     def __init__(
         self, sources: list[TensorSource], layouts: dict[str, QuantLayout], dtype: torch.dtype, device: torch.device
     ) -> None:
+        """`layouts` are by the plain name of a tensor."""
         # A GPU does the work if there is one, because a CPU core would take minutes over a 9B model.
         self._worker = device if device.type == "cuda" else torch.device("cpu")
-        self._sources, self._dtype = sources, dtype
-        self._current: dict[str, _Quantizer] = {}
-        self._layouts = {plain_name(f"{name}.weight"): layout for name, layout in layouts.items()}
-        self.specs = {name: TensorSpec((each.nbytes // dtype.itemsize,), dtype) for name, each in self._layouts.items()}
+        self._sources, self._layouts, self._dtype = sources, layouts, dtype
+        self._current: dict[tuple[str, int], _Quantizer] = {}
+        self.specs = {
+            name: TensorSpec(
+                (*first_holding(sources, name).specs[name].shape[:-2], each.nbytes // dtype.itemsize), dtype
+            )
+            for name, each in layouts.items()
+        }
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        """Return the elements from `start` to `stop` of a layer's flat parameter."""
-        # A layer is read in several consecutive ranges, so the latest layer's quantizer is kept.
-        if name not in self._current:
-            read = partial(first_holding(self._sources, name).read, name)
-            self._current = {name: _Quantizer(self._layouts[name], read, self._worker)}
-        return self._current[name](start * self._dtype.itemsize, stop * self._dtype.itemsize).view(self._dtype)
+        """Return the elements from `start` to `stop` of a flattened parameter."""
+        size, values = self._layouts[name].nbytes, scratch_tensor([stop - start], self._dtype)
+        start, stop = start * self._dtype.itemsize, stop * self._dtype.itemsize
+        for offset in range(start - start % size, stop, size):
+            first, last = max(start, offset), min(stop, offset + size)
+            content = self._quantizer(name, offset // size)(first - offset, last - offset)
+            values.view(torch.uint8)[first - start : last - start] = content
+        return values
+
+    def matrix(self, name: str, index: int) -> torch.Tensor:
+        """Return the row of one expert in a fused parameter. It is made on the GPU if there is one, and left there."""
+        layout = self._layouts[name]
+        blocks = (
+            self._reader(name, index)(0, layout.rows * layout.width).to(self._worker).float().view(-1, layout.block)
+        )
+        return torch.cat([layout.quantize(blocks), _scales(blocks).view(torch.uint8)]).view(self._dtype)
+
+    def _quantizer(self, name: str, index: int) -> _Quantizer:
+        # A matrix is read in several consecutive ranges, so the latest one's quantizer is kept.
+        if (name, index) not in self._current:
+            self._current = {(name, index): _Quantizer(self._layouts[name], self._reader(name, index), self._worker)}
+        return self._current[name, index]
+
+    def _reader(self, name: str, index: int) -> Callable[[int, int], torch.Tensor]:
+        """Return a function that reads a range of the tensor's matrix at `index`, before it is quantized."""
+        source, first = first_holding(self._sources, name), index * self._layouts[name].rows * self._layouts[name].width
+        return lambda start, stop: source.read(name, first + start, first + stop)

@@ -11,13 +11,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from finetune.chat.processor import Processor
-from finetune.config.schema import ModelSection, Part, Recipe
+from finetune.config.schema import ModelSection, Part, Quantization, Recipe
 from finetune.distributed.zero.slices import full_shape
 from finetune.models.adapter import SavedAdapter
 from finetune.models.family import Family
 from finetune.models.frozen_inputs import FrozenModules
 from finetune.models.locate import model_folder, weight_files
 from finetune.models.lora import Tuning, plan_tuning, tuning_of
+from finetune.models.moe import find_moe_blocks
 from finetune.models.registry import find_family
 from finetune.models.weights import ModelWeights, StoredWeights, plain_name
 from finetune.storage.tensors import TensorSource
@@ -117,6 +118,10 @@ class ModelSpec:
     def trains_only_vision(self) -> bool:
         """Whether the whole language model is frozen."""
         return self.trained_parts <= _VISION_PARTS
+
+    def has_experts_for(self, quantize: Quantization | None) -> bool:
+        """Tell whether `model.quantize_experts` makes any difference under that quantization."""
+        return quantize == "nf4" and bool(find_moe_blocks(self.family, self.base))
 
     @cached_property
     def initial_adapter(self) -> TensorSource:

@@ -45,6 +45,8 @@ class Splitter:
     ranks: int
     unit: int = 1
     """A wide MLP is cut at multiples of this, which keeps blocks of quantized weights whole."""
+    keeps_experts_whole: bool = False
+    """Whether routed experts are cut at such multiples however narrow they are."""
 
     def check(self, meta_model: PreTrainedModel) -> None:
         """Raise a `UserError` if the model cannot be split, or not over this number of ranks."""
@@ -79,9 +81,6 @@ class Splitter:
                     module.out_features, module.in_features = module.weight.shape
                 if hasattr(module, "num_key_value_groups"):
                     vars(module)["num_key_value_groups"] = heads // max(kv_heads, self.ranks)
-        # transformers' grouped matmul for experts needs rows of a multiple of 16 bytes.
-        if any(own.shape[-1] % 8 for own in slices.values() if len(own.shape) == 3):
-            model.config.get_text_config()._experts_implementation = "eager"
         return slices
 
     def summed(self, model: PreTrainedModel) -> list[str]:
@@ -103,21 +102,28 @@ class Splitter:
         # Of a layer's two LoRA matrices, only one has the dimension that is split.
         if layer is None or ("lora_A" if layer in by_output else "lora_B") in path:
             return None
+        # Experts are too narrow to be even as well as whole, and being quantized matters more.
+        fewest = 1 if self.keeps_experts_whole and "experts" in path else _MIN_UNITS_PER_RANK
         rows, columns = np.arange(math.prod(shape[:-1])), np.arange(shape[-1])
         if layer in by_input and len(shape) == 1:
             return TensorSlice(shape, rows, columns, is_zero=self.rank > 0)
         if layer in by_input or len(shape) == 1:
-            own = self._own_indices(by_output.get(layer) or [by_input[layer]], shape[-1], heads, kv_heads)
+            own = self._own_indices(by_output.get(layer) or [by_input[layer]], shape[-1], heads, kv_heads, fewest)
             return TensorSlice((*shape[:-1], len(own)), rows, own)
-        own = self._own_indices(by_output[layer], shape[-2], heads, kv_heads)
+        own = self._own_indices(by_output[layer], shape[-2], heads, kv_heads, fewest)
         return TensorSlice((*shape[:-2], len(own), shape[-1]), rows.reshape(-1, shape[-2])[:, own].ravel(), columns)
 
-    def _own_indices(self, segments: Sequence[Segment], size: int, heads: int, kv_heads: int) -> np.ndarray:
-        """Return this rank's indices along a dimension that holds these segments one after another."""
+    def _own_indices(
+        self, segments: Sequence[Segment], size: int, heads: int, kv_heads: int, fewest: int
+    ) -> np.ndarray:
+        """Return this rank's indices along a dimension that holds these segments one after another.
+
+        An MLP is cut at multiples of `unit` if that leaves each rank at least `fewest` units.
+        """
         shares = [{"heads": heads, "kv_heads": kv_heads, "intermediate": 1}[segment] for segment in segments]
         sizes, own = [size * share // sum(shares) for share in shares], []
         for segment, share, length, end in zip(segments, shares, sizes, accumulate(sizes), strict=True):
-            is_wide = length % self.unit == 0 and length >= _MIN_UNITS_PER_RANK * self.unit * self.ranks
+            is_wide = length % self.unit == 0 and length >= fewest * self.unit * self.ranks
             units = share if segment != "intermediate" else length // self.unit if is_wide else length
             first = units * self.rank // self.ranks
             # With more ranks than KV heads, several ranks hold the same one.

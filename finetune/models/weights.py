@@ -127,6 +127,15 @@ class ModelWeights:
         key = self.stored_as[name][0]
         return self.stored.shard_of[key].view(key, start, stop)
 
+    def views(self, name: str, start: int, stop: int) -> list[torch.Tensor]:
+        """Return what `view` does for fused experts, as one view for each stored tensor that the range touches."""
+        keys = self._fused.stored_names(self.stored_as[name][0])
+        size = self.specs[name].numel // len(keys)
+        return [
+            self.stored.shard_of[key].view(key, max(start - index * size, 0), min(stop - index * size, size))
+            for index, key in enumerate(keys[start // size : -(-stop // size)], start // size)
+        ]
+
     def view_whole(self, name: str) -> torch.Tensor:
         """Return a whole tensor in its own shape, memory-mapped from the file. Never write to it."""
         return self.view(name, 0, self.specs[name].numel).view(self.specs[name].shape)

@@ -27,11 +27,19 @@ class Activations:
 
 
 def activations_of(
-    family: Family, block: nn.Module, itemsize: int, experts_per_token: int, *, fused: bool, varlen: bool
+    family: Family,
+    block: nn.Module,
+    itemsize: int,
+    experts_per_token: int,
+    *,
+    fused: bool,
+    varlen: bool,
+    frozen_experts: bool,
 ) -> Activations:
     """Estimate the activations of a block whose elements have `itemsize` bytes.
 
     `fused` says whether its modules will be fused, and `varlen` whether attention takes all sequences in one call.
+    `frozen_experts` says that routed experts run through our kernel, whose temporary memory `experts.py` counts.
     """
     hidden_size, rules = _features(next(filter(_is_linear, block.modules())))[0], family.blocks
     kept = working = gated = 0
@@ -46,8 +54,9 @@ def activations_of(
             is_lean = is_lean or (fused and rules.is_rms_norm(module))
             kept += own[0].numel() * (itemsize if is_lean else 4 + itemsize * own[0].requires_grad)
         elif own and own[-1].ndim == 3 and not layers and ".experts" in name:
-            routed = experts_per_token * (3 * hidden_size + 4 * own[-1].shape[2]) * itemsize
-            kept, working = kept + routed, max(working, routed // 2)
+            routed = experts_per_token * (3 * hidden_size + 4 * own[-1].shape[2]) * itemsize * (not frozen_experts)
+            # The router saves its scores in fp32.
+            kept, working = kept + routed + 4 * len(own[-1]), max(working, routed // 2)
         elif len(layers) > 1:
             is_fused_mlp = fused and rules.is_gated_mlp(module)
             saved, temporary = _branch_elements(module, layers, is_fused_mlp, varlen)

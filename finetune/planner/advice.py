@@ -56,6 +56,8 @@ def _sizes(plan: Plan) -> list[Overrides]:
     """List each way to set sizes that the recipe fixes back to `auto`. The last sets back all of them."""
     keys = ("micro_batch_tokens", "activation_checkpointing")
     fixed = [f"train.{key}" for key in keys if getattr(plan.recipe.train, key) != "auto"]
+    if plan.recipe.parallel.experts != "auto":
+        fixed.append("parallel.experts")
     return [dict.fromkeys(some, "auto") for count in range(len(fixed) + 1) for some in combinations(fixed, count)]
 
 
@@ -87,7 +89,11 @@ def _last_resorts(plan: Plan) -> str:
             ways.append(f"use {count} such GPUs{machines}" + (f" with {' '.join(_as_arguments(way))}" if way else ""))
             break
     recipe = plan.recipe
-    if recipe.tune.language == "lora" and not (recipe.model.quantize or plan.stats.has_experts):
+    if (
+        recipe.tune.language == "lora"
+        and not recipe.model.quantize
+        and (plan.stats.routed or not plan.stats.has_experts)
+    ):
         ways.append("try model.quantize=nf4")
     if plan.model.tuning.full:
         ways.append("set the parts under tune to lora or frozen")

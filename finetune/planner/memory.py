@@ -10,6 +10,7 @@ from finetune.kernels import FastKernels
 from finetune.kernels.cross_entropy import FP32_PIECES
 from finetune.models.frozen_encoder import SWEEP_IMAGES, EncoderWeights
 from finetune.models.lm_head import chunk_elements
+from finetune.planner.experts import ExpertMemory
 from finetune.planner.model_stats import Block, ModelStats
 from finetune.planner.workload import MicroBatchShape
 
@@ -35,6 +36,8 @@ class MemoryStrategy:
     """Whether each rank keeps the frozen weights whole, although the stage is 3."""
     keeps_encoder: bool = False
     """Whether a frozen vision encoder stays on the GPU."""
+    expert_ranks: int = 1
+    """The number of ranks over which the frozen routed experts are spread."""
 
 
 @dataclass(frozen=True)
@@ -71,10 +74,11 @@ class MemoryModel:
         hardware: Hardware,
         fast: FastKernels,
         keeps_gathered: bool,
+        expert_ranks: int,
         *,
-        can_map: bool,
+        is_stored_dtype: bool,
     ) -> None:
-        """`can_map` says that the files hold the weights in the dtype of the run."""
+        """`is_stored_dtype` says that the files hold the weights in the dtype of the run."""
         self._stats, self._hardware, self._fast, self._size = stats, hardware, fast, stats.itemsize
         self._zero, ranks = engine_config["zero_optimization"], hardware.ranks
         self._on_gpu, self._gathers = hardware.gpu_bytes is not None, stats.zero.stage == 3 and not keeps_gathered
@@ -83,18 +87,26 @@ class MemoryModel:
         # A GPU reads a pinned copy several times as fast as a file's pages.
         pinnable = (hardware.host_bytes or float("inf")) / 2
         pins = self._pins("param") and frozen_share * hardware.local_ranks < pinnable
+        can_map = is_stored_dtype and not stats.quantized.linears
         self.maps_weights = self._offloads_weights == "cpu" and can_map and not pins
+        self._experts = ExpertMemory(stats, expert_ranks, hardware)
+        pinned_share = frozen_share * pins
+        has_room = self._pins("param") and (pinned_share + self._experts.owned_bytes) * hardware.local_ranks < pinnable
+        self.expert_home = self._experts.home(can_pin=has_room, is_stored_dtype=is_stored_dtype)
+        """Where a rank keeps the frozen routed experts that it owns, or None if ZeRO holds them."""
+        pinned_share += self._experts.owned_bytes * (self.expert_home == "pinned")
         encoder = sum(stats.stages) * self._size
-        self._pins_encoder = self._on_gpu and (encoder + frozen_share * pins) * hardware.local_ranks < pinnable
+        self._pins_encoder = self._on_gpu and (encoder + pinned_share) * hardware.local_ranks < pinnable
         self._largest_block = max((block.weights for block in stats.blocks), default=0)
         # Fetching ahead stops at the end of a tensor, not at the limit. A block's experts come late in it.
-        self._overshoot = max((block.weights - block.experts for block in stats.blocks), default=0) // 2
+        self._overshoot = max((block.weights - block.stored_experts for block in stats.blocks), default=0) // 2
         self._pinned = 0
         self._device: Bytes = Counter()
         self._host: Bytes = Counter() if self._on_gpu else self._device
         self._mapped = self._size * stats.embedding.numel() * bool(stats.spec.frozen_modules.embedding)
         self._device["weights"] += sum(buffer.nbytes for buffer in stats.spec.meta_model.buffers())
         self._place_weights(keeps_gathered)
+        self._place_experts()
         self._place_optimizer()
 
     def _place_weights(self, keeps_gathered: bool) -> None:
@@ -119,13 +131,21 @@ class MemoryModel:
             self._host["weights"] += min(trained // ranks, int(swap.get("max_in_cpu", 1e9)) * size)
         else:
             # Experts are stored apart, and so cannot be mapped.
-            experts = sum(block.experts for block in stats.blocks) * size
+            experts = sum(block.stored_experts for block in stats.blocks) * size
             mapped = max(frozen - experts, 0) * self.maps_weights
             self._host["weights"] += (frozen - mapped + trained) // ranks
             self._mapped += mapped
             if self._pins("param") and not mapped:
                 for each in (*(int(elements) * size for elements in stats.frozen), trained):
                     self._pin(each // ranks)
+
+    def _place_experts(self) -> None:
+        owned = self._experts.owned_bytes
+        if self.expert_home == "files":
+            self._mapped += self._stats.routed * self._size
+        else:
+            (self._device if self.expert_home == "device" else self._host)["weights"] += owned
+            self._pinned += owned * (self.expert_home == "pinned")
 
     def _place_optimizer(self) -> None:
         share, offload = int(self._stats.trained.sum()) // self._hardware.ranks, self._offloads_optimizer
@@ -203,12 +223,14 @@ class MemoryModel:
             kept = own.saved_bytes * tokens * block.has_backward
             tile = min(tokens, own.input_bytes // size) if strategy.offloads_activations else tokens
             at_work = kept - own.gate_up_bytes * (tokens - tile)
-            at_work += (
-                max(own.backward_bytes * tokens, 2 * own.gate_up_bytes * tile, own.token_pair_bytes * shape.longest**2)
-                + 2 * own.input_bytes * tokens
-            )
-            # peft adds the adapter to a copy of the experts, and needs that copy's gradient.
-            buffers = held + 3 * block.experts * size * stats.adapts_experts + self._gathered(block.weights)
+            temporary = [own.backward_bytes * tokens, 2 * own.gate_up_bytes * tile]
+            temporary.append(own.token_pair_bytes * shape.longest**2)
+            if block.moe:
+                temporary.append(self._experts.working_bytes(block.moe, tokens, self.expert_home))
+            at_work += max(temporary) + 2 * own.input_bytes * tokens
+            # These run in transformers. peft adds an adapter to a copy of them, and needs that copy's gradient.
+            stock_experts = 0 if block.moe else block.experts * size
+            buffers = held + 3 * stock_experts * stats.adapts_experts + self._gathered(block.weights)
             buffers += stats.largest_quantized * size
             gradients = self._reducing(block.trained, sends=arrived > self._zero["reduce_bucket_size"])
             yield Counter(activations=saved + at_work, buffers=buffers, gradients=gradients)
@@ -219,7 +241,7 @@ class MemoryModel:
                 saved += kept
                 # Autograd keeps views of the gathered experts. The last block's are gathered for the head anyway.
                 stays = self._copies_to_gather and block is not stats.blocks[-1]
-                held += block.experts * size * (stays + stats.adapts_experts)
+                held += stock_experts * (stays + stats.adapts_experts)
         yield from self._at_the_head(shape, saved + stream, held)
         table = 0 if stats.spec.frozen_modules.embedding else stats.embedding.numel()
         reducing = self._reducing(table * stats.embedding.requires_grad, sends=True)

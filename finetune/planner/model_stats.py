@@ -10,6 +10,7 @@ from finetune.config.schema import Recipe
 from finetune.models.experts import expert_parameters
 from finetune.models.family import find_blocks
 from finetune.models.lora import adapted_parameters
+from finetune.models.moe import find_moe_blocks, frozen_experts
 from finetune.models.quantization import plan_quantization
 from finetune.models.spec import ModelSpec
 from finetune.planner.activations import activations_of
@@ -32,22 +33,43 @@ class Block:
         self.trained = sum(size for inner, size in trained.items() if not (stats.flat and ".lora_" in inner))
         """The weights whose gradients DeepSpeed reduces as they arrive, which leaves out flat adapters."""
         self.experts = sum(module.get_parameter(inner).numel() for inner in expert_parameters(module))
+        self.stored_experts = sum(stats.stored_elements(module.get_parameter(n)) for n in expert_parameters(module))
+        """The part of `weights` that is experts."""
+        self.moe = next((each for each in stats.frozen_moe if each.name.startswith(f"{name}.")), None)
+        """Its mixture of experts, if that runs through our kernel."""
         self.has_backward = is_above_trained or bool(trained)
         sizes = stats.itemsize, stats.experts_per_token
-        self.activations = activations_of(family, module, *sizes, fused=stats.is_fused, varlen=stats.varlen_attention)
+        ways = {"fused": stats.is_fused, "varlen": stats.varlen_attention, "frozen_experts": bool(self.moe)}
+        self.activations = activations_of(family, module, *sizes, **ways)
 
 
 class ModelStats:
     """The sizes of what the engine holds, in elements of the run's dtype."""
 
-    def __init__(self, spec: ModelSpec, recipe: Recipe, zero: DeepSpeedFile, itemsize: int, varlen: bool) -> None:
-        """`itemsize` is the bytes of an element, and `varlen` says that there is a varlen attention kernel."""
+    def __init__(
+        self, spec: ModelSpec, recipe: Recipe, zero: DeepSpeedFile, itemsize: int, *, varlen: bool, owns_experts: bool
+    ) -> None:
+        """`itemsize` is the bytes of an element, and `varlen` says that there is a varlen attention kernel.
+
+        With `owns_experts`, the frozen routed experts are outside the engine, and only `routed` counts them.
+        """
         self.spec, self.itemsize, self.varlen_attention = spec, itemsize, varlen and spec.packs
         self.zero, self.is_fused = zero, zero.offload("param") != "nvme"
         model, is_outside = spec.meta_model, spec.frozen_modules.holds
-        self.quantized, self.not_quantized = plan_quantization(model, recipe.model.quantize, is_outside)
-        self._packed = {model.get_submodule(n).weight: each.nbytes // itemsize for n, each in self.quantized.items()}
+        self.frozen_moe = [block for block in find_moe_blocks(spec.family, model) if block.is_frozen]
+        experts = frozen_experts(spec.family, model)
+        candidates = experts if recipe.model.quantize_experts else {}
+        self.quantized = plan_quantization(model, recipe.model.quantize, is_outside, candidates)
+        self._packed = {model.get_submodule(n).weight: x.nbytes // itemsize for n, x in self.quantized.linears.items()}
         self.largest_quantized = max((weight.numel() for weight in self._packed), default=0)
+        """The weights of the largest quantized linear layer."""
+        fused = {name: getattr(*place) for name, place in experts.items()}
+        for name, layout in self.quantized.experts.items():
+            self._packed[fused[name]] = len(fused[name]) * layout.nbytes // itemsize
+        self.routed = sum(map(self.stored_elements, fused.values()))
+        """The elements whose room all the frozen routed experts take."""
+        if owns_experts:
+            self._packed |= dict.fromkeys(fused.values(), 0)
         inside = {name: parameter for name, parameter in model.named_parameters() if not is_outside(name)}
         self.trained, self.frozen = (
             np.array([self.stored_elements(p) for p in inside.values() if p.requires_grad == wanted], dtype=np.int64)

@@ -37,7 +37,8 @@ class Reference:
         self._spec, self._path, self._group = spec, path, group
         self._datasets = [dataset for dataset in (spec.data.train, spec.data.eval) if dataset]
         identity = spec.identity
-        self._origin = json_digest([identity.base.fingerprint, identity.quantize, precision, identity.first_adapter])
+        quantize = f"{identity.quantize} with experts" if identity.quantize_experts else identity.quantize
+        self._origin = json_digest([identity.base.fingerprint, quantize, precision, identity.first_adapter])
         self._digests, self._log_probs = np.empty(0, np.uint64), np.empty((0, 2))
         # Until a run has saved a checkpoint, its recipe may still change to another model.
         if (stored := group.on_first_rank(self._read)) and (spec.checkpoint or stored[0] == self._origin):

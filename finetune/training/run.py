@@ -144,7 +144,7 @@ def _train_on(
     group.on_first_rank(lambda: run.write_recipe(to_yaml(portable(recipe))))
     group.on_first_rank(lambda: run.write_skipped(spec.data.skipped_lines() if spec.data.skipped else None))
     console.print(printable(summary(spec, setup)))
-    if group.device.type == "cpu" and setup.plan.stats.quantized:
+    if group.device.type == "cpu" and setup.plan.stats.quantized.tensors:
         return_freed_memory()
     if recipe.train.objective_spec.reference:
         reference = Reference(spec, run.reference, group, setup.plan.precision)
@@ -159,7 +159,7 @@ def _train_on(
             console.print(f"Resuming from {checkpoint.folder}")
             if changes := changed_settings(checkpoint.manifest, portable(recipe)):
                 console.print(printable(f"These changes apply from step {trainer.step + 1} on:\n{listing(changes)}"))
-        if group.device.type == "cpu" and not setup.plan.stats.quantized:
+        if group.device.type == "cpu" and not setup.plan.stats.quantized.tensors:
             reuse_freed_memory(however_large=setup.plan.has_room)
         stop.defer()
         with (

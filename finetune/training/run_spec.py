@@ -38,6 +38,11 @@ class RunSpec:
         cls, recipe: Recipe, zero: DeepSpeedFile, checkpoint: Checkpoint | None = None, progress: Progress | None = None
     ) -> "RunSpec":
         """Open the model and tokenize the data. The settings are checked first, because the data takes longer."""
+        if checkpoint and "quantize_experts" not in recipe.model.model_fields_set:
+            # A run from before that key existed has no record of it, and has unquantized experts.
+            recipe = _with_model(
+                recipe, quantize_experts=checkpoint.manifest.recipe["model"].get("quantize_experts", False)
+            )
         model = ModelSpec.open(recipe.model, _adapter_to_continue(recipe, checkpoint), recipe)
         model.check_tuning()
         data = prepare(recipe, processor_fingerprint(recipe.model, model.folder), lambda: model.processor, progress)
@@ -45,7 +50,7 @@ class RunSpec:
         chat, notes = model.processor.format, [*model.tuning.notes]
         if chat and not any(part.findings.has_reasoning for part in data.parts) and chat.teaches_thinking_off:
             # The tokens stay the same. Inference reads the run's recipe, and so prompts the model as it was taught.
-            recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"thinking": False})})
+            recipe = _with_model(recipe, thinking=False)
             model.processor = ModelSpec.open(recipe.model).processor
             notes.append(_THINKING_OFF)
         if recipe.data.packing:
@@ -90,8 +95,13 @@ class RunSpec:
             tensors=model.trained,
             objective=recipe.train.objective,
             quantize=recipe.model.quantize,
+            quantize_experts=recipe.model.quantize_experts and model.has_experts_for(recipe.model.quantize),
             first_adapter=first_adapter,
         )
+
+
+def _with_model(recipe: Recipe, **changes: object) -> Recipe:
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update=changes)})
 
 
 def _adapter_to_continue(recipe: Recipe, checkpoint: Checkpoint | None) -> SavedAdapter | None:

@@ -12,7 +12,15 @@ from finetune.errors import counted
 from finetune.kernels import KernelName
 from finetune.kernels.selection import KernelChoice
 from finetune.planner.advice import advise, shortfall
-from finetune.planner.summary import as_rows, memory_text, precision_text, quantization_notes, ranks_text, steps_text
+from finetune.planner.summary import (
+    as_rows,
+    memory_text,
+    plan_warnings,
+    precision_text,
+    quantization_notes,
+    ranks_text,
+    steps_text,
+)
 from finetune.training.run_spec import RunSpec
 from finetune.training.setup import RunSetup
 
@@ -38,6 +46,7 @@ def summary(spec: RunSpec, setup: RunSetup) -> str:
     rows += [("memory", memory_text(plan)), ("output", str(recipe.output.dir))]
     rows += [("note", note) for note in _notes(spec, setup)]
     rows += [("warning", warning) for warning in data_warnings(spec.data)]
+    rows += [("warning", warning) for warning in plan_warnings(plan)]
     if not plan.fits:
         rows.append(("warning", f"This run will probably not fit: it {shortfall(plan)}. {advise(plan).text}"))
     return as_rows(rows)

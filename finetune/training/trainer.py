@@ -117,6 +117,8 @@ class Trainer:
             [self.spec.recipe.train.seed, self.step + 1, self.group.data_rank]
         ).generate_state(1)
         metrics, grad_norm = train_step(self.model, self.objective, batch, learning_rate, int(seed))
+        if load := self.model.causal_lm.expert_load:
+            metrics |= load.take_metrics(self.group.sum_over_data)
         self.step += 1
         line: dict[str, Any] = {"step": self.step} | {name: finite(value) for name, value in metrics.items()}
         line |= {"grad_norm": grad_norm, "lr": learning_rate, "tokens": batch.tokens}

@@ -39,8 +39,8 @@ def test_any_range_of_the_bytes_is_what_bitsandbytes_makes_of_the_whole(kind, ro
         reads[first:last] += 1
         return weight.view(-1)[first:last]
 
-    source = SimpleNamespace(specs={"layer.weight": None}, read=read)
-    quantized = QuantizedWeights([source], {"layer": packing}, torch.uint8, torch.device("cpu"))
+    source = SimpleNamespace(specs={"layer.weight": weight}, read=read)
+    quantized = QuantizedWeights([source], {"layer.weight": packing}, torch.uint8, torch.device("cpu"))
     start, stop = sorted(data.draw(st.integers(0, packing.nbytes)) for _ in range(2))
     # A load cuts its range into pieces, here at the end of the codes.
     middle = min(max(packing.code_bytes, start), stop)

@@ -9,7 +9,6 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from finetune.models.quantization import bitsandbytes
-from tests.support import families
 from tests.support.data import write
 from tests.support.families import VISION_TYPES, write_data, write_family
 from tests.support.inference import evaluate, finetune
@@ -118,10 +117,8 @@ def test_in_16_bits_the_packed_bytes_come_through_whole(tmp_path, case, dtype):
 
 
 @pytest.mark.parametrize("model_type", ["glm4v_moe", "glm_moe_dsa"])
-def test_dpo_on_quantized_later_families(tmp_path, monkeypatch, model_type):
-    monkeypatch.setitem(families._TEXT, "hidden_size", 64)
-    monkeypatch.setitem(families._ENCODER, "out_hidden_size", 64)
-    write_family(tmp_path / "base", model_type)
+def test_dpo_on_quantized_later_families(tmp_path, model_type):
+    write_family(tmp_path / "base", model_type, {"hidden_size": 64})
     rows = [{"messages": row, "rejected": "No."} for row in write_data(tmp_path, model_type in VISION_TYPES)[1]]
     settings = {
         "model.path": tmp_path / "base",
@@ -132,7 +129,8 @@ def test_dpo_on_quantized_later_families(tmp_path, monkeypatch, model_type):
         said = train(
             tmp_path / str(ranks), settings | NF4 | {"train.learning_rate": 1e-3, "tune.projector": "lora"}, ranks
         )
-    assert "routed experts are not linear layers" in said
+    assert "and the routed experts in nf4" in said
+    assert "does not divide by 64: 1 routed-expert projection." in said
     assert_curve(tmp_path / "2", metrics(tmp_path / "1"))
     assert metrics(tmp_path / "2")[-1]["loss"] < 0.69
 

@@ -52,15 +52,22 @@ def model_class(model_type):
     return AutoModelForImageTextToText if model_type in VISION_TYPES else AutoModelForCausalLM
 
 
-def write_family(folder, model_type, **fields):
+def write_family(folder, model_type, sizes=None, **fields):
     """Experts get a routing bias that leaves one idle, and the files a multi-token-prediction layer."""
     tokenizer = write_tokenizer(folder, TEMPLATE, IMAGE_TAGS)
     stops = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|user|>", "<|observation|>"])
     text = _TEXT | {"vocab_size": len(tokenizer), "pad_token_id": stops[0]} | (TEXT_TYPES | VISION_TYPES)[model_type]
+    text |= sizes or {}
     if model_type in VISION_TYPES:
         start, image, end = tokenizer.convert_tokens_to_ids(IMAGE_TAGS)
         ids = {"image_start_token_id": start, "image_token_id": image, "image_end_token_id": end}
-        config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(_ENCODER), **ids, **fields)
+        config = AutoConfig.for_model(
+            model_type,
+            text_config=text,
+            vision_config=_ENCODER | {"out_hidden_size": text["hidden_size"]},
+            **ids,
+            **fields,
+        )
         Glm4vImageProcessorPil(patch_size=2, size={"shortest_edge": 64, "longest_edge": 1200}).save_pretrained(folder)
     else:
         config = AutoConfig.for_model(model_type, **text)

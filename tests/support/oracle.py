@@ -39,6 +39,16 @@ def rounded_to(kind, model):
     return model
 
 
+@torch.no_grad()
+def experts_rounded(model):
+    """The same for the routed experts, in nf4, one matrix at a time."""
+    functional = bitsandbytes().functional
+    for name, parameter in model.named_parameters():
+        for matrix in parameter if ".experts." in name and parameter.ndim == 3 else ():
+            matrix.copy_(functional.dequantize_4bit(*functional.quantize_4bit(matrix, quant_type="nf4")))
+    return model
+
+
 def messages_in(path):
     return [read_row(line, 1, ReadOptions(), path.parent.joinpath).messages for line in path.read_text().splitlines()]
 

@@ -14,12 +14,10 @@ from deepspeed.runtime import compiler
 
 from finetune.distributed.group import Group
 from finetune.distributed.launcher import rank_environments
-from finetune.distributed.parallel_dims import ParallelDims
+from finetune.distributed.parallel_dims import COLLECTIVE_TIMEOUT, ParallelDims
 from finetune.distributed.zero import temporary_attribute
 from finetune.errors import FinetuneError, UserError
 
-# This is long enough for one machine to wait while another writes a checkpoint to a slow disk.
-_TIMEOUT = timedelta(hours=2)
 _MEETING_TIMEOUT = timedelta(minutes=5)
 
 
@@ -41,8 +39,10 @@ def join_group() -> Group:
     store, rank, size = _rendezvous()
     on_gpu = device if device.type == "cuda" and size > 1 else None
     backend = accelerator.communication_backend_name()
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT, device_id=on_gpu)
-    deepspeed.init_distributed(timeout=_TIMEOUT, auto_mpi_discovery=False)
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT, device_id=on_gpu
+    )
+    deepspeed.init_distributed(timeout=COLLECTIVE_TIMEOUT, auto_mpi_discovery=False)
     return Group(rank, ParallelDims(data=size), device)
 
 
@@ -73,5 +73,5 @@ def _rendezvous() -> tuple[dist.Store, int, int]:
             f"Not all ranks met at {address} within {_MEETING_TIMEOUT.seconds} seconds. Look for an error in the "
             "other machines' output, and check that they can reach that address."
         ) from error
-    store.set_timeout(_TIMEOUT)
+    store.set_timeout(COLLECTIVE_TIMEOUT)
     return store, rank, size

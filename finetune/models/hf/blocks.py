@@ -107,6 +107,7 @@ BLOCKS = BlockRules(
         "gate_up_proj": ("intermediate", "intermediate"),
     },
     row_parallel={"o_proj": "heads", "down_proj": "intermediate"},
+    is_moe=lambda module: bool(_prefix(module, "MoE")) and module.config.hidden_act == "silu",
     can_split=_is_like_llama,
     bytes_per_token_pair=_indexer_bytes,
 )
