@@ -65,6 +65,7 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
         hardware = Hardware.here(choose_ranks(arguments.ranks))
     with progress_bar(plain_console(sys.stderr), "Tokenizing") as progress:
         spec = RunSpec.open(recipe, zero, progress=progress)
+    spec.model.has_files = False
     zero.check_counts(recipe, hardware.dims.data, spec.total_steps)
     device, stored = torch.device("cuda" if hardware.gpu_bytes else "cpu"), spec.model.stated_dtype
     precision = choose_precision(zero.allowed(recipe), stored, device, bool(arguments.gpu_memory) or has_bf16(device))

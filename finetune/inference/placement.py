@@ -26,7 +26,8 @@ def place(
     chosen = _device(device, ranks)
     allowed: list[Precision] = [name for name in DTYPES if dtype in ("auto", name)]
     elements = sum(p.numel() for name, p in spec.base.named_parameters() if not spec.frozen_modules.holds(name))
-    if dtype == "auto" and chosen.type == "cpu" and not quantize and 4 * elements > _FP32_SHARE * host_memory():
+    is_quantized = quantize or (spec.fp8_scheme and not spec.tuning.full)
+    if dtype == "auto" and chosen.type == "cpu" and not is_quantized and 4 * elements > _FP32_SHARE * host_memory():
         allowed.remove("fp32")
     precision = choose_precision(allowed, spec.stated_dtype, chosen, has_bf16(chosen))
     placement = Placement(

@@ -22,6 +22,7 @@ from finetune.models.activation_checkpointing import recompute_in_backward
 from finetune.models.adapter import LORA_TENSOR
 from finetune.models.causal_lm import CausalLM, TrainedWeights
 from finetune.models.family import Family
+from finetune.models.fp8.files import Fp8Source
 from finetune.models.frozen_encoder import EncoderWeights
 from finetune.models.frozen_inputs import FrozenInputs
 from finetune.models.fusion import Fusion
@@ -30,7 +31,7 @@ from finetune.models.moe import ExpertLoad, ExpertRunner, count_experts, find_mo
 from finetune.models.owned_experts import ExpertHome, ExpertLoader
 from finetune.models.quantization import NF4_BLOCK, QuantizedWeights, QuantPlan, plan_quantization, quantize
 from finetune.models.spec import ModelSpec
-from finetune.models.tensor_parallel import Splitter, SplitWeights
+from finetune.models.tensor_parallel import SplitFp8, Splitter, SplitWeights
 from finetune.models.weights import ModelWeights, plain_name
 from finetune.storage.tensors import TensorSource, first_holding, read_whole
 
@@ -90,9 +91,12 @@ def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource 
     sources = [*([checkpoint] if checkpoint else []), spec.initial_adapter, spec.weights]
     trained: dict[str, nn.Parameter] = {}
     quantized = QuantPlan({}, {}, [])
+    fp8: Fp8Source = spec.weights.fp8
+    # This constructs a model on the meta device, which must not happen while ZeRO is partitioning.
+    kept_in_fp8 = spec.kept_in_fp8
 
     def construct() -> PreTrainedModel:
-        nonlocal sources, quantized
+        nonlocal sources, quantized, fp8
         model = spec.construct(dtype)
         trained.update(spec.tuning.apply(model))
         if not layout and not (spec.adapter and spec.adapter.is_adapter):
@@ -100,10 +104,11 @@ def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource 
             model.requires_grad_(False)
         if placement.tensor_parallel_size > 1:
             cuts = placement.splitter(spec.family).split(model)
-            sources = [SplitWeights(source, cuts) for source in sources]
+            sources, fp8 = [SplitWeights(source, cuts) for source in sources], SplitFp8(fp8, cuts)
         experts = frozen_experts(spec.family, model)
         candidates = experts if placement.quantize_experts else {}
-        quantized = plan_quantization(model, placement.quantize, spec.frozen_modules.holds, candidates)
+        in_fp8 = {name: fp8.layouts[name] for name in kept_in_fp8}
+        quantized = plan_quantization(model, placement.quantize, spec.frozen_modules.holds, candidates, in_fp8)
         quantize(model, quantized, experts, dtype)
         if layout and layout.expert_home:
             for module, attribute in experts.values():
@@ -116,7 +121,7 @@ def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource 
         model, weights = construct(), TrainedWeights({})
     inputs = FrozenInputs(spec.frozen_modules, model, spec.weights, dtype, device, placement.feature_cache_gib)
     mapped = spec.weights if layout and layout.maps_weights else None
-    packed = QuantizedWeights(sources, quantized.tensors, dtype, device)
+    packed = QuantizedWeights(sources, quantized.tensors, dtype, device, fp8)
     load_weights(model, [packed, *sources], dtype, device, mapped, together=layout is not None)
     if weights.flat_adapters:
         weights.flat_adapters.load(

@@ -19,7 +19,7 @@ from finetune.kernels.experts import ExpertLayer, Matrices, experts_at_once, rou
 from finetune.kernels.grouped import StackedLora
 from finetune.models.family import Family
 from finetune.models.owned_experts import ExpertLoader, on_device
-from finetune.models.quantization import QuantLayout
+from finetune.models.quantization import Layout
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 
@@ -138,7 +138,7 @@ def _moe_forward(block: Any, count: Callable[[torch.Tensor], None], hidden: torc
 class ExpertRunner:
     """Gives the routed experts of built blocks our forward method."""
 
-    layouts: Mapping[str, QuantLayout]
+    layouts: Mapping[str, Layout]
     """The layout of one expert's matrix, by the name of each fused tensor that is quantized."""
     group: ExpertGroup
     loader: ExpertLoader | None

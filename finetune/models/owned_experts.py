@@ -13,6 +13,7 @@ import torch
 from finetune.distributed.transfers import CopyStream, Transfer, pinned_empty
 from finetune.kernels.experts import Matrices
 from finetune.kernels.grouped import take
+from finetune.models.fp8.layout import Fp8Layout
 from finetune.models.quantization import QuantizedWeights
 from finetune.models.weights import ModelWeights
 
@@ -71,6 +72,8 @@ class ExpertLoader:
         is_quantized = name in self._quantized.specs
         spec = (self._quantized if is_quantized else self._weights).specs[name]
         shape, size = spec.shape[1:], spec.numel // spec.shape[0]
+        if self._home == "files" and isinstance(self._quantized.layouts.get(name), Fp8Layout):
+            return self._on_host(lambda expert: self._weights.fp8.segments(name, expert), owned, shape)
         if self._home == "files" and not is_quantized and spec.dtype == self._dtype:
             return self._on_host(lambda e: self._weights.views(name, e * size, (e + 1) * size), owned, shape)
         stacked = self._allocate(len(owned) * size).view(-1, *shape)

@@ -1,4 +1,4 @@
-"""Frozen weights in bitsandbytes' int8 or nf4 format, which are quantized as they are read.
+"""Frozen weights in bitsandbytes' int8 or nf4 format, which are quantized as they are read, or in their files' FP8.
 
 A layer's quantized codes, followed by its fp32 scales, lie in one flat parameter whose bytes are viewed as the model's
 dtype. So ZeRO-3 partitions, offloads and gathers it like any other weight, and a rank quantizes only its own range.
@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from finetune.config.schema import Quantization
 from finetune.distributed.zero.slices import full_shape
 from finetune.errors import UserError, counted
 from finetune.kernels.linear import Projection, linear
+from finetune.models.fp8.files import Fp8Source, packed_bytes
+from finetune.models.fp8.layout import Fp8Layout
 from finetune.models.weights import plain_name
 from finetune.storage.tensors import TensorSource, TensorSpec, first_holding, scratch_tensor
 
@@ -140,6 +142,9 @@ class QuantLayout:
         return codes.to(torch.int8).view(-1).view(torch.uint8)
 
 
+Layout = QuantLayout | Fp8Layout
+
+
 def _scales(blocks: torch.Tensor) -> torch.Tensor:
     return blocks.abs().amax(dim=1)
 
@@ -184,7 +189,7 @@ class _Quantizer:
 class QuantizedLinear(nn.Module):
     """A frozen linear layer whose `weight` is the flat parameter that `layout` describes."""
 
-    def __init__(self, layout: QuantLayout, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
+    def __init__(self, layout: Layout, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
         super().__init__()
         self.layout, self.in_features, self.out_features = layout, layout.width, layout.rows
         self.weight = nn.Parameter(torch.empty(layout.nbytes // dtype.itemsize, dtype=dtype), requires_grad=False)
@@ -201,15 +206,15 @@ class QuantizedLinear(nn.Module):
 class QuantPlan:
     """Which of a model's frozen weights are quantized, and how."""
 
-    linears: dict[str, QuantLayout]
+    linears: dict[str, Layout]
     """The layout of each such linear layer, by the layer's name."""
-    experts: dict[str, QuantLayout]
+    experts: dict[str, Layout]
     """The layout of one expert's matrix, by the plain name of each such fused tensor."""
     notes: list[str]
     """Sentences that tell the user what `QuantLayout.is_possible` has ruled out."""
 
     @property
-    def tensors(self) -> dict[str, QuantLayout]:
+    def tensors(self) -> dict[str, Layout]:
         """Both kinds of layout, by the plain name of the tensor."""
         return {plain_name(f"{name}.weight"): layout for name, layout in self.linears.items()} | self.experts
 
@@ -219,19 +224,24 @@ Experts = Mapping[str, tuple[nn.Module, str]]
 
 
 def plan_quantization(
-    model: PreTrainedModel, kind: Quantization | None, skip: Callable[[str], bool], experts: Experts
+    model: PreTrainedModel,
+    kind: Quantization | None,
+    skip: Callable[[str], bool],
+    experts: Experts,
+    fp8: Mapping[str, Fp8Layout],
 ) -> QuantPlan:
     """Choose the layouts of the frozen linear layers and, in nf4, of `experts`.
 
-    Layers for whose name `skip` is true stay as they are. So does the LM head: it decides each token, and may be tied
-    to the embedding.
+    `fp8` has the layouts of the tensors that stay in FP8 unless they are quantized to `kind`. Layers for whose name
+    `skip` is true are plain. So is the LM head: it decides each token, and may be tied to the embedding.
     """
     head = getattr(model.get_output_embeddings(), "weight", None)
-    linears = {
-        name: QuantLayout(kind, layer.out_features, layer.in_features)
+    layers = {
+        name: layer
         for name, layer in model.named_modules()
-        if kind and type(layer) is nn.Linear and not (layer.weight.requires_grad or layer.weight is head or skip(name))
+        if type(layer) is nn.Linear and not (layer.weight.requires_grad or layer.weight is head or skip(name))
     }
+    linears = {name: QuantLayout(kind, each.out_features, each.in_features) for name, each in layers.items() if kind}
     fused = {
         name: QuantLayout("nf4", *full_shape(getattr(*place))[1:]) for name, place in experts.items() if kind == "nf4"
     }
@@ -243,7 +253,9 @@ def plan_quantization(
             notes.append(
                 f"Not quantized, because their {what} does not divide by {divisor}: {counted(left_out, noun)}."
             )
-    return QuantPlan(possible[0], possible[1], notes)
+    fp8_linears = {name: layout for name in layers if (layout := fp8.get(plain_name(f"{name}.weight")))}
+    fp8_experts = {name: layout for name, layout in fp8.items() if not name.endswith(".weight")}
+    return QuantPlan({**fp8_linears, **possible[0]}, {**fp8_experts, **possible[1]}, notes)
 
 
 def quantize(model: nn.Module, plan: QuantPlan, experts: Experts, dtype: torch.dtype) -> None:
@@ -259,13 +271,18 @@ class QuantizedWeights:
     """A `TensorSource` with the parameters of quantized weights, computed from the weights in `sources`."""
 
     def __init__(
-        self, sources: list[TensorSource], layouts: dict[str, QuantLayout], dtype: torch.dtype, device: torch.device
+        self,
+        sources: list[TensorSource],
+        layouts: Mapping[str, Layout],
+        dtype: torch.dtype,
+        device: torch.device,
+        fp8: Fp8Source | None = None,
     ) -> None:
-        """`layouts` are by the plain name of a tensor."""
+        """`layouts` are by the plain name of a tensor. Those in FP8 are not computed, but copied from `fp8`."""
         # A GPU does the work if there is one, because a CPU core would take minutes over a 9B model.
         self._worker = device if device.type == "cuda" else torch.device("cpu")
-        self._sources, self._layouts, self._dtype = sources, layouts, dtype
-        self._current: dict[tuple[str, int], _Quantizer] = {}
+        self._sources, self.layouts, self._dtype, self._fp8 = sources, layouts, dtype, fp8
+        self._current: dict[tuple[str, int], Callable[[int, int], torch.Tensor]] = {}
         self.specs = {
             name: TensorSpec(
                 (*first_holding(sources, name).specs[name].shape[:-2], each.nbytes // dtype.itemsize), dtype
@@ -275,29 +292,34 @@ class QuantizedWeights:
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         """Return the elements from `start` to `stop` of a flattened parameter."""
-        size, values = self._layouts[name].nbytes, scratch_tensor([stop - start], self._dtype)
+        size, values = self.layouts[name].nbytes, scratch_tensor([stop - start], self._dtype)
         start, stop = start * self._dtype.itemsize, stop * self._dtype.itemsize
         for offset in range(start - start % size, stop, size):
             first, last = max(start, offset), min(stop, offset + size)
-            content = self._quantizer(name, offset // size)(first - offset, last - offset)
+            content = self._bytes_of(name, offset // size)(first - offset, last - offset)
             values.view(torch.uint8)[first - start : last - start] = content
         return values
 
     def matrix(self, name: str, index: int) -> torch.Tensor:
-        """Return the row of one expert in a fused parameter. It is made on the GPU if there is one, and left there."""
-        layout = self._layouts[name]
+        """Return the row of one expert in a fused parameter. Any quantizing is done on the GPU if there is one."""
+        if isinstance(layout := self.layouts[name], Fp8Layout):
+            return self._bytes_of(name, index)(0, layout.nbytes).view(self._dtype)
         blocks = (
             self._reader(name, index)(0, layout.rows * layout.width).to(self._worker).float().view(-1, layout.block)
         )
         return torch.cat([layout.quantize(blocks), _scales(blocks).view(torch.uint8)]).view(self._dtype)
 
-    def _quantizer(self, name: str, index: int) -> _Quantizer:
+    def _bytes_of(self, name: str, index: int) -> Callable[[int, int], torch.Tensor]:
+        """Return a function that gives a range of the bytes of the tensor's matrix at `index`."""
+        if isinstance(layout := self.layouts[name], Fp8Layout):
+            assert self._fp8
+            return partial(packed_bytes, self._fp8, name, index)
         # A matrix is read in several consecutive ranges, so the latest one's quantizer is kept.
         if (name, index) not in self._current:
-            self._current = {(name, index): _Quantizer(self._layouts[name], self._reader(name, index), self._worker)}
+            self._current = {(name, index): _Quantizer(layout, self._reader(name, index), self._worker)}
         return self._current[name, index]
 
     def _reader(self, name: str, index: int) -> Callable[[int, int], torch.Tensor]:
         """Return a function that reads a range of the tensor's matrix at `index`, before it is quantized."""
-        source, first = first_holding(self._sources, name), index * self._layouts[name].rows * self._layouts[name].width
+        source, first = first_holding(self._sources, name), index * self.layouts[name].rows * self.layouts[name].width
         return lambda start, stop: source.read(name, first + start, first + stop)

@@ -7,6 +7,7 @@ from finetune.config.schema import ModelSection
 from finetune.errors import UserError, did_you_mean
 from finetune.models.chatglm.families import CHATGLM_FAMILIES
 from finetune.models.family import Family
+from finetune.models.fp8.scheme import UnknownScheme, read_scheme
 from finetune.models.hf import GENERIC_FAMILY, HF_FAMILIES
 from finetune.models.remote_code import with_remote_code
 from finetune.storage.text import read_json
@@ -40,13 +41,10 @@ def find_family(folder: Path, section: ModelSection) -> Family:
 
 def _unsupported(config: dict[str, Any]) -> str | None:
     """Return why a model cannot be used whatever its family, together with the nearest model that works."""
-    fields = (config.get("text_config") or {}) | config
-    if method := fields.get("quantization_config") or fields.get("quantization") or fields.get("quantization_bit"):
-        kind = method.get("quant_method", method) if isinstance(method, dict) else f"{method} bits"
-        return (
-            f"its weights are already quantized ({kind}). Use the 16-bit model that it was made from, "
-            "which usually has the same name without -int4, -FP8, -GPTQ or -AWQ."
-        )
+    try:
+        read_scheme(config)
+    except UnknownScheme as error:
+        return str(error)
     if config.get("pre_seq_len"):
         return "it is a P-tuning checkpoint. Use the model that it was tuned from, such as zai-org/chatglm3-6b."
     if "glm-4-voice" in str(config.get("_name_or_path", "")).lower():

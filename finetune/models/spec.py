@@ -14,11 +14,13 @@ from finetune.chat.processor import Processor
 from finetune.config.schema import ModelSection, Part, Quantization, Recipe
 from finetune.distributed.zero.slices import full_shape
 from finetune.models.adapter import SavedAdapter
-from finetune.models.family import Family
+from finetune.models.family import Family, find_blocks
+from finetune.models.fp8.layout import Fp8Layout
+from finetune.models.fp8.scheme import Fp8Scheme, scheme_in
 from finetune.models.frozen_inputs import FrozenModules
 from finetune.models.locate import model_folder, weight_files
 from finetune.models.lora import Tuning, plan_tuning, tuning_of
-from finetune.models.moe import find_moe_blocks
+from finetune.models.moe import find_moe_blocks, frozen_experts
 from finetune.models.registry import find_family
 from finetune.models.weights import ModelWeights, StoredWeights, plain_name
 from finetune.storage.tensors import TensorSource
@@ -45,6 +47,8 @@ class ModelSpec:
     """For training, the recipe, which says what is tuned. Without one, the model is arranged as `adapter` was."""
     packs: bool = False
     """Whether a micro-batch may hold several sequences. `enable_packing` sets it."""
+    has_files: bool = True
+    """Whether the weight files may be opened. `finetune plan` does without them."""
 
     @classmethod
     def open(
@@ -139,6 +143,30 @@ class ModelSpec:
         stored = StoredWeights(self.folder, weight_files(self.path, self.folder))
         layers = self.config.get_text_config().num_hidden_layers if self.family.has_prediction_layers else None
         return ModelWeights(stored, self.base, layers)
+
+    @cached_property
+    def fp8_scheme(self) -> Fp8Scheme | None:
+        """The scheme of the base's FP8 weights, if its config names one."""
+        return scheme_in(self.folder)
+
+    @cached_property
+    def kept_in_fp8(self) -> dict[str, Fp8Layout]:
+        """The layouts of the base's FP8 tensors that need not be dequantized when they are loaded, by plain name.
+
+        The files say which tensors are in FP8. Without them, the config does.
+        """
+        if not self.fp8_scheme or self.family.remote_logits:
+            return {}
+        stored = self.weights.fp8.layouts if self.has_files else self.fp8_scheme.expected_layouts(self.base)
+        experts, blocks = frozen_experts(self.family, self.meta_model), find_blocks(self.base)
+        # An unknown kind of block may use a layer's weight without calling the layer.
+        known = tuple(f"{name}." for name, block in blocks.items() if self.family.blocks.can_split(block))
+        return {
+            name: layout
+            for name, layout in stored.items()
+            if name in experts or (name.endswith(".weight") and (self.family.is_known or name.startswith(known)))
+            if name not in self.tuning.full
+        }
 
     def _trained_parameters(self) -> dict[str, nn.Parameter]:
         return {plain_name(name): each for name, each in self.meta_model.named_parameters() if each.requires_grad}

@@ -18,6 +18,8 @@ from transformers import PreTrainedModel
 
 from finetune.errors import UserError
 from finetune.models.family import Family, Segment, find_blocks
+from finetune.models.fp8.files import Fp8Source
+from finetune.models.fp8.layout import Fp8Layout
 from finetune.models.weights import plain_name
 from finetune.storage.tensors import TensorSource, TensorSpec
 
@@ -161,3 +163,37 @@ class SplitWeights:
             )
         values = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(-1)[start % width :][: stop - start]
         return torch.zeros_like(values) if own.is_zero else values
+
+
+class SplitFp8(SplitWeights):
+    """The `Fp8Source` of one rank's parts. Where a cut goes through blocks, smaller blocks repeat their scales."""
+
+    def __init__(self, source: Fp8Source, slices: Mapping[str, TensorSlice]) -> None:
+        super().__init__(source, slices)
+        self._whole, self.layouts = source, dict(source.layouts)
+        self._origins: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        for name in self.layouts.keys() & slices.keys():
+            layout, own = self.layouts[name], slices[name]
+            rows, width = own.shape[-2:]
+            # Every expert is cut in the same way, and so are its gate and up matrices.
+            height, down = _finer_blocks(own.rows[: rows // layout.parts] // layout.block[0])
+            breadth, across = _finer_blocks(own.columns // layout.block[1])
+            self.layouts[name] = Fp8Layout(rows, width, (height, breadth), layout.parts)
+            self._origins[name] = down, across
+
+    def scales(self, name: str, index: int) -> torch.Tensor:
+        """Return the scales of this rank's part of the tensor's matrix at `index`."""
+        scales = self._whole.scales(name, index)
+        if name not in self._origins:
+            return scales
+        down, across = self._origins[name]
+        return scales.index_select(1, down).index_select(2, across)
+
+
+def _finer_blocks(origins: np.ndarray) -> tuple[int, torch.Tensor]:
+    """Take the stored block that each of a rank's rows, or columns, lies in.
+
+    Return the largest size of block that spans no two stored ones, and the stored block of each block of that size.
+    """
+    size = math.gcd(*(np.flatnonzero(np.diff(origins)) + 1).tolist()) or len(origins)
+    return size, torch.from_numpy(origins[::size].copy())

@@ -14,6 +14,8 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from finetune.errors import UserError, listing
 from finetune.models.experts import FusedExperts, piece_of
+from finetune.models.fp8.files import Dequantized, Fp8Weights
+from finetune.models.fp8.scheme import scheme_in
 from finetune.storage.digests import json_digest, stamp_of
 from finetune.storage.tensors import TensorSource, TensorSpec, open_tensor_file, raw_bytes
 from finetune.storage.text import read_json
@@ -33,10 +35,16 @@ class StoredWeights:
         self.folder, self.shards = folder, [open_tensor_file(path) for path in paths]
         self.shard_of = {name: shard for shard in self.shards for name in shard.specs}
         self.specs = {name: shard.specs[name] for name, shard in self.shard_of.items()}
+        self.dequantized = Dequantized(self, scheme_in(folder), folder)
+        """The same tensors as plain weights, without any FP8 codes or scales."""
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         """Return the elements from `start` to `stop` of a flattened tensor."""
         return self.shard_of[name].read(name, start, stop)
+
+    def view(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """Return what `read` does, but memory-mapped from the file. Never write to it."""
+        return self.shard_of[name].view(name, start, stop)
 
     def changed_file(self) -> Path | None:
         """Return a file whose size or modification time has changed since it was opened, if there is one."""
@@ -44,8 +52,9 @@ class StoredWeights:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype of the largest tensor, which stands for that of the model."""
-        return max(self.specs.values(), key=lambda spec: spec.numel).dtype
+        """The dtype of the largest tensor that is neither in FP8 nor a scale, which stands for that of the model."""
+        plain = (spec for name, spec in self.dequantized.specs.items() if name not in self.dequantized.layouts)
+        return max(plain, key=lambda spec: spec.numel).dtype
 
     @cached_property
     def fingerprint(self) -> str:
@@ -73,13 +82,13 @@ class ModelWeights:
     """A `TensorSource` with the stored weights under the model's own names, and with the experts fused.
 
     Making one checks that the files and the model have the same tensors, in the same shapes. A stored layer with the
-    index `extra_layer`, which is for multi-token prediction, is ignored.
+    index `extra_layer`, which is for multi-token prediction, is ignored. FP8 weights are read dequantized, in fp32.
     """
 
     def __init__(self, stored: StoredWeights, meta_model: PreTrainedModel, extra_layer: int | None = None) -> None:
         self.stored, self.parameters = stored, sum(parameter.numel() for parameter in meta_model.parameters())
         tensors, first_name = meta_model.state_dict(), first_names(meta_model)
-        self._fused = fused = FusedExperts(stored, kept_apart=tensors)
+        self._fused = fused = FusedExperts(stored.dequantized, kept_apart=tensors)
         ignored = [*_OBSOLETE, *(meta_model._keys_to_ignore_on_load_unexpected or ())]
         if extra_layer is not None:
             ignored.append(rf"\.layers\.{extra_layer}\.")
@@ -113,6 +122,9 @@ class ModelWeights:
         self.stored_as: Mapping[str, list[str]] = dict(found)
         """Maps each name that we use to the names of its copies in the files."""
         self.specs: Mapping[str, TensorSpec] = {name: fused.specs[names[0]] for name, names in found.items()}
+        pieces = {name: fused.stored_names(names[0]) for name, names in found.items()}
+        self.fp8 = Fp8Weights(stored.dequantized, self.specs, pieces, stored.view)
+        """The weights that the files have in FP8, as their codes and scales."""
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         """Return the elements from `start` to `stop` of a flattened tensor."""
@@ -120,24 +132,28 @@ class ModelWeights:
 
     def can_view(self, name: str, dtype: torch.dtype) -> bool:
         """Tell whether a file holds a tensor in one piece and in `dtype`. Fused experts are stored in many pieces."""
-        return self.stored_as[name][0] in self.stored.specs and self.specs[name].dtype == dtype
+        stored = self.stored.specs.get(self.stored_as[name][0])
+        return stored is not None and stored.dtype == dtype
 
     def view(self, name: str, start: int, stop: int) -> torch.Tensor:
-        """Return what `read` does, but memory-mapped from the file. Never write to it."""
-        key = self.stored_as[name][0]
-        return self.stored.shard_of[key].view(key, start, stop)
+        """Return what `read` does, but memory-mapped from the file unless it is in FP8. Never write to it."""
+        return self._view(self.stored_as[name][0], start, stop)
+
+    def _view(self, key: str, start: int, stop: int) -> torch.Tensor:
+        plain = self.stored.dequantized
+        return plain.read(key, start, stop) if key in plain.layouts else self.stored.view(key, start, stop)
 
     def views(self, name: str, start: int, stop: int) -> list[torch.Tensor]:
         """Return what `view` does for fused experts, as one view for each stored tensor that the range touches."""
         keys = self._fused.stored_names(self.stored_as[name][0])
         size = self.specs[name].numel // len(keys)
         return [
-            self.stored.shard_of[key].view(key, max(start - index * size, 0), min(stop - index * size, size))
+            self._view(key, max(start - index * size, 0), min(stop - index * size, size))
             for index, key in enumerate(keys[start // size : -(-stop // size)], start // size)
         ]
 
     def view_whole(self, name: str) -> torch.Tensor:
-        """Return a whole tensor in its own shape, memory-mapped from the file. Never write to it."""
+        """Return what `view` does for a whole tensor, in its own shape."""
         return self.view(name, 0, self.specs[name].numel).view(self.specs[name].shape)
 
 

@@ -69,7 +69,8 @@ class ExpertMemory:
             return "device"
         if can_pin:
             return "pinned"
-        if is_stored_dtype and not self._stats.quantized.experts:
+        kinds = {layout.kind for layout in self._stats.quantized.experts.values()}
+        if kinds == {"FP8"} or (is_stored_dtype and not kinds):
             return "files"
         return "host" if self._on_gpu else "device"
 

@@ -59,7 +59,7 @@ class ModelStats:
         self.frozen_moe = [block for block in find_moe_blocks(spec.family, model) if block.is_frozen]
         experts = frozen_experts(spec.family, model)
         candidates = experts if recipe.model.quantize_experts else {}
-        self.quantized = plan_quantization(model, recipe.model.quantize, is_outside, candidates)
+        self.quantized = plan_quantization(model, recipe.model.quantize, is_outside, candidates, spec.kept_in_fp8)
         self._packed = {model.get_submodule(n).weight: x.nbytes // itemsize for n, x in self.quantized.linears.items()}
         self.largest_quantized = max((weight.numel() for weight in self._packed), default=0)
         """The weights of the largest quantized linear layer."""

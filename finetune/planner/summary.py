@@ -8,21 +8,32 @@ _STREAMED_FROM = {"pinned": "pinned memory", "host": "the host", "files": "their
 
 
 def precision_text(plan: Plan) -> str:
-    """Name the precision, and how many layers are quantized."""
-    if quantize := plan.recipe.model.quantize:
-        experts = " and the routed experts" if plan.stats.quantized.experts else ""
-        return f"{plan.precision}, {counted(len(plan.stats.quantized.linears), 'linear layer')}{experts} in {quantize}"
-    return plan.precision
+    """Name the precision, and how many layers are quantized or stay in FP8."""
+    facts, quantize, quantized = [str(plan.precision)], plan.recipe.model.quantize, plan.stats.quantized
+    for kind in filter(None, (quantize, "FP8")):
+        linears = sum(layout.kind == kind for layout in quantized.linears.values())
+        held = [counted(linears, "linear layer")] if linears or kind == quantize else []
+        if any(layout.kind == kind for layout in quantized.experts.values()):
+            held.append("the routed experts")
+        if held:
+            facts.append(f"{' and '.join(held)} in {kind}")
+    return ", ".join(facts)
 
 
 def quantization_notes(plan: Plan) -> list[str]:
-    """Say what `model.quantize` leaves as it is."""
+    """Say what `model.quantize` leaves as it is, and what becomes of FP8 weights that are tuned in full."""
     model, stats = plan.recipe.model, plan.stats
     notes = [*stats.quantized.notes]
     if model.quantize and stats.has_experts and not stats.routed:
         notes.append("This architecture's routed experts are not linear layers, and are not quantized.")
     elif model.quantize and stats.routed and not model.quantize_experts:
-        notes.append("The routed experts are not quantized: model.quantize_experts is false for this run.")
+        state = "stay in FP8" if stats.quantized.experts else "are not quantized"
+        notes.append(f"The routed experts {state}: model.quantize_experts is false for this run.")
+    if plan.model.fp8_scheme and not plan.model.tuning.adapter_config:
+        notes.append(
+            "Tuned weights start from the dequantized FP8 values, and the result is rounded to FP8 again. "
+            "`finetune export --dtype bf16` writes it in 16 bits."
+        )
     return notes
 
 

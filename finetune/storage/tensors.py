@@ -30,6 +30,7 @@ _DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -111,7 +112,10 @@ class SafetensorsFile:
             raise UserError(f"{path} is damaged or incomplete ({error}). Download or copy it again.") from error
         header.pop("__metadata__", None)
         if unknown := {info["dtype"] for info in header.values()} - _DTYPES.keys():
-            raise UserError(f"{path} holds quantized tensors ({', '.join(unknown)}). Use the 16-bit checkpoint.")
+            raise UserError(
+                f"{path} holds quantized tensors ({', '.join(sorted(unknown))}). Use the 16-bit checkpoint, or one in "
+                "FP8 (F8_E4M3) with scales of 32 or 16 bits."
+            )
         self.specs = {name: TensorSpec(tuple(info["shape"]), _DTYPES[info["dtype"]]) for name, info in header.items()}
         self._offsets = {name: 8 + header_size + info["data_offsets"][0] for name, info in header.items()}
         self._mapping: Callable[[], mmap.mmap | None] = lambda: None

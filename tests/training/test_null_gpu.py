@@ -9,6 +9,7 @@ from benchmarks import null_memory, workloads
 from finetune.models.registry import FAMILIES
 from tests.support.data import write
 from tests.support.families import TEXT_TYPES, VISION_TYPES, write_data, write_family
+from tests.support.fp8 import Fp8Case
 from tests.support.inference import reference_rows
 from tests.support.native import write_native
 from tests.support.null_gpu import HOST_COPIES, needs_null_gpu, on_null_gpu, run_cases
@@ -187,6 +188,20 @@ def test_quantizing_sends_each_weight_to_the_gpu_once_and_in_16_bits(outcomes):
     sent = {kind: outcomes("h100")[f"generate-{kind}"].loading["copies.h2d_pageable.bytes"] for kind in QUANTIZED}
     # The codes and scales then travel too, which are at most 9 bits for each weight.
     assert sent[None] < sent["nf4"] < sent["int8"] <= sent[None] * (16 + 9) / 16
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_fp8_weights_are_dequantized_on_the_gpu_without_a_sync(tmp_path, gpu):
+    shop, case = Workshop(tmp_path), Fp8Case(tmp_path, "glm4_moe")
+    settings = case.settings | {"train.steps": STEPS, "lora.experts": True, "model.kernels": "torch"}
+    cases = {"fp8": shop.train("a", settings), "twin": shop.train("b", settings | {"model.path": case.base})}
+    cases["streamed"] = shop.train("c", settings | {"deepspeed": "zero3_offload_all.json"})
+    cases["generate"] = {"load": {"model": case.fp8}, "conversations": ["Hello"]}
+    outcomes = run_cases(tmp_path, cases, "--card", gpu)
+    (_, fp8), (_, twin), _ = (trained(outcomes[name]) for name in ("fp8", "twin", "streamed"))
+    assert "routed experts in FP8" in outcomes["fp8"].output and "experts streamed from" in outcomes["streamed"].output
+    assert fp8["host_syncs"] == twin["host_syncs"] and fp8["kernel_launches"] > twin["kernel_launches"]
+    assert not outcomes["generate"].error and outcomes["generate"].generating["gemm_calls"] > 0
 
 
 @pytest.mark.slow
