@@ -17,7 +17,7 @@ WHEEL_PYTHON := 3.12
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 
 BENCHMARKS := bench bench-null bench-null-memory bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
-	bench-quantize bench-qlora-memory bench-learning
+	bench-quantize bench-qlora-memory bench-fp8 bench-learning
 .PHONY: help install wheels sft test test-slow lint soak bench-growth $(BENCHMARKS)
 
 help:
@@ -93,6 +93,7 @@ bench-memory: MODULE := export_memory
 bench-data: MODULE := data_preparation
 bench-quantize: MODULE := quantization
 bench-qlora-memory: MODULE := qlora_memory
+bench-fp8: MODULE := fp8
 bench-learning: MODULE := learning
 $(BENCHMARKS): $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.$(MODULE) $(ARGS)

@@ -1,35 +1,34 @@
 """Exports a checkpoint as a PEFT adapter, or as a whole model in the layout of the base model's files.
 
 No model is built. One process reads, merges and writes one tensor at a time, so an export needs little memory.
-`TunedWeights` is where LoRA is merged into the base weights.
+`merge.py` merges LoRA into the base weights, and `whole_model.py` gives the result the form in which it is stored.
 """
 
 import json
 import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
 from pathlib import Path
 
 import torch
 
 from finetune import __version__
 from finetune.checkpoint.manifest import MANIFEST, Adapter, Manifest
+from finetune.checkpoint.merge import TunedWeights
 from finetune.checkpoint.shards import Checkpoint
+from finetune.checkpoint.whole_model import InDtype, LikeBase
 from finetune.config.recipe import to_yaml
+from finetune.config.schema import Precision
 from finetune.distributed.precision import DTYPES
 from finetune.errors import FinetuneError, UserError, explain_read_errors
 from finetune.models.adapter import LORA_TENSOR, NO_TARGETS, PEFT_PREFIX
-from finetune.models.experts import FusedExperts, Piece, piece_of
 from finetune.models.locate import TEMPLATE_FOLDER, WEIGHT_SUFFIXES, is_own_file, model_folder, weight_files
 from finetune.models.weights import StoredWeights
 from finetune.storage.digests import file_digest
 from finetune.storage.durable import explain_write_errors, sole_writer, staged_folder
-from finetune.storage.tensors import SafetensorsFile, TensorSpec, read_whole, scratch_tensor, write_safetensors
+from finetune.storage.tensors import SafetensorsFile, TensorSpec, read_whole, write_safetensors
 
 _INDEX = "model.safetensors.index.json"
-# How many elements of a tensor are held in fp32 at once while it is merged.
-_CHUNK_ELEMENTS = 1 << 22
 
 
 def write_result(
@@ -38,21 +37,26 @@ def write_result(
     warn: Callable[[str], None],
     *,
     merge: bool = False,
+    precision: Precision | None = None,
     base_path: str | None = None,
     overwrite: bool = True,
 ) -> None:
     """Export a checkpoint to the folder `out`, atomically and with a model card.
 
-    The result is an adapter, or a whole model if `merge` is set or the run used no LoRA. `base_path` says where the
-    base model is now, if it has moved. Without `overwrite`, `out` must be new or empty. `warn` is told of
-    each file that is left out because it is not the base model's own.
+    The result is an adapter, or a whole model if `merge` is set or the run used no LoRA. A whole model is stored as
+    its base is, or as plain weights in `precision`. `base_path` says where the base model is now, if it has moved.
+    Without `overwrite`, `out` must be new or empty. `warn` is told of each file that is left out because it is not the
+    base model's own, and of what rounding to FP8 has left of the update.
     """
     identity = checkpoint.manifest.identity
     base_path = base_path or identity.base.path
     adapter = None if merge else identity.adapter
+    if adapter and precision:
+        raise UserError("--dtype is for a whole model, and this run gives an adapter. Add --merge, or remove --dtype.")
     # A plain adapter needs no base weights. But it names its base, so a new path is checked all the same.
     needs_base = not adapter or adapter.config.get("modules_to_save") or base_path != identity.base.path
     base = _open_base(checkpoint, base_path) if needs_base else None
+    rounding = None
     with sole_writer(out), staged_folder(out, overwrite=overwrite) as staged:
         if not overwrite:
             # Another export may have finished since the caller looked.
@@ -60,13 +64,22 @@ def write_result(
         if adapter:
             _write_adapter(checkpoint, adapter, base_path, base, staged)
         elif base:
-            _write_model(checkpoint, base, staged)
+            tuned = TunedWeights(checkpoint, base)
+            tensors = InDtype(tuned, base, DTYPES[precision]) if precision else LikeBase(tuned, base)
+            _write_model(tensors, base, staged)
             _copy_other_files(base, staged, warn)
+            if isinstance(tensors, InDtype):
+                config = json.dumps(tensors.config(), indent=2, ensure_ascii=False)
+                (staged / "config.json").write_text(config + "\n", encoding="utf-8")
+            else:
+                rounding = tensors.survival().describe(has_adapter=identity.adapter is not None)
         if identity.base.chat_template:
             # transformers and the servers read this file ahead of a template in tokenizer_config.json.
             (staged / "chat_template.jinja").write_text(identity.base.chat_template, encoding="utf-8")
-        card = _model_card(checkpoint.manifest, base_path, is_adapter=adapter is not None)
+        card = _model_card(checkpoint.manifest, base_path, rounding, is_adapter=adapter is not None)
         (staged / "README.md").write_text(card, encoding="utf-8")
+    if rounding:
+        warn(rounding)
 
 
 def require_empty(out: Path) -> None:
@@ -115,17 +128,16 @@ def _write_adapter(
     (out / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
-def _write_model(checkpoint: Checkpoint, base: StoredWeights, out: Path) -> None:
-    """Write the tuned weights with the base model's names, dtypes and shards."""
-    tuned = TunedWeights(checkpoint, base)
+def _write_model(tensors: LikeBase | InDtype, base: StoredWeights, out: Path) -> None:
+    """Write the tuned weights in the base model's shards."""
+    shards = [specs for shard in base.shards if (specs := tensors.specs_in(shard.specs))]
     weight_map: dict[str, str] = {}
-    for number, shard in enumerate(base.shards, 1):
-        file_name = f"model-{number:05}-of-{len(base.shards):05}.safetensors"
-        # The widest dtype comes first, as in the safetensors library, so that every tensor is aligned.
-        specs = dict(sorted(shard.specs.items(), key=lambda item: -item[1].dtype.itemsize))
-        _write_checked(out / file_name, specs, (tuned.tensor(name, spec.dtype) for name, spec in specs.items()))
+    for number, specs in enumerate(shards, 1):
+        file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _write_checked(out / file_name, specs, map(tensors.tensor, specs))
         weight_map |= dict.fromkeys(specs, file_name)
-    index = {"metadata": {"total_size": sum(spec.nbytes for spec in base.specs.values())}, "weight_map": weight_map}
+    total_size = sum(spec.nbytes for specs in shards for spec in specs.values())
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     (out / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
@@ -161,8 +173,8 @@ def _expect(is_intact: bool, path: Path) -> None:
         raise FinetuneError(f"{path.name} does not read back as it was written. Check the disk, and try again.")
 
 
-def _model_card(manifest: Manifest, base_path: str, *, is_adapter: bool) -> str:
-    """Return the text of the export's `README.md`."""
+def _model_card(manifest: Manifest, base_path: str, rounding: str | None, *, is_adapter: bool) -> str:
+    """Return the text of the export's `README.md`. `rounding` says what FP8 has kept of the update."""
     progress = manifest.progress
     header: dict[str, object] = {"library_name": "peft" if is_adapter else "transformers", "tags": ["glm-finetune"]}
     # The Hub rejects a model card whose base_model is a local path.
@@ -172,6 +184,7 @@ def _model_card(manifest: Manifest, base_path: str, *, is_adapter: bool) -> str:
         f"---\n{to_yaml(header)}---\n\n# {'LoRA adapter' if is_adapter else 'Fine-tuned model'}\n\n"
         f"Trained with glm-finetune {__version__}, to step {progress.step} of {progress.schedule.total_steps}. "
         "The base model's licence applies.\n"
+        + (f"\n## FP8 rounding\n\n{rounding}\n" if rounding else "")
         + _code_section("Base model", f"{base_path}\n", "text")
         + _code_section("Final metrics", to_yaml(progress.metrics), "yaml")
         + _code_section("Recipe", to_yaml(manifest.recipe), "yaml")
@@ -182,82 +195,3 @@ def _code_section(title: str, text: str, language: str) -> str:
     """Return a Markdown heading with a code block, whose fence is longer than any run of backticks in the text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"\n## {title}\n\n{fence}{language}\n{text}{fence}\n"
-
-
-class TunedWeights:
-    """The base model's tensors with a checkpoint applied: trained tensors replace them, and LoRA is merged into them.
-
-    A tensor has a stored name, in the base model's files, and a model name, which the checkpoint uses. They differ
-    where transformers renames a tensor, and where it fuses the experts' matrices into one [experts, out, in] tensor.
-    """
-
-    def __init__(self, checkpoint: Checkpoint, base: StoredWeights) -> None:
-        identity = checkpoint.manifest.identity
-        self._checkpoint, self._base = checkpoint, base
-        self._adapter, self._stored_as = identity.adapter, identity.base.stored_as
-        self._model_names = {stored: name for name, names in self._stored_as.items() for stored in names}
-        self._fused = FusedExperts(base, kept_apart=checkpoint.specs)
-        # This maps the model name of each adapted tensor to the module of its LoRA layer.
-        self._adapted = {self._adapter.weight_of(each): each for each in self._adapter.scales} if self._adapter else {}
-        self._changed = checkpoint.specs.keys() | self._adapted.keys()
-
-    def spec_in_model(self, name: str, dtype: torch.dtype) -> TensorSpec:
-        """Return the spec to export a tensor in. An unchanged one, such as a router's bias, keeps its own dtype."""
-        spec = self._fused.specs[self._stored_as.get(name, [name])[0]]
-        return TensorSpec(spec.shape, dtype) if name in self._changed else spec
-
-    def in_model(self, name: str, spec: TensorSpec) -> torch.Tensor:
-        """Return a tuned tensor by its model name, so with the experts fused."""
-        stored_names = self._fused.stored_names(self._stored_as.get(name, [name])[0])
-        pieces = [self.tensor(stored, spec.dtype) for stored in stored_names]
-        return torch.cat(pieces).view(spec.shape) if len(pieces) > 1 else pieces[0]
-
-    def tensor(self, stored_name: str, dtype: torch.dtype) -> torch.Tensor:
-        """Return a tuned tensor by its stored name, in its stored shape."""
-        if (name := self._model_names.get(stored_name, stored_name)) in self._changed:
-            return self._merge(stored_name, name, None, dtype)
-        # The stored tensor may be one expert's piece of a fused tensor that has changed.
-        piece = piece_of(stored_name)
-        if piece and (name := self._model_names.get(piece.fused, piece.fused)) in self._changed:
-            return self._merge(stored_name, name, piece, dtype)
-        return read_whole(self._base, stored_name).to(dtype)
-
-    def _merge(self, stored_name: str, name: str, piece: Piece | None, dtype: torch.dtype) -> torch.Tensor:
-        """Compute W + scale * B @ A in fp32, a few rows at a time, and round it to `dtype` once.
-
-        W is the checkpoint's tensor if it was trained in full, and otherwise the base model's.
-        """
-        spec, is_trained = self._base.specs[stored_name], name in self._checkpoint.specs
-        read, key = (self._checkpoint.read, name) if is_trained else (self._base.read, stored_name)
-        offset = (piece.expert * piece.blocks + piece.block) * spec.numel if piece and is_trained else 0
-        result = scratch_tensor(spec.shape, dtype)
-        width = spec.shape[-1] if spec.shape else 1
-        # A file that stores the experts fused has one matrix for each of them.
-        matrices = result.view(spec.shape[0] if len(spec.shape) == 3 and name in self._adapted else 1, -1, width)
-        for index, matrix in enumerate(matrices):
-            factors = self._lora_factors(name, piece, index) if name in self._adapted else None
-            for start in range(0, len(matrix), count := max(_CHUNK_ELEMENTS // width, 1)):
-                stop, first = min(start + count, len(matrix)), offset + index * matrix.numel()
-                chunk = scratch_tensor([stop - start, width], torch.float32)
-                chunk.view(-1).copy_(read(key, first + start * width, first + stop * width))
-                matrix[start:stop] = chunk.addmm_(factors[0][start:stop], factors[1]) if factors else chunk
-        return result
-
-    def _lora_factors(self, name: str, piece: Piece | None, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return two matrices, [rows, rank] and [rank, columns], whose product LoRA adds to one stored matrix.
-
-        For fused experts, that matrix is the `piece`, or without one the whole matrix of the expert at `index`.
-        """
-        assert self._adapter
-        module, expert = self._adapted[name], piece.expert if piece else index
-        (a, b), scale = self._lora_weights(module), self._adapter.scales[module]
-        if adapted := self._adapter.parameters.get(module):
-            # peft groups the rows of A by expert, and interleaves the experts in the columns of B.
-            a, b = a.chunk(adapted.experts)[expert], b[:, expert :: adapted.experts]
-        left, right = (a.T * scale, b.T) if module in self._adapter.transposed else (b * scale, a)
-        return left.chunk(piece.blocks)[piece.block] if piece else left, right
-
-    # This is cached because every expert of a layer takes its factors from the same two tensors.
-    @lru_cache(maxsize=2)  # noqa: B019
-    def _lora_weights(self, module: str) -> list[torch.Tensor]:
-        return [read_whole(self._checkpoint, f"{module}.lora_{side}.weight") for side in "AB"]

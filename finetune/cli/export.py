@@ -3,8 +3,9 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import get_args
 
-from finetune.config.schema import expand_home
+from finetune.config.schema import Precision, expand_home
 from finetune.console import plain_console
 from finetune.errors import UserError, explain_read_errors
 
@@ -14,6 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, metavar="RUN", help="a run folder, or one of its checkpoints")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--merge", action="store_true", help="merge the adapter into the base model")
+    parser.add_argument(
+        "--dtype",
+        choices=get_args(Precision),
+        help="write a whole model's weights in this dtype (default: as the base)",
+    )
     parser.add_argument("--base", metavar="MODEL", help="where the base model is now, if it has moved")
 
 
@@ -34,7 +40,9 @@ def run(arguments: argparse.Namespace) -> int:
     with explain_read_errors("--base"):
         if base and expand_home(base).is_dir():
             base = str(expand_home(base).absolute())
-    write_result(checkpoint, out, say, merge=arguments.merge, base_path=base, overwrite=False)
+    write_result(
+        checkpoint, out, say, merge=arguments.merge, precision=arguments.dtype, base_path=base, overwrite=False
+    )
     kind = "adapter" if checkpoint.manifest.identity.adapter and not arguments.merge else "model"
     say(f"Wrote the {kind} of step {checkpoint.manifest.progress.step} to {arguments.out}, and read it back.")
     return 0
