@@ -16,8 +16,8 @@ WHEEL_PYTHON := 3.12
 # The tests of a file share their launches, so each file stays with one worker.
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 
-BENCHMARKS := bench bench-null bench-null-memory bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
-	bench-quantize bench-qlora-memory bench-learning
+BENCHMARKS := bench bench-null bench-null-memory bench-null-experts bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
+	bench-quantize bench-qlora-memory bench-learning bench-expert-lora
 .PHONY: help install wheels sft test test-slow lint soak bench-growth $(BENCHMARKS)
 
 help:
@@ -84,6 +84,8 @@ bench-growth: $(ENVIRONMENT)
 bench: MODULE := speed
 bench-null: MODULE := null_speed
 bench-null-memory: MODULE := null_memory
+bench-null-experts: MODULE := null_experts
+bench-expert-lora: MODULE := expert_lora
 bench-gpu: MODULE := gpu
 bench-plan: MODULE := plan_accuracy
 bench-loading: MODULE := loading

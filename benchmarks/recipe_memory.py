@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from benchmarks import workloads
@@ -43,20 +44,28 @@ RECIPES = {
     "glm47_flash_lora": (_native("glm4_moe_lite"), 4, 24),
     "glm45_air_lora": (_native("glm4_moe", head_dim=128), 4, 80),
     "glm45v_lora": (_native("glm4v_moe", head_dim=128), 4, 80),
-    "glm5_lora": (_native("glm_moe_dsa"), 128, 80),
+    "glm5_lora": (_native("glm_moe_dsa"), 32, 80),
+    "glm47_flash_qlora": (_native("glm4_moe_lite"), 1, 24),
+    "glm45_air_qlora": (_native("glm4_moe", head_dim=128), 1, 80),
+    "glm45_air_qlora_offload": (_native("glm4_moe", head_dim=128), 1, 24),
+    "glm5_qlora": (_native("glm_moe_dsa"), 8, 80),
 }
 
 
-def with_statement(name: str, folder: Path) -> str:
-    """Return a recipe's text, with its comment about planned memory brought up to date."""
-    write_model, cards, size = RECIPES[name]
+def write_inputs(name: str, folder: Path) -> dict[str, Any]:
+    """Write a recipe's model, without weights, and a step's conversations. Return the settings that name them."""
     has_images = bool(re.search(r"\dv_|ocr", name))
     lengths = [_LENGTH - _IMAGE_TOKENS * has_images]
     data = workloads.write_data(folder / f"{name}.jsonl", lengths, images=has_images, size=_IMAGE_SIZE)
     if "dpo" in name:
         chosen = json.loads(data.read_text())["messages"]
         data.write_text(json.dumps({"messages": chosen, "rejected": chosen[-1]["content"][::-1]}))
-    settings = {"model.path": write_model(folder / name), "data.train": f"[{{path: {data}, weight: 16}}]"}
+    return {"model.path": RECIPES[name][0](folder / name), "data.train": f"[{{path: {data}, weight: 16}}]"}
+
+
+def with_statement(name: str, folder: Path) -> str:
+    """Return a recipe's text, with its comment about planned memory brought up to date."""
+    settings, (_, cards, size) = write_inputs(name, folder), RECIPES[name]
     # The plan depends a little on the host's CPU, and the statement must be the same wherever it is written.
     with patch("torch.backends.cpu.get_cpu_capability", return_value="AVX512"):
         plan = our_plan(settings, "--ranks", cards, "--gpu-memory", size, recipe=f"{name}.yaml")

@@ -1,7 +1,7 @@
 # deepspeed finetune/train.py --recipe glm45_air_lora.yaml data.train=train.jsonl
 #
 # LoRA on GLM-4.5-Air, with its routed experts frozen. For GLM-4.5 to 4.7, set model.path.
-# Planned, not measured, for 4 x 80 GB at 4,096 tokens: 72.6 GiB on each GPU, and 15 GiB on the host.
+# Planned, not measured, for 4 x 80 GB at 4,096 tokens: 74.1 GiB on each GPU, and 15 GiB on the host.
 model:
   path: zai-org/GLM-4.5-Air
 tune:

@@ -1,7 +1,7 @@
 # deepspeed finetune/train.py --recipe glm45v_lora.yaml data.train=train.jsonl
 #
 # LoRA on the decoder of GLM-4.5V, with its routed experts frozen. For GLM-4.6V, set model.path.
-# Planned, not measured, for 4 x 80 GB at 4,096 tokens: 72.6 GiB on each GPU, and 22 GiB on the host.
+# Planned, not measured, for 4 x 80 GB at 4,096 tokens: 74.1 GiB on each GPU, and 21 GiB on the host.
 model:
   path: zai-org/GLM-4.5V
   max_pixels: 1254400

@@ -49,6 +49,9 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--driver", type=float, default=13.0, metavar="CUDA", help="the driver's CUDA version")
     parser.add_argument("--ranks", type=int, default=1, metavar="N", help="play rank 0 of N")
     parser.add_argument("--steps", type=int, default=3, metavar="N", help="stop after N steps (default and least: 3)")
+    parser.add_argument(
+        "--skewed-step", type=int, default=0, metavar="N", help="in step N, route every token to the first experts"
+    )
     parser.add_argument("--json", type=Path, metavar="OUT", help="write the report here too")
     parser.add_argument("--compiled-into", type=Path, metavar="DIR", help="another cache for compiled kernels")
     parser.add_argument("command", nargs="+", help="after --, a script and its arguments; {tmp} is a scratch folder")
@@ -88,6 +91,7 @@ def _environment(arguments: argparse.Namespace, stub: Path, scratch: Path) -> di
         "NULLGPU_DRIVER": 1000 * int(arguments.driver) + round(100 * (arguments.driver % 1)),
         "NULLGPU_GPUS": arguments.ranks,
         "NULLGPU_STEPS": arguments.steps,
+        "NULLGPU_SKEWED_STEP": arguments.skewed_step,
         "NULLGPU_REPORT": scratch / "report.json",
         # What a launcher gives its first rank. Nothing listens or connects at the address.
         "RANK": 0,

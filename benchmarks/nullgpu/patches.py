@@ -1,4 +1,4 @@
-"""Patches torch, DeepSpeed and Triton for the null GPU.
+"""Patches torch, DeepSpeed, Triton and our routing of tokens for the null GPU.
 
 Each patch waits until the script imports its library, because a script may set variables that the import reads.
 """
@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from benchmarks.nullgpu import counters
+from benchmarks.nullgpu.routing import make_up_routing
 from benchmarks.nullgpu.steps import recorder
 
 
@@ -49,6 +50,7 @@ def install() -> None:
         "torch.distributed.distributed_c10d": _make_groups_alone,
         "deepspeed.runtime.engine": _mark_engine_steps,
         "triton.backends.nvidia.driver": _charge_triton_kernels,
+        "finetune.distributed.expert_parallel": make_up_routing,
     }
     sys.meta_path.insert(0, _AfterImport(patches))
 

@@ -49,6 +49,11 @@ class Recorder:
         self._pid = os.getpid()
         self._began = time.process_time()
 
+    @property
+    def step(self) -> int:
+        """The number of the step that is under way, from 1."""
+        return len(self._steps) + 1
+
     def end_step(self) -> None:
         """Record the step that has just ended. Start tracing before the last one, and exit after it."""
         self._steps.append(self._measure())

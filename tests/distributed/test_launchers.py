@@ -90,6 +90,10 @@ LATER_RECIPES = {
     "glm45v_lora.yaml": "glm4v_moe",
     "glm47_flash_lora.yaml": "glm4_moe_lite",
     "glm5_lora.yaml": "glm_moe_dsa",
+    "glm47_flash_qlora.yaml": "glm4_moe_lite",
+    "glm45_air_qlora.yaml": "glm4_moe",
+    "glm45_air_qlora_offload.yaml": "glm4_moe",
+    "glm5_qlora.yaml": "glm_moe_dsa",
 }
 
 

@@ -9,6 +9,7 @@ import yaml
 from peft import PeftModel
 from transformers import AutoTokenizer
 
+from benchmarks import expert_lora, workloads
 from finetune import api
 from finetune.checkpoint.manifest import MANIFEST
 from finetune.config.sampling import Sampling
@@ -195,3 +196,14 @@ def test_an_impossible_layout_is_named(tmp_path, capsys, model_type, settings, m
     given = [f"{key}={value}" for key, value in (Case(tmp_path, model_type).settings | settings).items()]
     finetune("plan", "--recipe", "glm4_lora.yaml", *given, "--ranks", 6, "--gpu-memory", 24, status=2)
     assert re.search(message, " ".join(capsys.readouterr().err.split()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{}, NF4, {"deepspeed": "zero3_offload_all.json"}])
+def test_lora_on_experts_makes_no_tensor_of_their_size(tmp_path, changes):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
+    settings = {"model.path": workloads.write_native(tmp_path / "model", expert_lora.SIZES | sizes, "glm4_moe")}
+    settings |= {"data.train": workloads.write_data(tmp_path / "a.jsonl", [100]), "output.dir": tmp_path / "run"}
+    settings |= {"lora.experts": True, "model.dtype": "fp32", "train.steps": 1}
+    down_projections = 64 * 128 * 128 * 4
+    assert 0 < expert_lora.largest_new_tensor(settings | changes) <= down_projections / 2

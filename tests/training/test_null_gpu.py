@@ -35,6 +35,13 @@ WAYS = {
     **{name: {"deepspeed": name} for name in FILES},
 }
 DEPTHS = [f"{kind}-{layers}-layers" for kind in ("legacy", "native") for layers in (2, 4)]
+# Each is on a glm4_moe with 2 layers of 16 experts.
+EXPERT_WAYS = {
+    "experts-frozen": {},
+    "experts-adapted": {"lora.experts": True, "lora.dropout": 0.1, "train.activation_checkpointing": True},
+    "experts-nf4": {"model.quantize": "nf4", "lora.experts": True},
+    "experts-streamed": {"model.quantize": "nf4", "deepspeed": "zero3_offload_all.json"},
+}
 QUANTIZED = [None, "int8", "nf4"]
 
 
@@ -80,6 +87,14 @@ class Workshop:
         data = workloads.write_data(self.folder / "sixteen.jsonl", range(20, 36))
         return {"model.path": model, "data.train": data, "train.batch_size": 16}
 
+    def with_experts(self, name):
+        sizes = {"num_hidden_layers": 3, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 512, "head_dim": 16}
+        sizes |= workloads.EXPERTS | {"num_attention_heads": 4, "num_key_value_heads": 2, "moe_intermediate_size": 64}
+        if not (model := self.folder / "experts-model").exists():
+            workloads.write_native(model, sizes, "glm4_moe")
+        data = workloads.write_data(self.folder / "eight.jsonl", range(40, 48))
+        return {"model.path": model, "data.train": data, "train.batch_size": 8} | EXPERT_WAYS[name]
+
     def generation(self, kind):
         folder = REFERENCE / "glm-4v"
         model = {"model": folder / "model", "adapter": folder / "adapter", "quantize": kind}
@@ -96,6 +111,7 @@ def outcomes(tmp_path_factory):
         cases = {name: shop.train(name, shop.family(name)) for name in FAMILIES}
         cases |= {name: shop.train(name.replace(".", "-"), shop.way(name)) for name in WAYS}
         cases |= {name: shop.train(name, shop.of_depth(name)) for name in DEPTHS}
+        cases |= {name: shop.train(name, shop.with_experts(name)) for name in EXPERT_WAYS}
         cases |= {f"generate-{kind}": shop.generation(kind) for kind in QUANTIZED}
         return run_cases(shop.folder, cases, "--card", gpu)
 
@@ -147,6 +163,34 @@ def test_every_way_of_training(outcomes, gpu, way):
     else:
         # DeepSpeed reduces these gradients, and waits for its own stream when it has.
         assert inside["host_syncs"] <= inside["micro_batches"]
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("way", EXPERT_WAYS)
+def test_frozen_experts_wait_once_in_a_layer(outcomes, gpu, way):
+    outcome = outcomes(gpu)[way]
+    _, inside = trained(outcome)
+    assert inside["micro_batches"] == 1 and inside["copies.h2d_pageable.bytes"] < 100
+    if way == "experts-streamed":
+        # DeepSpeed waits for each fetch of the other weights: three blocks, the norm and the head, and once more.
+        assert "experts streamed from pinned memory" in outcome.output and inside["host_syncs"] <= 2 + 6
+        # Each expert comes once in the forward pass, and once in the backward pass.
+        experts = 2 * 16 * 3 * 64 * 64 * 4.5 / 8
+        assert 2 * experts <= inside["copies.h2d_pinned.bytes"] < 4 * experts
+    else:
+        assert inside["host_syncs"] == 2
+
+
+@pytest.mark.slow
+def test_tokens_travel_to_spread_experts_five_times_in_a_layer(tmp_path):
+    shop, spread = Workshop(tmp_path), {"parallel.experts": 4}
+    cases = {name: shop.train(name, shop.with_experts(name) | spread) for name in EXPERT_WAYS}
+    cases["two-groups"] = shop.train("two", shop.with_experts("experts-frozen") | {"parallel.experts": 2})
+    counts = {name: trained(outcome)[1] for name, outcome in run_cases(tmp_path, cases, "--ranks", 4).items()}
+    for name, ranks in (("experts-frozen", 4), ("experts-adapted", 4), ("two-groups", 2)):
+        assert counts[name]["host_syncs"] == counts[name]["nccl.all_gather.calls"] == 2
+        # The routing goes out in both passes, and its gradient comes back.
+        assert counts[name]["nccl.send.calls"] == 2 * (5 + 3) * ranks
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -224,7 +268,10 @@ def test_the_stream_sanitizer_finds_no_race_but_a_planted_one(tmp_path):
     cases["planted"] = shop.train("planted", shop.way("offload") | plain) | {"plants_a_race": True}
     # In fp16, DeepSpeed reads the gradients on a stream of its own.
     cases["fp16"] = shop.train("fp16", shop.way("offload") | plain | {"model.dtype": "fp16", "deepspeed": "zero3.json"})
+    streamed = shop.with_experts("experts-streamed") | {"model.kernels": "torch", "model.quantize": "null"}
+    cases["experts"] = shop.train("experts", streamed)
     outcomes = run_cases(tmp_path, cases, env={"SANITIZE": "1"})
+    trained(outcomes.pop("experts"))
     assert "CUDASanitizerErrors" in outcomes.pop("planted").error
     for outcome in outcomes.values():
         step, inside = trained(outcome)
