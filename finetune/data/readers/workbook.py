@@ -13,6 +13,7 @@ from finetune.config.schema import ReadOptions
 from finetune.data.limits import ROW_CHARACTERS, ROW_TOO_LARGE, WORKBOOK_BYTES
 from finetune.data.readers.headers import MAX_TITLE_LINES, find_header
 from finetune.data.readers.number_formats import UnknownFormat, formatted, plain
+from finetune.data.readers.pictures import PICTURE_FORMULA, cells_with_pictures, floating_pictures
 from finetune.data.readers.records import Record, UnreadableFile
 from finetune.data.readers.tables import TableRow, table_records
 from finetune.errors import brief
@@ -41,7 +42,7 @@ _CHINESE_DATES = {
 def read_workbook(raw: IO[bytes], read_options: ReadOptions) -> Iterator[Record]:
     """Yield a record for each row under the header of the sheet that `data.sheet` names, or of the only sheet."""
     _check_archive(raw)
-    with closing(_sheet_rows(raw, read_options.sheet)) as rows:
+    with closing(_sheet_rows(raw, read_options)) as rows:
         top = list(islice(rows, MAX_TITLE_LINES))
         head, width = io.StringIO(), max((len(row.cells) for row in top), default=0)
         # The header is found as in the sheet's CSV, of which only the start of each cell matters.
@@ -69,7 +70,7 @@ def _check_archive(raw: IO[bytes]) -> None:
         )
 
 
-def _sheet_rows(raw: IO[bytes], name: str | None) -> Generator[TableRow, None, None]:
+def _sheet_rows(raw: IO[bytes], read_options: ReadOptions) -> Generator[TableRow, None, None]:
     """Yield every row of the sheet. It is read twice in step: for the stored values, and for the formulas."""
     from openpyxl import load_workbook
 
@@ -81,11 +82,19 @@ def _sheet_rows(raw: IO[bytes], name: str | None) -> Generator[TableRow, None, N
         for sheet in (*values.worksheets, *formulas.worksheets):
             # Some programs declare a wrong size, which would cut the sheet.
             sheet.reset_dimensions()
-        sheet = _choose_sheet(values.worksheets, name)
+        sheet = _choose_sheet(values.worksheets, read_options.sheet)
+        wants_images = read_options.columns.get("images", "") is not None
+        with zipfile.ZipFile(raw) as archive:
+            if wants_images and (place := next(floating_pictures(archive, sheet._worksheet_path), None)):
+                raise _picture_error(sheet.title, place)
+            placed = cells_with_pictures(archive, sheet._worksheet_path)
         for number, (cells, sources) in enumerate(zip(sheet.rows, formulas[sheet.title].rows, strict=True), 1):
             if number > _MAX_ROWS:
                 raise UnreadableFile(f"the sheet has over {_MAX_ROWS:,} rows, which no workbook may. Save it again.")
-            yield _row(number, cells, sources)
+            pictures = [source.coordinate for source in sources if _is_picture(source, placed)]
+            if pictures and wants_images:
+                raise _picture_error(sheet.title, f"in {pictures[0]}", number)
+            yield _row(number, cells, sources, pictures)
     except UnreadableFile:
         raise
     except Exception as error:
@@ -108,9 +117,29 @@ def _choose_sheet(sheets: list[Any], name: str | None) -> Any:
     raise UnreadableFile(f"{problem}. Set data.sheet to one of {brief([sheet.title for sheet in sheets], 400)}.")
 
 
-def _row(number: int, cells: tuple[Any, ...], sources: tuple[Any, ...]) -> TableRow:
+def _is_picture(source: Any, placed: set[str]) -> bool:
+    """Return whether a cell, read for its formula, shows a picture. `placed` are the cells that hold one."""
+    if source.data_type == "f" and PICTURE_FORMULA.search(str(getattr(source.value, "text", source.value))):
+        return True
+    return bool(placed) and source.value is not None and source.coordinate in placed
+
+
+def _picture_error(sheet: str, place: str, line: int = 0) -> UnreadableFile:
+    return UnreadableFile(
+        f"the sheet {brief(sheet)} has a picture {place}, and pictures inside a workbook are not read. Save them as "
+        'files, and put their paths into a column "image" instead. If it is only a logo, delete it, or set '
+        "data.columns.images=null to go on without any image.",
+        line,
+    )
+
+
+def _row(number: int, cells: tuple[Any, ...], sources: tuple[Any, ...], pictures: list[str]) -> TableRow:
+    """Return the texts of a row's cells. Those with `pictures` have none."""
     texts, remark, problem = [], "", ""
     for cell, source in zip(cells, sources, strict=True):
+        if pictures and source.value is not None and source.coordinate in pictures:
+            texts.append("")
+            continue
         if cell.value is None and cell.data_type == "n" and source.data_type == "f":
             problem = f"the formula in {source.coordinate} has no stored result. Open the workbook, and save it again."
         elif cell.data_type == "e":
