@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.data.test_table_cases import CASES, rows_of
 from tests.support.data import TEXT_MODEL, VISION_MODEL, as_table, chat, prepared, read, refusal, write
 from tests.support.runs import REFERENCE
 
@@ -60,3 +61,40 @@ def test_one_workbook_does_not_displace_a_folder_of_texts(tmp_path):
     texts = [write(tmp_path / f"{number}.txt", "Some words.") for number in range(2)]
     write(tmp_path / "index.xlsx", b"")
     assert prepared(tmp_path).parts[0].files.paths == texts
+
+
+@pytest.fixture
+def cards(tmp_path):
+    for name, colour in {"1.jpg": "red", "2.jpg": "blue", "copy.jpg": "red"}.items():
+        shutil.copy(CASES / f"images-beside-labels/set/images/{colour}.jpg", tmp_path / name)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "second",
+    [{"image_2": "2.jpg"}, {"after": "2.jpg"}, {"photo": "gone.jpg"}, {"img2_url": "http://127.0.0.1/b.jpg"}],
+)
+def test_a_second_image_is_refused(cards, second):
+    path = write(cards / "a.jsonl", [{"prompt": "q", "response": "a", "image": "1.jpg"} | second])
+    assert f"another image in {next(iter(second))!r}" in refusal(path, VISION_MODEL)
+    assert rows_of(path, "data.columns.images=image")[0][0] == ("user", "q", "1.jpg")
+
+
+def test_the_advice_on_a_second_image_uses_both(cards):
+    path = write(cards / "a.csv", "prompt,response,before,after\nq,a,1.jpg,2.jpg\nq,a,,2.jpg\n")
+    setting = 'data.template.images=["{before}", "{after}"]'
+    assert refusal(path, VISION_MODEL, "data.columns.images=before").count(setting) == 2
+    assert [row[0] for row in rows_of(path, setting)] == [("user", "q", "1.jpg", "2.jpg"), ("user", "q", "2.jpg")]
+
+
+def test_a_second_image_on_a_message_is_refused(cards):
+    question, reply = chat("q", "a")["messages"]
+    row = {"messages": [question | {"image": "1.jpg", "picture": "2.jpg"}, reply]}
+    assert "message 1 has another image in 'picture'" in refusal(write(cards / "a.jsonl", [row]), VISION_MODEL)
+
+
+def test_where_an_image_came_from_is_no_second_image(cards):
+    origins = [{"scan": "1.jpg"}, {"photo": "copy.jpg"}, {"image_name": "IMG_7.jpg"}, {"photo": "/old/1.jpg"}]
+    origins.append({"original_image_url": "http://127.0.0.1/b.jpg"})
+    path = write(cards / "a.jsonl", [{"prompt": "q", "response": "a", "image": "1.jpg"} | keys for keys in origins])
+    assert [row[0] for row in rows_of(path)] == [("user", "q", "1.jpg")] * len(origins)

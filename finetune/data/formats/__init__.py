@@ -33,7 +33,13 @@ from finetune.data.formats.turns import (
     read_tools,
     read_turns,
 )
-from finetune.data.formats.unread import refuse_bad_verdict, refuse_boxes, refuse_row_weight, unread_image
+from finetune.data.formats.unread import (
+    is_other_image,
+    refuse_bad_verdict,
+    refuse_boxes,
+    refuse_row_weight,
+    unread_image,
+)
 from finetune.data.formats.values import as_text, check_characters, is_absent, parse_json, without_table_nulls
 from finetune.data.limits import CONVERSATION_CHARACTERS, MESSAGES
 from finetune.errors import brief
@@ -198,14 +204,7 @@ def _use_or_refuse(row: Row, values: dict[str, Any], read_options: ReadOptions, 
         messages = fill_placeholders(row.messages, objects, is_whole=is_whole)
         rejected = row.rejected and fill_placeholders(row.rejected, objects, is_whole=False)
         row = replace(row, messages=messages, rejected=rejected, unused=[key for key in row.unused if key != "objects"])
-    # Beside its image, a row often has the name of the file that the image came from.
-    if not has_images and "images" not in read_options.columns:
-        key = unread_image(unread, lambda name: is_image_file(name, find_image))
-        if key:
-            raise RowError(
-                f"it has an image in {brief(key)}, which would be left out. "
-                "Set data.columns.images to that column, or to null to go on without the image."
-            )
+    _refuse_unread_images(row, unread, values, read_options, find_image)
     if read_options.needs_reply:
         # Beside a document or a pair, a label is the text's class or the better side, and no verdict on a reply.
         if row.format != "text" and not row.rejected:
@@ -216,6 +215,33 @@ def _use_or_refuse(row: Row, values: dict[str, Any], read_options: ReadOptions, 
         if has_images:
             refuse_boxes(unread)
     return row
+
+
+def _refuse_unread_images(
+    row: Row, unread: dict[str, Any], values: dict[str, Any], read_options: ReadOptions, find_image: FindImage
+) -> None:
+    """Refuse an image in a column that is not read, unless `data.columns.images` has decided against that column."""
+    usual, named = usual_names("images"), read_options.columns.get("images", "")
+    # A column with a usual name would be read anyway, so naming it, or another in its place, is a choice between them.
+    if named is None or normalize_name(named) in usual:
+        return
+    used = {image.path for message in (*row.messages, *row.rejected) for image in message.images}
+    for key, value in unread.items():
+        if key in usual or not unread_image({key: value}, lambda name: is_image_file(name, find_image)):
+            continue
+        if not (used or named):
+            raise RowError(
+                f"it has an image in {brief(key)}, which would be left out. "
+                "Set data.columns.images to that column, or to null to go on without the image."
+            )
+        if any(is_other_image(key, image, used, find_image) for image in image_list(value, "the row")):
+            own = named or next((name for name in usual if not is_absent(values.get(name))), "")
+            both = f', or set \'data.template.images=["{{{own}}}", "{{{key}}}"]\''
+            raise RowError(
+                f"it has another image in {brief(key)}, which would be left out. To use it, list all of the row's "
+                f"images in one column{both if own in values and FILLED not in own else ''}. To go on without it, "
+                f"remove that column{f', or set data.columns.images={own}' if own in usual else ''}."
+            )
 
 
 def _check_turn(turn: Turn, place: str, before: Turn | None) -> None:

@@ -28,6 +28,9 @@ def fill_template(row: dict[str, Any], read_options: ReadOptions) -> tuple[dict[
     columns = dict(read_options.columns)
     if not all(map(is_absent, row.values())):
         filled |= {FILLED + field: _fill_field(text, row) for field, text in template.items()}
+        if isinstance(images := template.get("images"), list):
+            # Not every row need have all its images.
+            filled[FILLED + "images"] = [_fill_field(image, row) for image in images]
     columns |= {field: FILLED + field for field in template}
     if columns_in(template.get("prompt")):
         # The template is the whole question, so a column that is called `context` is not appended to it.

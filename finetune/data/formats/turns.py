@@ -14,7 +14,7 @@ from typing import Any
 from finetune.chat.messages import TEXT_TOOL, Call, RowError
 from finetune.config.schema import ReadOptions, Role
 from finetune.data.formats.columns import Fields, column_for, find_fields, normalize_keys, normalize_name
-from finetune.data.formats.unread import refuse_bad_verdict, refuse_boxes, unread_image
+from finetune.data.formats.unread import is_second_image, refuse_bad_verdict, refuse_boxes, unread_image
 from finetune.data.formats.values import (
     as_json,
     as_list,
@@ -126,6 +126,11 @@ def _check_unread_keys(unread: dict[str, Any], turn: Turn, place: str, read_opti
             raise RowError(f"{place} has the key {brief(key)}, which would be ignored. Did you mean {meant}?")
     if not turn.images and (with_image := unread_image(unread)):
         raise RowError(f'{place} has an image in {brief(with_image)}, which would be left out. Rename that to "image".')
+    for key, value in unread.items() if turn.images else ():
+        if is_second_image(key, value, [image for image, _ in turn.images]):
+            raise RowError(
+                f'{place} has another image in {brief(key)}, which would be left out. List them all under "images".'
+            )
     if read_options.needs_reply:
         refuse_boxes(unread, place)
         if turn.supervised:

@@ -4,8 +4,11 @@ Most keys that are not read, such as `source` or `date`, only get a note. A verd
 boxes must not be passed over like that, because the run would then teach something that the data does not say.
 """
 
+import filecmp
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from finetune.chat.messages import RowError
@@ -21,6 +24,8 @@ _NEUTRAL_WEIGHT = re.compile(r"1(\.0*)?|true|default")
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|false")
 _BOXES = ("objects", "bbox", "bboxes", "box", "boxes", "bounding_box", "bounding_boxes")
 _IMAGE_KEY = re.compile(r"(?:\A|_)(?:image|img|picture|pic|photo|screenshot)s?(?![a-z])|图片|图像")
+# Beside its image, a row often has the name or the address that the image came from. A numbered key is another image.
+_ORIGIN_KEY = re.compile(r"\D*(?:name|id|url|uri|link|path|file|source|src|orig|名|链接)\D*")
 
 
 def _spelling(value: Any) -> str:
@@ -71,9 +76,7 @@ def refuse_boxes(unread: Mapping[str, Any], place: str = "it") -> None:
 def unread_image(unread: Mapping[str, Any], is_image_file: Callable[[str], bool] = lambda _name: False) -> str | None:
     """Return a key that holds an image: embedded, named as one under a key such as `photo`, or found on the disk."""
     for key, value in unread.items():
-        first = value[0] if isinstance(value, list) and value else value
-        if isinstance(first, dict):
-            first = first.get("bytes") or first.get("path") or first.get("url")
+        first = _source(value[0] if isinstance(value, list) and value else value)
         if isinstance(first, bytes) and (_IMAGE_KEY.search(key) or first.startswith((b"\x89PNG", b"\xff\xd8\xff"))):
             return key
         if not isinstance(first, str):
@@ -85,3 +88,26 @@ def unread_image(unread: Mapping[str, Any], is_image_file: Callable[[str], bool]
         if IMAGE_NAME.search(name[-200:]) and (_IMAGE_KEY.search(key) or is_image_file(name)):
             return key
     return None
+
+
+def is_other_image(key: str, image: Any, used: Collection[Path], find_image: Callable[[Any], Path]) -> bool:
+    """Return whether an image under an unread key is neither one of those `used`, nor only says where one came from."""
+    source = _source(image)
+    name = source.strip() if isinstance(source, str) else ""
+    if not name.lower().startswith(("http:", "https:")):
+        with suppress(RowError):
+            path = find_image(source)
+            return not any(path == other or filecmp.cmp(path, other, shallow=False) for other in used)
+    return not _ORIGIN_KEY.fullmatch(key) and re.split(r"[/\\]", name)[-1] not in (path.name for path in used)
+
+
+def is_second_image(key: str, value: Any, used: list[Any]) -> bool:
+    """Return whether a message's unread key holds an image besides those `used`, which are as the row gives them."""
+    if not unread_image({key: value}) or (isinstance(_source(value), str) and _ORIGIN_KEY.fullmatch(key)):
+        return False
+    return any(image not in used for image in (value if isinstance(value, list) else [value]))
+
+
+def _source(image: Any) -> Any:
+    """Return the bytes, the path or the URL of an image, which may be given in an object."""
+    return image.get("bytes") or image.get("path") or image.get("url") if isinstance(image, dict) else image
