@@ -57,6 +57,11 @@ def images_by_stem(paths: list[Path], read_options: ReadOptions) -> list[list[st
     return list(map(images, paths))
 
 
+def is_label_folder(folder: Path) -> bool:
+    """Return whether a folder is named for labels, as `annotations` and `labels/train` are."""
+    return any(_LABEL_FOLDER.fullmatch(name) for name in (folder.name, folder.parent.name))
+
+
 def _entries(folder: Path) -> list[str]:
     """Return the names in a folder that may hold images. It need not exist, or belong to this user."""
     try:

@@ -5,7 +5,7 @@ conversation, a preference pair or a document (see `formats/`), whose images are
 """
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,14 +19,14 @@ from finetune.data.formats import Row, read_row
 from finetune.data.formats.image_rows import Surroundings
 from finetune.data.formats.values import parse_json
 from finetune.data.images import ImageResolver
-from finetune.data.label_files import images_by_stem
+from finetune.data.label_files import images_by_stem, is_label_folder
 from finetune.data.readers import Record, read_file
 from finetune.data.sources import suffix_of
 from finetune.errors import brief
 
 # Chunks are small enough that rows with images, which are slow, spread over the worker processes.
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 1 << 20
-_SAMPLE_ROWS = 1000
+_SAMPLE_ROWS, _SAMPLE_FILES = 1000, 20
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".arrow")
 
 
@@ -117,17 +117,23 @@ def read_chunks(paths: list[Path], limit: int | None, read_options: ReadOptions)
 def _surroundings(paths: list[Path], read_options: ReadOptions) -> list[Surroundings]:
     """Tell which files are label files, and which are the metadata of an image folder."""
     found = images_by_stem(paths, read_options)
-    matched = [index for index, images in enumerate(found) if images]
-    for index in matched:
-        suffix = suffix_of(path := paths[index])
+    kinds = [(path.parent, suffix_of(path)) for path in paths]
+    matched = defaultdict(list)
+    for index in (index for index, images in enumerate(found) if images):
+        matched[kinds[index]].append(index)
+    is_alone = sum(map(bool, found)) == 1
+    for (_, suffix), indices in matched.items():
         is_caption = "prompt" in read_options.template and suffix in TEXT_SUFFIXES
-        if suffix in _TABLE_SUFFIXES or (len(matched) == 1 and not is_caption):
+        if suffix in _TABLE_SUFFIXES or (is_alone and not is_caption):
             # One `train.png` beside a `train.jsonl` of many rows is a chart of them, and not what they describe. So is
             # an image beside any table of many rows.
-            with path.open("rb") as raw:
-                if len(list(islice(read_file(path, raw, read_options), 2))) > 1:
-                    found[index] = []
-    kinds = [(path.parent, suffix_of(path)) for path in paths]
+            ordinary = [index for index in indices if len(_first_records(paths[index], 2, read_options)) > 1]
+        else:
+            sample = [] if suffix in TEXT_SUFFIXES else indices[:_SAMPLE_FILES]
+            votes = sum(_is_data_set(paths[index], read_options) for index in sample)
+            ordinary = indices if votes and 2 * votes >= len(sample) else []
+        for index in ordinary:
+            found[index] = []
     files, labels = Counter(kinds), Counter(kind for kind, images in zip(kinds, found, strict=True) if images)
     return [
         Surroundings(
@@ -135,6 +141,31 @@ def _surroundings(paths: list[Path], read_options: ReadOptions) -> list[Surround
         )
         for path, kind, images in zip(paths, kinds, found, strict=True)
     ]
+
+
+def _first_records(path: Path, count: int, read_options: ReadOptions) -> list[Record]:
+    with path.open("rb") as raw:
+        return list(islice(read_file(path, raw, read_options), count))
+
+
+def _is_data_set(path: Path, read_options: ReadOptions) -> bool:
+    """Return whether a JSON file holds rows of its own, and has an image's stem only by chance, as `1.jsonl` may.
+
+    It does if it has several rows and some name their images. So does JSON Lines of several rows, unless a `<image>`
+    marker or the name of its folder shows that they are about the image.
+    """
+    if len(records := _first_records(path, _CHUNK_ROWS, read_options)) < 2:
+        return False
+    messages: list[Message] = []
+    for record in records:
+        with suppress(RowError):
+            # Only whether a row names an image matters here, so none is looked up or downloaded.
+            row = read_row(record.value, record.line, read_options, lambda _image: path, pairs=True)
+            messages += row.messages if row else []
+    if any(message.images for message in messages):
+        return True
+    is_label = is_label_folder(path.absolute().parent) or any("<image>" in message.content for message in messages)
+    return suffix_of(path) in (".jsonl", ".ndjson") and not is_label
 
 
 def first_columns(paths: list[Path], read_options: ReadOptions) -> list[str]:

@@ -98,3 +98,20 @@ def test_where_an_image_came_from_is_no_second_image(cards):
     origins.append({"original_image_url": "http://127.0.0.1/b.jpg"})
     path = write(cards / "a.jsonl", [{"prompt": "q", "response": "a", "image": "1.jpg"} | keys for keys in origins])
     assert [row[0] for row in rows_of(path)] == [("user", "q", "1.jpg")] * len(origins)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "own"), [("jsonl", {}), ("jsonl", {"image": "2.jpg"}), ("json", {"image": "2.jpg"})]
+)
+def test_numbered_data_files_beside_numbered_images_are_no_label_files(cards, suffix, own):
+    for number in (1, 2, 3):
+        write(cards / f"{number}.{suffix}", [chat("q", "a"), chat("r", "b") | own])
+    assert [row[0] for row in rows_of(cards)] == [("user", "q"), ("user", "r", *own.values())] * 3
+
+
+@pytest.mark.parametrize(("name", "question"), [("{}.json", "q"), ("{}.jsonl", "<image>q"), ("labels/{}.jsonl", "q")])
+def test_a_label_file_may_ask_several_questions(cards, name, question):
+    for number in (1, 2):
+        write(cards / name.format(number), [chat(question, "a")] * 2)
+    found = rows_of(cards, f"data.image_folder={cards}")
+    assert [row[0] for row in found] == [("user", "q", f"{number}.jpg") for number in (1, 1, 2, 2)]
