@@ -1,5 +1,6 @@
 """These types record what was noticed while a source was read, for the report and for error messages."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +14,8 @@ SPLIT = "split into pieces"
 IDENTICAL = "the chosen and the rejected side are identical, which teaches no preference"
 OVERLONG = (DROPPED, CUT_TO_TURNS, TRUNCATED, SPLIT)
 _MAX_UNUSED_KEYS = 100
+_FEW_ROWS, _FIX_CHARACTERS = 3, 20
+_VALUE_START = re.compile(r"['{\[\d]")
 
 
 class RowLocation(NamedTuple):
@@ -87,7 +90,50 @@ class Findings:
         self.takes_images |= later.takes_images
 
 
-def bad_rows_error(problems: list[str], count: int, *, can_skip: bool, noun: str = "bad row") -> UserError:
-    """Return the error that lists the first of `count` problems, and mentions `data.on_error` if that would help."""
-    advice = "\nTo go on without such rows, set data.on_error=skip." if can_skip else ""
-    return UserError(f"The data has {counted(count, noun)}:\n{listing(problems, count)}{advice}")
+@dataclass
+class _Fault:
+    """Holds the rows whose problems differ at most in the values that they quote."""
+
+    first: list[tuple[int, str, str]] = field(default_factory=list)
+    """The first few rows, each as its position among all the problems, its location and its problem."""
+    count: int = 0
+    is_one_text: bool = True
+
+
+class BadRows:
+    """Collects the problems of any number of rows for one error, in which a fault that many rows share is said once."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._faults: dict[tuple[str, str], _Fault] = {}
+
+    def add(self, place: str, text: str) -> None:
+        """Count the problem of the row at `place`."""
+        self.count += 1
+        # A problem opens with what is wrong, and ends with the fix. The row's own values come between.
+        kind = (_VALUE_START.split(text, 1)[0], text[-_FIX_CHARACTERS:])
+        if kind in self._faults or len(self._faults) < MAX_LISTED:
+            fault = self._faults.setdefault(kind, _Fault())
+            if fault.count < MAX_LISTED:
+                fault.first.append((self.count, place, text))
+            fault.count += 1
+            fault.is_one_text &= text == fault.first[0][2]
+
+    def error(self, *, can_skip: bool, noun: str = "bad row") -> UserError:
+        """Return the error that lists the first problems, and mentions `data.on_error` if that would help."""
+        entries = []
+        for fault in self._faults.values():
+            # A few bad rows among good ones are each to be fixed. If none is good, the fault is the whole file's.
+            is_repeated = fault.is_one_text and fault.count > (_FEW_ROWS if can_skip else 1)
+            if is_repeated or (not can_skip and fault.count > _FEW_ROWS):
+                (position, place, text), *others = fault.first
+                places = ", ".join(other for _, other, _ in others[:2]) + (", ..." if len(others) > 2 else "")
+                likewise = f"Likewise in {counted(fault.count - 1, 'more row')}: {places}"
+                entries.append((position, f"{place}: {text} {likewise}", fault.count))
+            else:
+                entries += [(position, f"{place}: {text}", 1) for position, place, text in fault.first]
+        entries = sorted(entries)[:MAX_LISTED]
+        unlisted = self.count - sum(rows for _, _, rows in entries)
+        lines = listing([line for _, line, _ in entries], len(entries) + unlisted)
+        advice = "\nTo go on without such rows, set data.on_error=skip." if can_skip else ""
+        return UserError(f"The data has {counted(self.count, noun)}:\n{lines}{advice}")

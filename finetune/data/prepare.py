@@ -17,7 +17,7 @@ from finetune.config.template import columns_in
 from finetune.data.cache import OnProgress, cache_folder, open_entry
 from finetune.data.dataset import Dataset, RowPool, TokenizedSource, hold_out, weighted
 from finetune.data.eviction import evict, max_cache_bytes
-from finetune.data.findings import DROPPED, bad_rows_error
+from finetune.data.findings import DROPPED, BadRows
 from finetune.data.formats.columns import describe_missing, nearest_column, normalize_name
 from finetune.data.label_files import images_by_stem
 from finetune.data.rows import first_columns
@@ -121,13 +121,13 @@ def _refuse_bad_rows(parts: Sequence[TokenizedSource], data: DataSection) -> Non
     failing = [part for part in parts if part.findings.bad_rows and not (data.on_error == "skip" and can_skip(part))]
     if not failing:
         return
-    problems = [(part.files.labels, problem) for part in failing for problem in part.findings.problems]
-    if data.on_error == "skip":
-        problems.sort(key=lambda pair: not pair[1].fatal)
-    lines = [problem.describe(labels) for labels, problem in problems]
-    count = sum(part.findings.bad_rows for part in failing)
-    noun = "problem" if any(problem.fatal for _, problem in problems) else "bad row"
-    raise bad_rows_error(lines, count, can_skip=all(map(can_skip, failing)), noun=noun)
+    bad_rows, has_fatal = BadRows(), any(problem.fatal for part in failing for problem in part.findings.problems)
+    # Under `skip`, the problems that cannot be skipped come first.
+    for wanted in [{True}, {False}] if has_fatal and data.on_error == "skip" else [{True, False}]:
+        for part in failing:
+            for problem in (problem for problem in part.entry.problems() if problem.fatal in wanted):
+                bad_rows.add(problem.place.describe(part.files.labels), problem.text)
+    raise bad_rows.error(can_skip=all(map(can_skip, failing)), noun="problem" if has_fatal else "bad row")
 
 
 def _check_needed_columns(sources: Sequence[tuple[Source, TokenizedSource]], data: DataSection) -> None:

@@ -12,7 +12,7 @@ from finetune.chat.messages import UNLIMITED, Message, RowError, Tokens
 from finetune.chat.processor import Processor
 from finetune.chat.replies import Answer, Tools
 from finetune.config.schema import DataSection, PromptReadOptions, ReadOptions, Source
-from finetune.data.findings import RowLocation, bad_rows_error
+from finetune.data.findings import BadRows, RowLocation
 from finetune.data.formats import Row
 from finetune.data.formats.columns import normalize_name
 from finetune.data.formats.values import parse_json
@@ -20,7 +20,7 @@ from finetune.data.readers import Record
 from finetune.data.rows import RowReader, read_chunks
 from finetune.data.sources import SourceFiles
 from finetune.data.tokenizing import RowTokenizer
-from finetune.errors import MAX_LISTED, FinetuneError, UserError
+from finetune.errors import FinetuneError, UserError
 
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
@@ -171,7 +171,7 @@ class RequestSpool:
             raise
 
     def _fill(self, requests: Iterable[Request], skips_bad_rows: bool) -> None:
-        problems: list[str] = []
+        problems = BadRows()
         for request in requests:
             with _explain_spool_errors():
                 pickle.dump(replace(request, number=self._count), self._file)
@@ -179,12 +179,12 @@ class RequestSpool:
             self.columns |= dict.fromkeys(request.columns)
             if request.problem:
                 self.bad_rows += 1
-                problems = [*problems, f"{request.place}: {request.problem}"][:MAX_LISTED]
+                problems.add(request.place, request.problem)
         with _explain_spool_errors():
             self._file.flush()
         can_skip = self.bad_rows < self._count
-        if problems and not (skips_bad_rows and can_skip):
-            raise bad_rows_error(problems, self.bad_rows, can_skip=can_skip)
+        if self.bad_rows and not (skips_bad_rows and can_skip):
+            raise problems.error(can_skip=can_skip)
 
     def __len__(self) -> int:
         return self._count

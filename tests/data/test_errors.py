@@ -236,3 +236,27 @@ def test_any_value_in_any_key_gives_a_row_or_a_located_error(survives, changes, 
     roles = ("user", "assistant", "tool", "assistant")
     turns = [{"role": role, "content": "a"} | change for role, change in zip(roles, changes, strict=True)]
     survives("a.jsonl", [{"messages": turns} | beside, {"prompt": "a", "response": "b"} | beside])
+
+
+@pytest.mark.parametrize(
+    ("row", "count", "fault"),
+    [
+        ('{"file_name": "N.png", "text": "a"}', 2, "no question"),
+        ('{"file_name": "N.png", "text": "a"}', 600, "no question"),
+        ('{"prompt": "Question N"}', 30, "no response"),
+        ('{"prompt": "a", "response": "b", "image": "N.png"}', 30, "no image"),
+    ],
+)
+def test_a_fault_of_the_whole_file_is_said_once(tmp_path, row, count, fault):
+    path = write(tmp_path / "metadata.jsonl", "\n".join(row.replace("N", str(number)) for number in range(count)))
+    heading, line = refusal(path).splitlines()
+    assert heading == f"The data has {count} bad rows:"
+    assert line.count(fault) == 1
+    assert line.startswith(f"  {path}:1: ")
+    assert f"Likewise in {count - 1} more row" in line
+
+
+def test_a_repeated_fault_does_not_hide_the_others(tmp_path):
+    _, repeated, other, _ = refusal(write(tmp_path / "a.jsonl", "\n".join([GOOD, *["7"] * 30, "{"]))).splitlines()
+    assert "Likewise in 29 more rows" in repeated
+    assert "a.jsonl:32: not valid JSON" in other
