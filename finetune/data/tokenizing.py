@@ -89,7 +89,7 @@ class RowTokenizer:
             findings.has_reasoning |= any(message.thinks for message in (*row.messages, *row.rejected))
             findings.unused.update(row.unused)
             findings.mapped.update(name for name in columns if normalize_name(name) in row.keys)
-            for remark in filter(None, (event, record.remark, *remarks(row, self.processor))):
+            for remark in filter(None, (event, *record.remarks, *remarks(row, self.processor))):
                 findings.note(remark, place)
             if conversations and _has_identical_sides(conversations[0]):
                 findings.note(events.IDENTICAL, place)

@@ -313,3 +313,22 @@ def test_an_entry_that_cannot_be_read_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "iterdir", iterdir)
     with pytest.raises(UserError, match="locked: Permission denied"):
         list_files(Source(path=str(tmp_path / "set")), held_out=False)
+
+
+NUMBERED = ["data.columns={prompt: 1, response: 2}", 'data.template={prompt: "{1}", response: "{2}"}']
+
+
+@pytest.mark.parametrize("setting", NUMBERED)
+@pytest.mark.parametrize("title", ["Tickets", "Tickets;\n;", "Tickets, 2026\nBy Ann\n", "sep=;", ";Tickets"])
+def test_a_title_above_a_table_without_a_header(tmp_path, title, setting):
+    path = write(tmp_path / "a.csv", f"{title}\nq ;a\nr;b\n")
+    assert rows_of(path, setting) == [[("user", "q "), ("assistant", "a")], [("user", "r"), ("assistant", "b")]]
+    assert "taken for its title" in notes(prepared(path, TEXT_MODEL, setting))[0]
+
+
+def test_a_first_row_of_one_cell_is_no_title_if_it_can_be_read(tmp_path):
+    path, columns = write(tmp_path / "a.csv", "q,\nr,b\n"), {"prompt": "1", "response": "2"}
+    assert [row[0] for row in turns_of([path], PromptReadOptions(columns=columns))] == [("user", "q"), ("user", "r")]
+    assert len(read(path, columns="{text: 1}")) == 2
+    book = workbook(tmp_path / "a.xlsx", One=[["Tickets"], [], ["q", "a"]])
+    assert turns_of([book], PromptReadOptions(columns=columns)) == [[("user", "q"), ("assistant", "a")]]

@@ -5,11 +5,13 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 
 from finetune.config.schema import PromptReadOptions, ReadOptions
+from finetune.config.template import columns_in
 from finetune.data.formats.columns import (
     column_advice,
+    column_for,
     describe_missing,
     is_known_format,
     known_columns,
@@ -21,6 +23,8 @@ from finetune.data.formats.columns import (
 from finetune.data.readers.records import UnreadableFile
 
 MAX_TITLE_LINES = 50
+# Without a header to end it, a title has no more lines of text than this.
+_TITLE_LINES = 3
 _DELIMITERS = ",\t;|"
 # A column's name is short, has a letter, and is neither JSON nor a sentence.
 _NAME = re.compile(r'(?=.{1,60}\Z)(?=.*[^\W\d])[^\s{\["].*(?<![.!。！])')
@@ -36,6 +40,8 @@ class Header:
     delimiter: str
     padded: bool = False
     """Whether a space follows each delimiter, and so is not part of the cell."""
+    end: int = 0
+    """The last line before the rows, which is the header's or, without one, the title's."""
 
 
 def find_header(head: str, read_options: ReadOptions, suffix: str, *, required: bool) -> Header | None:
@@ -46,7 +52,7 @@ def find_header(head: str, read_options: ReadOptions, suffix: str, *, required: 
     delimiters = read_options.delimiter or ("\t" if suffix == ".tsv" else "") + _DELIMITERS
     lines = head.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]
     splits = [
-        Header(number, names, delimiter, padded=0 < line.count(delimiter) == line.count(f"{delimiter} "))
+        Header(number, names, delimiter, padded=0 < line.count(delimiter) == line.count(f"{delimiter} "), end=number)
         for number, line in enumerate(lines, 1)
         for delimiter in delimiters
         for names in _split([line], delimiter, padded=True)
@@ -58,7 +64,7 @@ def find_header(head: str, read_options: ReadOptions, suffix: str, *, required: 
     widest = max(splits, key=lambda way: (len(_filled(way.names)) > 1, votes[way.delimiter, len(way.names)], -way.line))
     if (wanted := wanted_columns(read_options)) and all(name.isdecimal() for name in wanted):
         numbered = replace(widest, line=0, names=[str(n) for n in range(1, len(widest.names) + 1)], padded=False)
-        return _complete(numbered, read_options)
+        return _complete(replace(numbered, end=_end_of_title(widest, splits, read_options)), read_options)
     # One word on a line is a header only in a file that is known to be a table.
     headers = [way for way in splits if is_known_format(way.names, read_options) and (required or len(way.names) > 1)]
     titles: set[int] = set()
@@ -73,6 +79,31 @@ def find_header(head: str, read_options: ReadOptions, suffix: str, *, required: 
     alike = [way for way in splits if (way.delimiter, len(way.names)) == (widest.delimiter, len(widest.names))]
     header = next((way for way in alike if _are_names(way.names) and way.line not in titles), widest)
     raise UnreadableFile(_describe_unknown(header.names, read_options), header.line, header.names)
+
+
+def _end_of_title(table: Header, splits: list[Header], read_options: ReadOptions) -> int:
+    """Return the last line of the title above a table without a header, or 0. `table` is one of its rows.
+
+    A title's line has one cell. Either an empty line sets it apart, or it could not be read as a row.
+    """
+    rows = [way for way in splits if way.delimiter == table.delimiter and _filled(way.names)]
+    title = list(takewhile(lambda way: len(_filled(way.names)) == 1, rows))
+    if not 0 < len(title) <= _TITLE_LINES or len(title) == len(rows):
+        return 0
+    needed = [
+        {
+            int(name)
+            for name in columns_in(read_options.template.get(field)) or [column_for(field, read_options)]
+            if name.isdecimal()
+        }
+        for field in (("prompt", "response") if read_options.needs_reply else ())
+    ]
+    end = 0
+    for way, below in zip(title, rows[1:], strict=False):
+        filled = {number for number, cell in enumerate(way.names, 1) if cell.strip()}
+        if below.line > way.end + 1 or any(columns and columns.isdisjoint(filled) for columns in needed):
+            end = way.end
+    return end
 
 
 def _complete(header: Header, read_options: ReadOptions) -> Header:

@@ -19,8 +19,8 @@ class Record(NamedTuple):
     """This is JSON text, which the worker processes parse, or a table's cells by their column."""
     size: int = 0
     """The row's approximate size in characters."""
-    remark: str = ""
-    """Something doubtful about the row, for the report."""
+    remarks: tuple[str, ...] = ()
+    """What is doubtful about the row, for the report."""
     problem: str = ""
     fatal: bool = False
     """Whether the problem makes the rest of the file unreadable, so that skipping the row would not help."""

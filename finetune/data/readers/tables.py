@@ -38,8 +38,11 @@ def table_records(
 ) -> Iterator[Record]:
     """Name the cells of the rows under a header. `container` is the type of file, for the report."""
     names = _column_names(header, read_options)
-    title = f"the table begins, under a header on line {header.line}; the lines above that are not read"
-    remark = title if header.line > 1 else ""
+    remark = ""
+    if header.line > 1:
+        remark = f"the table begins, under a header on line {header.line}; the lines above that are not read"
+    elif header.end and not header.line:
+        remark = f"the table begins; the lines up to line {header.end} are taken for its title, and are not read"
     for line, cells, problem, fatal, own_remark in rows:
         if problem:
             yield Record(line=line, problem=problem, fatal=fatal)
@@ -51,8 +54,8 @@ def table_records(
         # Joining tables leaves their headers in the middle.
         elif any(cell.strip() for cell in cells) and [cell.lstrip("\ufeff") for cell in cells] != header.names:
             row: dict[str, Any] = dict.fromkeys(names) | dict(zip(names, cells, strict=False))
-            remark = own_remark or _remark(cells, header) or remark
-            yield Record(container, line, 0, row, sum(map(len, cells)), remark)
+            remarks = tuple(filter(None, (remark, own_remark, _remark(cells, header))))
+            yield Record(container, line, 0, row, sum(map(len, cells)), remarks)
             remark = ""
 
 
@@ -80,12 +83,12 @@ def _remark(cells: list[str], header: Header) -> str:
 
 def _rows(text: IO[str], header: Header, read_options: ReadOptions) -> Iterator[tuple[int, int, list[str] | csv.Error]]:
     """Yield each row's first line number, its last line number, and its cells or the parser's error."""
-    first, last, size, delimiters = header.line + 1, header.line, 0, 0
+    first, last, size, delimiters = header.end + 1, header.end, 0, 0
 
     def lines() -> Iterator[str]:
         nonlocal last, size, delimiters
         for last, line in bounded_lines(text):
-            if last > header.line:
+            if last > header.end:
                 if line is None or (size := size + len(line)) > ROW_CHARACTERS:
                     raise UnreadableFile(f"{ROW_TOO_LARGE} Or is a quote left open?", first)
                 if (delimiters := delimiters + line.count(header.delimiter)) > VALUES:

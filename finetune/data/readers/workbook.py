@@ -50,7 +50,7 @@ def read_workbook(raw: IO[bytes], read_options: ReadOptions) -> Iterator[Record]
         csv.writer(head, lineterminator="\n").writerows(lines)
         options = read_options.model_copy(update={"delimiter": ","})
         if header := find_header(head.getvalue(), options, ".xlsx", required=True):
-            below = chain(top[header.line :], rows)
+            below = chain(top[header.end :], rows)
             padded = (row._replace(cells=row.cells + [""] * (width - len(row.cells))) for row in below)
             yield from table_records(padded, header, read_options, "Excel")
 
