@@ -20,7 +20,8 @@ A template does not say where a reply is, so the mask is found by comparing rend
 
 Rendering all that comes before each reply would take quadratic time. So once a reply has been found in the whole
 conversation, the next ones are first looked for with an `_Excerpt`, which leaves out the turns long before them. Only
-if its tokens are not those of the whole conversation is everything before the reply rendered.
+if its tokens are not those of the whole conversation is everything before the reply rendered. That is so for every
+reply if the template numbers the turns, because only the template knows what it writes after that many of them.
 
 Labels are not shifted here: `collate`, in `data/batch.py`, does that. Models without a Jinja template get their masks
 in `models/chatglm/chat_formats.py`.
@@ -116,7 +117,9 @@ class TemplateFormat:
 
         # Thinking is on or off for a whole rendering, so rounds that differ in it cannot share a sequence.
         if len(set(map(thinks, rounds))) == 1:
-            sequences = self._label_replies(turns, len(turns), replies, thinks(replies), cache, limit)
+            sequences = self._label_replies(
+                turns, len(turns), replies, thinks(replies), cache, limit, stops_if_split=len(rounds) > 1
+            )
             if len(sequences) == 1 or len(rounds) == 1:
                 return sequences
         sequences = []
@@ -127,12 +130,21 @@ class TemplateFormat:
         return sequences
 
     def _label_replies(
-        self, turns: list[Turn], end: int, replies: list[int], thinks: bool, cache: EncodeCache, limit: int
+        self,
+        turns: list[Turn],
+        end: int,
+        replies: list[int],
+        thinks: bool,
+        cache: EncodeCache,
+        limit: int,
+        *,
+        stops_if_split: bool = False,
     ) -> list[Tokens]:
         """Give labels to the turns whose indices are in `replies`, and mask the others before `end`.
 
         The last sequence of the result is the whole of `turns[:end]`, unless none of it gets loss. Before it comes a
-        sequence for each reply that the template rewrites there.
+        sequence for each reply that the template rewrites there. With `stops_if_split`, the result is complete only if
+        it is one sequence.
         """
         if replies[-1] == end - 1:
             whole = self._label_last_reply(turns[:end], cache, thinks, _role_after(turns, end - 1))
@@ -160,6 +172,8 @@ class TemplateFormat:
                 rewritten.append(as_written)
             latest = found or latest
             if len(as_written.input_ids) + shift > limit:
+                break
+            if stops_if_split and rewritten and (len(rewritten) > 1 or whole.num_supervised):
                 break
         return [*rewritten, whole] if whole.num_supervised else rewritten
 

@@ -106,3 +106,19 @@ def test_excerpts_give_the_labels_that_rendering_everything_gives(request, tmp_p
         assert chat_format.encode(messages, limit) == wanted
 
     check()
+
+
+def test_a_conversation_that_is_split_is_labelled_only_once(tmp_path, monkeypatch):
+    source = TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' else '-' }}")
+    (chat_format, _), renderings, render = format_of(tmp_path, source), [], jinja.Template.render
+    messages = [Message(**message) for message in chat(*"qa" * 40)["messages"]]
+    chat_format.encode(messages[:2])
+
+    def counting(self, turns, **options):
+        renderings.append(len(turns))
+        return render(self, turns, **options)
+
+    monkeypatch.setattr(jinja.Template, "render", counting)
+    assert len(chat_format.encode(messages)) == 40
+    # Each sequence is rendered with its reply and without. Four renderings find out that the conversation is split.
+    assert len(renderings) == 2 * 40 + 4
