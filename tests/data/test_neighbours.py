@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.data.test_table_cases import CASES, rows_of
@@ -83,8 +85,18 @@ def test_a_second_image_is_refused(cards, second):
 def test_the_advice_on_a_second_image_uses_both(cards):
     path = write(cards / "a.csv", "prompt,response,before,after\nq,a,1.jpg,2.jpg\nq,a,,2.jpg\n")
     setting = 'data.template.images=["{before}", "{after}"]'
-    assert refusal(path, VISION_MODEL, "data.columns.images=before").count(setting) == 2
+    message = refusal(path, VISION_MODEL, "data.columns.images=before")
+    assert "2 bad rows" in message
+    assert setting in message
     assert [row[0] for row in rows_of(path, setting)] == [("user", "q", "1.jpg", "2.jpg"), ("user", "q", "2.jpg")]
+
+
+def test_two_columns_of_embedded_images(cards):
+    images = {name: {"bytes": (cards / f"{name[-1]}.jpg").read_bytes()} for name in ("image_1", "image_2")}
+    pq.write_table(pa.Table.from_pylist([{"prompt": "q", "response": "a"} | images]), path := cards / "a.parquet")
+    assert "another image in 'image_2'" in refusal(path, VISION_MODEL, "data.columns.images=image_1")
+    ((question, _),) = rows_of(path, 'data.template.images=["{image_1}", "{image_2}"]')
+    assert len(set(question[2:])) == 2
 
 
 def test_a_second_image_on_a_message_is_refused(cards):

@@ -227,7 +227,7 @@ def _refuse_unread_images(
         return
     used = {image.path for message in (*row.messages, *row.rejected) for image in message.images}
     for key, value in unread.items():
-        if key in usual or not unread_image({key: value}, lambda name: is_image_file(name, find_image)):
+        if (named and key in usual) or not unread_image({key: value}, lambda name: is_image_file(name, find_image)):
             continue
         if not (used or named):
             raise RowError(

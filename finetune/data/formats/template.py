@@ -7,6 +7,7 @@ from finetune.chat.messages import RowError
 from finetune.config.schema import ReadOptions
 from finetune.config.template import columns_in, fill
 from finetune.data.formats.columns import FILLED, describe_missing, normalize_name, template_for, usual_names
+from finetune.data.formats.turns import image_list
 from finetune.data.formats.values import as_json, as_text, is_absent
 
 # Jinja writes a column so.
@@ -27,10 +28,8 @@ def fill_template(row: dict[str, Any], read_options: ReadOptions) -> tuple[dict[
     filled = {name: value for name, value in row.items() if name not in used}
     columns = dict(read_options.columns)
     if not all(map(is_absent, row.values())):
-        filled |= {FILLED + field: _fill_field(text, row) for field, text in template.items()}
-        if isinstance(images := template.get("images"), list):
-            # Not every row need have all its images.
-            filled[FILLED + "images"] = [_fill_field(image, row) for image in images]
+        for field, text in template.items():
+            filled[FILLED + field] = (_fill_images if field == "images" else _fill_field)(text, row)
     columns |= {field: FILLED + field for field in template}
     if columns_in(template.get("prompt")):
         # The template is the whole question, so a column that is called `context` is not appended to it.
@@ -44,6 +43,15 @@ def _fill_field(template: Any, row: dict[str, Any]) -> str:
     if not cells and (doubled := [name for name in _DOUBLED.findall(str(template)) if normalize_name(name) in row]):
         raise RowError(f"data.template has double braces, which name no column. Write {{{doubled[0]}}}.")
     return "" if cells and all(map(is_absent, cells.values())) else fill(template, cells.__getitem__)
+
+
+def _fill_images(template: Any, row: dict[str, Any]) -> Any:
+    """Fill a list of images item by item. A column on its own is taken as it is, because it may hold bytes."""
+    if (items := image_list(template, "data.template")) != [template]:
+        return [image for item in items for image in image_list(_fill_images(item, row), "the row")]
+    if len(names := columns_in(template)) == 1 and template == f"{{{names[0]}}}":
+        return row[normalize_name(names[0])]
+    return _fill_field(template, row)
 
 
 def _cell_text(value: Any, name: str) -> str:
