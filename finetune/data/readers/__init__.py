@@ -137,8 +137,11 @@ def _detect_kind_of_plain(head: str, suffix: str, read_options: ReadOptions) -> 
         return "json"
     if (header := find_header(head, read_options, suffix, required=False)) and is_regular(head, header):
         return "csv"
-    tabs = [line.strip().count("\t") for line in head.split("\n")[:-1] if line.strip()]
-    if len(tabs) > 1 and min(tabs) == max(tabs) > 0:
+    lines = [line for line in head.split("\n")[:-1] if line.strip()]
+    tabs = [line.strip().count("\t") for line in lines]
+    # A spreadsheet fills a title, and a row that ends in empty cells, up with tabs.
+    is_filled_up = len({line.count("\t") for line in lines}) == 1 and 2 * sum(map(bool, tabs)) > len(tabs)
+    if len(tabs) > 1 and (min(tabs) == max(tabs) > 0 or is_filled_up):
         raise UnreadableFile(
             "every line has the same number of tabs, so it may be a table, but it has no header with known columns. "
             "For a table, set data.format=csv and data.columns. For plain text, set data.format=text."

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
@@ -51,12 +52,8 @@ def find_header(head: str, read_options: ReadOptions, suffix: str, *, required: 
     """
     delimiters = read_options.delimiter or ("\t" if suffix == ".tsv" else "") + _DELIMITERS
     lines = head.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]
-    splits = [
-        Header(number, names, delimiter, padded=0 < line.count(delimiter) == line.count(f"{delimiter} "), end=number)
-        for number, line in enumerate(lines, 1)
-        for delimiter in delimiters
-        for names in _split([line], delimiter, padded=True)
-    ]
+    ways = (way for delimiter in delimiters for way in _possible_headers(lines, delimiter, read_options))
+    splits = sorted(ways, key=lambda way: way.line)
     if not splits:
         return None
     # Of the ways to split the lines, the one that most of them agree on.
@@ -69,7 +66,7 @@ def find_header(head: str, read_options: ReadOptions, suffix: str, *, required: 
     headers = [way for way in splits if is_known_format(way.names, read_options) and (required or len(way.names) > 1)]
     titles: set[int] = set()
     for header in sorted(headers, key=lambda header: _likelihood(header, read_options), reverse=True):
-        if header.line in titles or _is_title(header, lines[header.line :], delimiters):
+        if header.line in titles or _is_title(header, lines[header.end :], delimiters):
             titles.add(header.line)
         elif not _is_row(header, splits, read_options):
             return _complete(header, read_options) if required else header
@@ -79,6 +76,23 @@ def find_header(head: str, read_options: ReadOptions, suffix: str, *, required: 
     alike = [way for way in splits if (way.delimiter, len(way.names)) == (widest.delimiter, len(widest.names))]
     header = next((way for way in alike if _are_names(way.names) and way.line not in titles), widest)
     raise UnreadableFile(_describe_unknown(header.names, read_options), header.line, header.names)
+
+
+def _possible_headers(lines: list[str], delimiter: str, read_options: ReadOptions) -> Iterator[Header]:
+    """Yield each row that is not empty. A row has several lines if a quoted cell has a line break."""
+    start = 0
+    while start < len(lines):
+        line, end = lines[start], start + 1
+        rows = _split([line], delimiter, padded=True)
+        if read_options.quotes and line.count('"') % 2:
+            below = (f"{each}\n" for each in lines[start:])
+            reader = csv.reader(below, delimiter=delimiter, skipinitialspace=True, strict=True)
+            # A title may have a quote that is never closed.
+            with suppress(csv.Error):
+                rows, end = [next(reader)], start + reader.line_num
+        for names in rows:
+            yield Header(start + 1, names, delimiter, 0 < line.count(delimiter) == line.count(f"{delimiter} "), end)
+        start = end
 
 
 def _end_of_title(table: Header, splits: list[Header], read_options: ReadOptions) -> int:
@@ -152,17 +166,21 @@ def _mostly_fit(rows: list[list[str]], names: list[str]) -> bool:
     return 2 * sum(len(row) == len(names) for row in rows) > len(rows)
 
 
-def _likelihood(header: Header, read_options: ReadOptions) -> tuple[int, bool, bool]:
+def _likelihood(header: Header, read_options: ReadOptions) -> tuple[int, bool, bool, int]:
     """Rank the candidates for the header. A title may be the one word "Text" or "Messages", and must lose."""
     names = _filled(header.names)
     wanted = {*map(normalize_name, wanted_columns(read_options))} & {*map(normalize_name, names)}
-    return len(wanted), len(names) > 1, is_known_format(names, read_options, or_text=False)
+    # A line such as "Subject,Tickets of March" has a wanted name too, but fewer cells than the header.
+    return len(wanted), len(names) > 1, is_known_format(names, read_options, or_text=False), len(names) if wanted else 0
 
 
 def _is_title(way: Header, below: list[str], delimiters: str) -> bool:
     """Return whether a line that could be a header only stands above a table, which has a header of its own."""
     count = len(_filled(way.names))
-    if not way.names[0].strip() or (count > 1 and _mostly_fit(_split(below, way.delimiter, padded=True), way.names)):
+    under = _split(below, way.delimiter, padded=True)
+    # pandas gives its index no name. In a sheet that starts in column B, the first column is empty all the way down.
+    has_index = not way.names[0].strip() and any(row[0].strip() for row in under)
+    if has_index or (count > 1 and _mostly_fit(under, way.names)):
         return False
     for delimiter in delimiters:
         rows = list(dropwhile(lambda row: len(_filled(row)) < 2, (every := _split(below, delimiter))))
@@ -182,8 +200,12 @@ def _is_row(way: Header, splits: list[Header], read_options: ReadOptions) -> boo
 
 
 def is_regular(head: str, header: Header) -> bool:
-    """Return whether the header opens the text, and most rows below it have the same number of cells."""
+    """Return whether the header opens the text, and most rows below it have the same number of cells.
+
+    Only a table with tabs, as in a spreadsheet's text export, may have a title.
+    """
     lines = head.split("\n")[: -1 if head.count("\n") > MAX_TITLE_LINES else None]
-    rows = [row for row in csv.reader(lines, delimiter=header.delimiter) if row]
-    fitting = sum(len(row) == len(header.names) for row in rows[1:])
-    return not any(map(str.strip, lines[: max(header.line - 1, 0)])) and fitting > 0.8 * len(rows[1:])
+    title = _filled(lines[: max(header.line - 1, 0)])
+    rows = [row for row in csv.reader(lines[header.end :], delimiter=header.delimiter) if row]
+    fitting = sum(len(row) == len(header.names) for row in rows)
+    return len(title) <= (_TITLE_LINES if header.delimiter == "\t" else 0) and fitting > 0.8 * len(rows)

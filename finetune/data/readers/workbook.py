@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import warnings
 import zipfile
 from collections.abc import Generator, Iterator
@@ -12,7 +13,7 @@ from typing import IO, Any
 from finetune.config.schema import ReadOptions
 from finetune.data.limits import ROW_CHARACTERS, ROW_TOO_LARGE, WORKBOOK_BYTES
 from finetune.data.readers.headers import MAX_TITLE_LINES, find_header
-from finetune.data.readers.number_formats import UnknownFormat, formatted, plain
+from finetune.data.readers.number_formats import UnknownFormat, formatted, is_date_format, plain
 from finetune.data.readers.pictures import PICTURE_FORMULA, cells_with_pictures, floating_pictures
 from finetune.data.readers.records import Record, UnreadableFile
 from finetune.data.readers.tables import TableRow, table_records
@@ -20,22 +21,29 @@ from finetune.errors import brief
 
 ZIP = b"PK\x03\x04"
 _MAX_ROWS = 1 << 20
+_LAST_DAY = 2_958_465
+# XML cannot hold most control characters, so a workbook writes them as `_x000D_` and the like.
+_ESCAPED = re.compile(r"_x(00[01][0-9A-Fa-f])_")
+# These two depend on the viewer's region, so the file does not say how they are shown.
+_REGIONAL_DATES = {14: "yyyy-mm-dd", 22: "yyyy-mm-dd hh:mm"}
+_REGIONAL_REMARK = (
+    "a date has the default format, which follows the viewer's region, and is read as in 2026-03-05 "
+    "(a CSV export may write it otherwise; to choose, give the cells a date format of their own)"
+)
 _BUILT_IN_FORMATS = {
-    # These two depend on the viewer's region, so the file does not say how they are shown.
-    14: "yyyy-mm-dd",
-    22: "yyyy-mm-dd hh:mm",
+    **_REGIONAL_DATES,
     # openpyxl's own table lacks the separators of these two.
     44: '"$"#,##0.00;"$"(#,##0.00);"$"-',
     47: "mm:ss.0",
-}
-# These ids are the dates and times of East Asian editions, given here as the Chinese one shows them.
-_CHINESE_DATES = {
+    # These ids are the dates and times of East Asian editions, given here as the Chinese one shows them.
     **dict.fromkeys((27, 36, 50, 52, 57), 'yyyy"年"m"月"'),
     **dict.fromkeys((28, 29, 51, 53, 54, 58), 'm"月"d"日"'),
-    **dict.fromkeys((32, 34, 55), 'h"时"mm"分"'),
-    **dict.fromkeys((33, 35, 56), 'h"时"mm"分"ss"秒"'),
+    **dict.fromkeys((34, 55), '上午/下午h"时"mm"分"'),
+    **dict.fromkeys((35, 56), '上午/下午h"时"mm"分"ss"秒"'),
     30: "m-d-yy",
     31: 'yyyy"年"m"月"d"日"',
+    32: 'h"时"mm"分"',
+    33: 'h"时"mm"分"ss"秒"',
 }
 
 
@@ -53,6 +61,9 @@ def read_workbook(raw: IO[bytes], read_options: ReadOptions) -> Iterator[Record]
             below = chain(top[header.end :], rows)
             padded = (row._replace(cells=row.cells + [""] * (width - len(row.cells))) for row in below)
             yield from table_records(padded, header, read_options, "Excel")
+        elif first := next((row for row in rows if row.cells), None):
+            problem = f"the table starts below row {MAX_TITLE_LINES}. Remove the empty rows above it."
+            raise UnreadableFile(problem, first.line)
 
 
 def _check_archive(raw: IO[bytes]) -> None:
@@ -105,6 +116,10 @@ def _sheet_rows(raw: IO[bytes], read_options: ReadOptions) -> Generator[TableRow
 
 def _choose_sheet(sheets: list[Any], name: str | None) -> Any:
     """Return the sheet of that name or number, or else the only visible one that holds anything."""
+    if not sheets:
+        raise UnreadableFile(
+            "it has no sheet of cells, or is Strict Open XML. Save it as an ordinary .xlsx, or as CSV."
+        )
     if name is None:
         visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
         found = [sheet for sheet in visible if any(map(any, islice(sheet.values, _MAX_ROWS)))] or visible[:1]
@@ -144,6 +159,8 @@ def _row(number: int, cells: tuple[Any, ...], sources: tuple[Any, ...], pictures
             problem = f"the formula in {source.coordinate} has no stored result. Open the workbook, and save it again."
         elif cell.data_type == "e":
             remark = "a cell shows an error such as #N/A, which is kept as text"
+        elif cell.data_type == "d" and cell.style_array.numFmtId in _REGIONAL_DATES:
+            remark = remark or _REGIONAL_REMARK
         try:
             texts.append(_shown(cell))
         except UnknownFormat:
@@ -162,11 +179,16 @@ def _shown(cell: Any) -> str:
 
     if (value := cell.value) is None:
         return ""
-    if isinstance(value, str):
-        # Line ends become what they are in a text file. Excel writes a carriage return as `_x000D_`.
-        return value.replace("_x000D_", "\r").replace("\r\n", "\n").replace("\r", "\n")
     if isinstance(value, bool):
         return str(value).upper()
-    if (format_id := cell.style_array.numFmtId) in _CHINESE_DATES and cell.data_type == "n":
-        return formatted(from_excel(value, cell.parent.parent.epoch), _CHINESE_DATES[format_id])
-    return formatted(value, _BUILT_IN_FORMATS.get(format_id, cell.number_format))
+    number_format = _BUILT_IN_FORMATS.get(cell.style_array.numFmtId) or cell.number_format
+    if isinstance(value, str):
+        # Line ends become what they are in a text file.
+        text = _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value).replace("\r\n", "\n").replace("\r", "\n")
+        return text if cell.data_type == "e" else formatted(text, number_format)
+    if isinstance(value, int | float) and is_date_format(number_format):
+        # openpyxl has converted the dates whose formats it knows.
+        if not 0 <= value <= _LAST_DAY:
+            raise UnknownFormat
+        value = from_excel(value, cell.parent.parent.epoch)
+    return formatted(value, number_format)
