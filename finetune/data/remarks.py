@@ -26,6 +26,7 @@ _CALL = re.compile(
 _OTHER_CONTROL_TOKENS = r"<\|\w+\|>|<\uff5c\w+\uff5c>|\[gMASK\]|\[/?INST\]|<(?:start|end)_of_turn>"
 # In a reply these are meant as they are, or have a remark of their own.
 _REPLY_TAGS = re.compile(r"</?(?:think|answer|tool_call|arg_key|arg_value)>|<\|(?:begin|end)_of_box\|>")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 
 
 def remarks(row: Row, processor: Processor) -> Iterator[str]:
@@ -55,6 +56,8 @@ def remarks(row: Row, processor: Processor) -> Iterator[str]:
         yield "the text is not in Unicode's usual form (separate accents, say), and is kept so"
     if "\xa0" in text:
         yield "the text has no-break spaces, which are kept"
+    if _CONTROL_CHARACTER.search(text):
+        yield "the text has control characters (a NUL or a terminal's colour codes, say), which are kept"
 
 
 def _remarks_on_tags(document: str, messages: Sequence[Message], processor: Processor) -> Iterator[str]:

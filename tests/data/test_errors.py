@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from finetune.config.schema import DataSection, ReadOptions
 from finetune.data import limits
+from finetune.data.report import notes
 from finetune.data.rows import read_chunks
 from finetune.data.tokenizing import RowTokenizer
 from tests.support.data import VISION_MODEL, as_lines, as_table, chat, prepared, read, refusal, write
@@ -260,3 +261,9 @@ def test_a_repeated_fault_does_not_hide_the_others(tmp_path):
     _, repeated, other, _ = refusal(write(tmp_path / "a.jsonl", "\n".join([GOOD, *["7"] * 30, "{"]))).splitlines()
     assert "Likewise in 29 more rows" in repeated
     assert "a.jsonl:32: not valid JSON" in other
+
+
+def test_control_characters_are_kept_and_pointed_out(tmp_path):
+    rows = [chat("a\0", "b"), chat("a", "\x1b[32mb\x1b[0m"), chat("a\tb\r\n", "c")]
+    (note,) = notes(prepared(write(tmp_path / "a.jsonl", rows)))
+    assert note.startswith("In 2 rows the text has control characters")
