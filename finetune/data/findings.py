@@ -15,6 +15,7 @@ IDENTICAL = "the chosen and the rejected side are identical, which teaches no pr
 OVERLONG = (DROPPED, CUT_TO_TURNS, TRUNCATED, SPLIT)
 _MAX_UNUSED_KEYS = 100
 _FEW_ROWS, _FIX_CHARACTERS = 3, 20
+_SETTING = re.compile(r"[ '](data|model|train)\.\w")
 _VALUE_START = re.compile(r"['{\[\d]")
 
 
@@ -123,9 +124,9 @@ class BadRows:
         """Return the error that lists the first problems, and mentions `data.on_error` if that would help."""
         entries = []
         for fault in self._faults.values():
-            # A few bad rows among good ones are each to be fixed. If none is good, the fault is the whole file's.
-            is_repeated = fault.is_one_text and fault.count > (_FEW_ROWS if can_skip else 1)
-            if is_repeated or (not can_skip and fault.count > _FEW_ROWS):
+            # A few bad rows are each to be fixed, unless none is good and one setting is the fix for them all.
+            is_many, needs_setting = fault.count > _FEW_ROWS, fault.count > 1 and _SETTING.search(fault.first[0][2])
+            if (is_many or (needs_setting and not can_skip)) if fault.is_one_text else (is_many and not can_skip):
                 (position, place, text), *others = fault.first
                 places = ", ".join(other for _, other, _ in others[:2]) + (", ..." if len(others) > 2 else "")
                 likewise = f"Likewise in {counted(fault.count - 1, 'more row')}: {places}"
