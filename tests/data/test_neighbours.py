@@ -3,8 +3,11 @@
 import json
 import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from tests.data.test_table_cases import CASES, rows_of
 from tests.support.data import TEXT_MODEL, VISION_MODEL, as_table, chat, prepared, read, refusal, write
 from tests.support.runs import REFERENCE
 
@@ -60,3 +63,67 @@ def test_one_workbook_does_not_displace_a_folder_of_texts(tmp_path):
     texts = [write(tmp_path / f"{number}.txt", "Some words.") for number in range(2)]
     write(tmp_path / "index.xlsx", b"")
     assert prepared(tmp_path).parts[0].files.paths == texts
+
+
+@pytest.fixture
+def cards(tmp_path):
+    for name, colour in {"1.jpg": "red", "2.jpg": "blue", "copy.jpg": "red"}.items():
+        shutil.copy(CASES / f"images-beside-labels/set/images/{colour}.jpg", tmp_path / name)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "second",
+    [{"image_2": "2.jpg"}, {"after": "2.jpg"}, {"photo": "gone.jpg"}, {"img2_url": "http://127.0.0.1/b.jpg"}],
+)
+def test_a_second_image_is_refused(cards, second):
+    path = write(cards / "a.jsonl", [{"prompt": "q", "response": "a", "image": "1.jpg"} | second])
+    assert f"another image in {next(iter(second))!r}" in refusal(path, VISION_MODEL)
+    assert rows_of(path, "data.columns.images=image")[0][0] == ("user", "q", "1.jpg")
+
+
+def test_the_advice_on_a_second_image_uses_both(cards):
+    path = write(cards / "a.csv", "prompt,response,before,after\nq,a,1.jpg,2.jpg\nq,a,,2.jpg\n")
+    setting = 'data.template.images=["{before}", "{after}"]'
+    message = refusal(path, VISION_MODEL, "data.columns.images=before")
+    assert "2 bad rows" in message
+    assert setting in message
+    assert [row[0] for row in rows_of(path, setting)] == [("user", "q", "1.jpg", "2.jpg"), ("user", "q", "2.jpg")]
+
+
+def test_two_columns_of_embedded_images(cards):
+    images = {name: {"bytes": (cards / f"{name[-1]}.jpg").read_bytes()} for name in ("image_1", "image_2")}
+    pq.write_table(pa.Table.from_pylist([{"prompt": "q", "response": "a"} | images]), path := cards / "a.parquet")
+    assert "another image in 'image_2'" in refusal(path, VISION_MODEL, "data.columns.images=image_1")
+    ((question, _),) = rows_of(path, 'data.template.images=["{image_1}", "{image_2}"]')
+    assert len(set(question[2:])) == 2
+
+
+def test_a_second_image_on_a_message_is_refused(cards):
+    question, reply = chat("q", "a")["messages"]
+    row = {"messages": [question | {"image": "1.jpg", "picture": "2.jpg"}, reply]}
+    assert "message 1 has another image in 'picture'" in refusal(write(cards / "a.jsonl", [row]), VISION_MODEL)
+
+
+def test_where_an_image_came_from_is_no_second_image(cards):
+    origins = [{"scan": "1.jpg"}, {"photo": "copy.jpg"}, {"image_name": "IMG_7.jpg"}, {"photo": "/old/1.jpg"}]
+    origins.append({"original_image_url": "http://127.0.0.1/b.jpg"})
+    path = write(cards / "a.jsonl", [{"prompt": "q", "response": "a", "image": "1.jpg"} | keys for keys in origins])
+    assert [row[0] for row in rows_of(path)] == [("user", "q", "1.jpg")] * len(origins)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "own"), [("jsonl", {}), ("jsonl", {"image": "2.jpg"}), ("json", {"image": "2.jpg"})]
+)
+def test_numbered_data_files_beside_numbered_images_are_no_label_files(cards, suffix, own):
+    for number in (1, 2, 3):
+        write(cards / f"{number}.{suffix}", [chat("q", "a"), chat("r", "b") | own])
+    assert [row[0] for row in rows_of(cards)] == [("user", "q"), ("user", "r", *own.values())] * 3
+
+
+@pytest.mark.parametrize(("name", "question"), [("{}.json", "q"), ("{}.jsonl", "<image>q"), ("labels/{}.jsonl", "q")])
+def test_a_label_file_may_ask_several_questions(cards, name, question):
+    for number in (1, 2):
+        write(cards / name.format(number), [chat(question, "a")] * 2)
+    found = rows_of(cards, f"data.image_folder={cards}")
+    assert [row[0] for row in found] == [("user", "q", f"{number}.jpg") for number in (1, 1, 2, 2)]
