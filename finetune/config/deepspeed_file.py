@@ -7,7 +7,7 @@ The file may leave those out, set them to "auto" or repeat the recipe's values, 
 import copy
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 from finetune.config.paths import find_file
 from finetune.config.schema import Precision, Recipe
 from finetune.config.settings import refuse
-from finetune.config.zero_keys import read_zero_section
+from finetune.config.zero_keys import QUANTIZING_KEYS, read_zero_section
 from finetune.errors import UserError, brief
 from finetune.storage.text import read_json
 
@@ -36,7 +36,10 @@ _SECTIONS = (
     *("zero_optimization.offload_optimizer", "zero_optimization.offload_param"),
 )
 # The prefixes of the keys in zero_optimization by which a user takes charge of gathering.
-_GATHERING_KEYS = ("stage3_param_persistence", "stage3_model_persistence", "stage3_max_", "stage3_module_", "zero_")
+_GATHERING_KEYS = (
+    *("stage3_param_persistence", "stage3_model_persistence", "stage3_max_", "stage3_module_"),
+    *("zero_hpz_", "zero_quantized_weights", "zero_quantized_nontrainable_weights"),
+)
 # Both limits are in elements.
 _LARGEST_BUCKET = 50_000_000
 _LARGEST_ALL_GATHER = 1_000_000_000
@@ -86,6 +89,18 @@ class DeepSpeedFile:
         size = self.get("zero_optimization.zero_hpz_partition_size") or 1
         return min(size, ranks) if size > 1 else None
 
+    def quantizing_keys(self) -> list[str]:
+        """Return the flags that are on, among those that have DeepSpeed round weights or gradients."""
+        return [key for key in QUANTIZING_KEYS if self.get(f"zero_optimization.{key}")]
+
+    def on_one_machine(self) -> "DeepSpeedFile":
+        """Return the file without `zero_quantized_gradients`, which rounds only what is sent between machines."""
+        section = dict(self.content["zero_optimization"])
+        if not section.pop("zero_quantized_gradients", False):
+            return self
+        unused = (*self.unused_zero_keys, "zero_quantized_gradients (all ranks are on one machine)")
+        return replace(self, content=self.content | {"zero_optimization": section}, unused_zero_keys=unused)
+
     def leaves_gathering_open(self) -> bool:
         """Tell whether the planner may keep all weights gathered, because the file does not say when to gather."""
         is_settled = any(key.startswith(_GATHERING_KEYS) for key in self.content["zero_optimization"])
@@ -95,7 +110,7 @@ class DeepSpeedFile:
         """Tell whether the file lets each rank hold the adapters whole, and has no layout of its own for them."""
         section = self.content["zero_optimization"]
         is_whole = self.stage < 3 or section.get("stage3_param_persistence_threshold", math.inf) >= largest_adapter
-        has_layout = bool(section.get("zero_hpz_partition_size"))
+        has_layout = bool(section.get("zero_hpz_partition_size") or self.quantizing_keys())
         return is_whole and not has_layout and "nvme" not in (self.offload("optimizer"), self.offload("param"))
 
     def precisions(self) -> list[Precision]:
@@ -125,12 +140,14 @@ class DeepSpeedFile:
             )
 
     def notes(self) -> list[str]:
-        """Return a line for the run's summary that names the file's keys without effect, if it has any."""
+        """Return lines for the run's summary that name the file's keys without effect, and those that round values."""
         keys = ["scheduler.type", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
         unused = [key for key in keys if self.get(key) not in (None, 1, "none")]
         unused += [f"zero_optimization.{key}" for key in self.unused_zero_keys]
         unused += [key for key in self.content if key not in _KNOWN]
-        return [f"{self.path.name}: not used: {', '.join(unused)}."] if unused else []
+        notes = [f"not used: {', '.join(unused)}."] if unused else []
+        notes += [f"{key} makes DeepSpeed round values, which changes the loss." for key in self.quantizing_keys()]
+        return [f"{self.path.name}: {note}" for note in notes]
 
 
 def load_deepspeed_file(recipe: Recipe) -> DeepSpeedFile:

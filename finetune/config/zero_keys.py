@@ -34,11 +34,8 @@ class Key:
 
 _UNUSED = Key(stages=())
 _OFFLOADED, _NVME = ("cpu", "nvme"), ("nvme",)
-_ROUNDS_WEIGHTS = Key(
-    "flag",
-    stages=(3,),
-    refusal="it rounds the weights to 8 bits, which changes the loss. To save memory with LoRA, set model.quantize=nf4",
-)
+QUANTIZING_KEYS = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients")
+"""The flags of ZeRO++ that round weights or gradients. They need DeepSpeed's quantizer extension."""
 KEYS = {
     "stage": Key(),
     "contiguous_gradients": Key("flag"),
@@ -65,6 +62,7 @@ KEYS = {
     "log_trace_cache_warnings": Key("flag", stages=(3,)),
     "enable_sanity_checks": Key("flag", stages=(3,)),
     "leaf_module": Key(stages=(3,)),
+    **dict.fromkeys(QUANTIZING_KEYS, Key("flag", stages=(3,))),
     "offload_optimizer": Key(),
     "offload_optimizer.device": Key(),
     "offload_optimizer.pin_memory": Key("flag", devices=_OFFLOADED),
@@ -96,10 +94,6 @@ KEYS = {
     # A checkpoint swaps in one group at a time, which the pipelined swapper's reads in flight do not allow.
     "offload_optimizer.pipeline_read": _UNUSED,
     "offload_optimizer.pipeline_write": _UNUSED,
-    # It does nothing on one machine. On several it rounds gradients to 4 bits, so the curve would depend on the ranks.
-    "zero_quantized_gradients": _UNUSED,
-    "zero_quantized_weights": _ROUNDS_WEIGHTS,
-    "zero_quantized_nontrainable_weights": _ROUNDS_WEIGHTS,
     "legacy_stage1": Key("flag", refusal="DeepSpeed no longer has that implementation"),
     "compute_grad_norm": Key("flag", refusal="every step logs the gradient's norm, and clips by it", harmless=True),
     "zenflow": Key(refusal="ZenFlow delays the updates of most weights, which changes the loss"),

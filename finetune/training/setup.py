@@ -7,7 +7,7 @@ import torch
 from finetune.distributed.group import Group
 from finetune.distributed.precision import DTYPES, choose_precision, has_bf16
 from finetune.distributed.zero.engine import check_config
-from finetune.distributed.zero.optimizer import check_partial_offload, cpu_adam_builds, require_async_io
+from finetune.distributed.zero.optimizer import check_partial_offload, cpu_adam_builds, require_async_io, require_quantizer
 from finetune.kernels.selection import KernelChoice, choose_kernels
 from finetune.models.fusion import Fusion
 from finetune.planner.plan import Plan
@@ -28,10 +28,13 @@ def choose_setup(spec: RunSpec, group: Group) -> RunSetup:
     """Make the choices. All ranks call this together, and get the same result."""
     recipe, zero, stored = spec.recipe, spec.zero, spec.model.weights.stored.dtype
     zero.check_counts(recipe, group.dims.data, spec.total_steps)
+    if (hardware := group.hardware()).local_ranks == hardware.ranks:
+        zero = zero.on_one_machine()
+    require_quantizer(zero.quantizing_keys(), zero.path, group)
     bf16_works = all(group.all_gather_object(has_bf16(group.device)))
     precision = choose_precision(zero.allowed(recipe), stored, group.device, bf16_works)
     kernels = checked_kernels(spec, DTYPES[precision], group)
-    plan = Plan(recipe, zero, spec.model, spec.data.train, group.hardware(), precision, stored, kernels.fast)
+    plan = Plan(recipe, zero, spec.model, spec.data.train, hardware, precision, stored, kernels.fast)
     check_config(plan.engine_config(), zero.path)
     if "nvme" in (zero.offload("optimizer"), zero.offload("param")):
         require_async_io(group)

@@ -74,7 +74,7 @@ def _data(dataset: Dataset, *, held_out: bool = False) -> str:
 
 
 def _notes(spec: RunSpec, setup: RunSetup) -> list[str]:
-    notes = [*spec.notes, *spec.zero.notes(), *_rejection_notes(spec, setup.kernels)]
+    notes = [*spec.notes, *setup.plan.zero.notes(), *_rejection_notes(spec, setup.kernels)]
     if spec.zero.offload("optimizer") and not setup.cpu_adam:
         notes.append("DeepSpeed's cpu_adam did not compile (see the log), so we fall back to torch's AdamW on the CPU.")
     if setup.plan.hardware.gpu_bytes is None and is_slow_on_cpu(precision := setup.plan.precision):

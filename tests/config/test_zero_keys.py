@@ -18,7 +18,6 @@ from tests.support.zero_schema import SPELLINGS, section_with
 
 SIZES = ModelSizes(trained=5000, largest_tensor=1000, largest_block=3000, largest_resident=10)
 REFUSED = {"compute_grad_norm", "legacy_stage1", "zenflow", "reflow", "offload_optimizer.super_offload"}
-REFUSED_AT_STAGE_3 = {"zero_quantized_weights", "zero_quantized_nontrainable_weights"}
 
 
 @pytest.fixture
@@ -44,7 +43,7 @@ def _dump(config):
 def test_each_key_is_in_force_or_named_or_refused(read, spelling, stage):
     for device in ("cpu", "nvme") if spelling.startswith("offload") and stage == 3 else ("cpu",):
         section = section_with(spelling, stage, device)
-        if spelling in REFUSED or (stage == 3 and spelling in REFUSED_AT_STAGE_3):
+        if spelling in REFUSED:
             with pytest.raises(UserError, match=rf"run\.json: remove {spelling}, because \w+"):
                 read(section)
             continue
@@ -85,6 +84,14 @@ def test_the_planner_sees_the_older_offload_flags(read):
 def test_stage_2_says_that_it_does_not_swap(read):
     file, _ = read({"stage": 2, "offload_optimizer": {"device": "nvme"}})
     assert file.offload("optimizer") == "cpu" and "cannot swap to NVMe" in file.notes()[0]
+
+
+def test_gradients_are_quantized_only_between_machines(read):
+    file, found = read({"stage": 3, "zero_quantized_gradients": True})
+    assert found.zero_quantized_gradients and "changes the loss" in file.notes()[0]
+    assert not file.allows_flat_adapters(1) and file.on_one_machine().allows_flat_adapters(1)
+    (note,) = file.on_one_machine().notes()
+    assert "not used: zero_optimization.zero_quantized_gradients" in note
 
 
 def test_a_refused_flag_may_keep_its_default(read):

@@ -2,18 +2,20 @@
 
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from finetune.config.zero_keys import read_zero_section
 from tests.objectives.test_every_family import _train_in_turn
 from tests.support.ranks import Ranks
-from tests.support.results import assert_curve
+from tests.support.results import assert_curve, metrics
 from tests.support.runs import ROOT, arguments, expected, needs_libaio, reference_settings, train
 from tests.support.zero_schema import SPELLINGS, section_with
 
 MODES = ("full", "lora")
 STEPS = 3
+ROUND_WEIGHTS = ("zero_quantized_weights", "zero_quantized_nontrainable_weights")
 
 
 def _case(name):
@@ -42,7 +44,7 @@ def _assert_curves(folder, sections, modes, ranks=2, case="glm-4", *, by_block=F
 
 def _passed_on(stage, device):
     """A section for each spelling that is neither refused nor unused, with that device for its offload."""
-    sections = {spelling: section_with(spelling, stage, device) for spelling in SPELLINGS}
+    sections = {spelling: section_with(spelling, stage, device) for spelling in SPELLINGS if spelling not in ROUND_WEIGHTS}
     read = {spelling: read_zero_section(section) for spelling, section in sections.items()}
     return {spelling: sections[spelling] for spelling, zero in read.items() if not (zero.problems or zero.unused)}
 
@@ -50,8 +52,10 @@ def _passed_on(stage, device):
 def test_the_cases_train_on_the_reference_curve(tmp_path):
     sections = {name: _case(name) for name in ("zero-key-without-prefix", "zero-hpz")}
     sections["whole-model-leaf"] = {"stage": 3, "module_granularity_threshold": 1e9, "elastic_checkpoint": True}
+    sections["whole-model-leaf"]["zero_quantized_gradients"] = True
     output = _assert_curves(tmp_path, sections, MODES)
     assert "kept gathered" not in output and "zero_optimization.elastic_checkpoint" in output
+    assert "zero_quantized_gradients (all ranks are on one machine)" in output
 
 
 @pytest.mark.slow
@@ -88,3 +92,30 @@ def test_partial_offload_is_refused_without_cpu_adam(tmp_path):
     file = {"zero_optimization": section_with("offload_optimizer.ratio", 3)}
     output = train(tmp_path / "run", reference_settings("glm-4", "full") | {"deepspeed": file}, 1, status=2, env=env)
     assert "offload_optimizer.ratio needs DeepSpeed's cpu_adam" in output
+
+
+def _use_a_quantizer_in_torch():
+    """Stand in for DeepSpeed's CUDA extension, which rounds each group of values symmetrically to 8 bits."""
+    import torch
+    from deepspeed.ops.op_builder import QuantizerBuilder
+
+    def quantize(values, groups, _bits, _kind):
+        rows = values.float().view(groups, -1)
+        scales = rows.abs().amax(1, keepdim=True).clamp(min=1e-8) / 127
+        return (rows / scales).round().to(torch.int8).view(values.shape), scales.flatten()
+
+    def dequantize(values, scales, groups, _bits, _kind):
+        return (values.view(groups, -1) * scales.view(groups, 1)).half().view(values.shape)
+
+    QuantizerBuilder.load = lambda _self: SimpleNamespace(quantize=quantize, dequantize=dequantize, Symmetric=None)
+
+
+@pytest.mark.parametrize("key", ROUND_WEIGHTS)
+def test_weights_are_rounded_where_the_quantizer_builds_and_elsewhere_the_key_is_refused(tmp_path, key):
+    file, run = {"zero_optimization": section_with(key, 3)}, tmp_path / "run"
+    settings = reference_settings("glm-4", "lora") | {"deepspeed": file, "train.steps": STEPS}
+    assert f"remove {key}, because DeepSpeed's quantizer extension did not build" in train(run, settings, status=2)
+    assert f"{key} makes DeepSpeed round values" in train(run, settings, prepare=_use_a_quantizer_in_torch)
+    print([line["loss"] for line in metrics(run)])
+    for line, exact in zip(metrics(run), expected("glm-4")["lora"][:STEPS], strict=True):
+        assert 1e-5 < abs(line["loss"] - exact["loss"]) < 1e-2

@@ -47,14 +47,14 @@ class _EmptyInit(deepspeed.zero.Init):
 
     def _post_init_method(self, module: nn.Module) -> None:
         """Turn the module's own parameters into released ZeRO parameters. DeepSpeed calls this after a constructor."""
-        # Only DeepSpeed can make a slice on NVMe, and it needs a whole tensor to cut it from. It cuts hpZ's secondary
-        # slice by itself, when it first releases the gathered weight.
-        is_on_nvme = self.remote_device == "nvme"
+        # Only DeepSpeed can make a slice on NVMe or a quantized one, and it needs a whole tensor to cut it from. It cuts
+        # hpZ's secondary slice by itself, when it first releases the gathered weight.
+        is_plain = self.remote_device != "nvme" and not self.quantized_nontrainable_weights
         for parameter in module.parameters(recurse=False):
             if not is_zero_param(parameter):
                 self._convert_to_deepspeed_param(parameter)
                 release(parameter, self.dtype, self.local_device)
-                vars(parameter)["new_slice"] = None if is_on_nvme else partial(self._new_slice, parameter)
+                vars(parameter)["new_slice"] = partial(self._new_slice, parameter) if is_plain else None
 
     def _new_slice(self, parameter: Any, size: int) -> torch.Tensor:
         """Allocate an uninitialized slice, [size], on the device where DeepSpeed would keep it."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
-from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder
+from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder, QuantizerBuilder
 from torch import nn
 
 from finetune.config.schema import TrainSection
@@ -37,6 +37,15 @@ def require_async_io(group: Group) -> None:
         raise UserError(
             "NVMe offload needs DeepSpeed's async_io extension, which did not build. Install a C++ compiler and "
             "libaio-dev (libaio-devel on Red Hat), or offload to host memory with deepspeed=zero3_offload_all.json."
+        )
+
+
+def require_quantizer(keys: list[str], path: Path, group: Group) -> None:
+    """Raise an error if the file has quantizing `keys`, unless the extension that they need builds on every rank."""
+    if keys and not all(group.all_gather_object(_builds(QuantizerBuilder()))):
+        raise UserError(
+            f"{path}: remove {' and '.join(keys)}, because DeepSpeed's quantizer extension did not build. It needs "
+            "GPUs and the CUDA toolkit. To save memory with LoRA, set model.quantize=nf4."
         )
 
 
