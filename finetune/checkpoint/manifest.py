@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from finetune.errors import UserError
 from finetune.storage.digests import json_digest
+from finetune.storage.durable import write_text
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -117,6 +118,8 @@ class Progress(BaseModel):
     metrics: dict[str, Any]
     """This step's line of `metrics.jsonl`."""
     best: Best | None = None
+    evaluation_is_pending: bool = False
+    """Whether a changed file interrupted this step's evaluation, which a resumed run must then do first."""
 
 
 class Shard(BaseModel):
@@ -140,7 +143,7 @@ class Manifest(BaseModel):
     def write(self, folder: Path) -> None:
         """Write the manifest into a checkpoint's folder, with a checksum of its content."""
         content = self.model_dump(mode="json")
-        (folder / MANIFEST).write_text(json.dumps(content | {"sha256": json_digest(content)}), encoding="utf-8")
+        write_text(folder / MANIFEST, json.dumps(content | {"sha256": json_digest(content)}))
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

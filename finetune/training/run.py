@@ -65,8 +65,10 @@ def train(recipe: Recipe, zero: DeepSpeedFile, run: RunFolder, console: Console,
             check_resumable(checkpoint, identity, run.path)
         step = checkpoint.manifest.progress.step if checkpoint else 0
         best = group.on_first_rank(lambda: _best_so_far(spec, store, console))
-        group.on_first_rank(lambda: rewind_metrics(run.metrics, step))
-        if checkpoint and spec.is_finished(step, best):
+        # A step whose evaluation is pending is logged again, with that evaluation.
+        logged = step - 1 if spec.evaluation_is_pending else step
+        group.on_first_rank(lambda: rewind_metrics(run.metrics, logged))
+        if checkpoint and spec.is_finished(step, best) and not spec.evaluation_is_pending:
             raised = "train.steps or train.epochs" if step >= spec.total_steps else "train.patience"
             console.print(f"This run is already finished, at step {step}. To train on, raise {raised}.")
             if changes := changed_settings(checkpoint.manifest, portable(spec.recipe)):
@@ -115,7 +117,7 @@ def _check_same_inputs(spec: RunSpec, group: Group) -> None:
 def _best_so_far(spec: RunSpec, store: CheckpointStore, console: Console) -> Best | None:
     if not (spec.checkpoint and (best := spec.checkpoint.manifest.progress.best)):
         return None
-    if spec.checkpoint.manifest.progress.step >= spec.total_steps:
+    if spec.checkpoint.manifest.progress.step >= spec.total_steps and not spec.evaluation_is_pending:
         # No evaluation is to come, so the result stays that of the step which was best under the earlier settings.
         return best
     is_same = (
@@ -162,8 +164,9 @@ def _train_on(
         if group.device.type == "cpu" and not setup.plan.stats.quantized:
             reuse_freed_memory(however_large=setup.plan.has_room)
         stop.defer()
+        logged = trainer.step - 1 if spec.evaluation_is_pending else trainer.step
         with (
-            tracking(recipe.output.trackers if group.rank == 0 else (), run, trainer.step, console.print),
+            tracking(recipe.output.trackers if group.rank == 0 else (), run, logged, console.print),
             ProgressDisplay(console, trainer.step, spec.total_steps).shown() as display,
         ):
             trainer.train(stop, display)

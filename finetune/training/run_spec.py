@@ -62,6 +62,11 @@ class RunSpec:
         """The number of steps, if the run does not stop early."""
         return self.sampler.total_steps(self.recipe.train)
 
+    @property
+    def evaluation_is_pending(self) -> bool:
+        """Whether the run resumes from a step whose evaluation was interrupted."""
+        return bool(self.checkpoint and self.checkpoint.manifest.progress.evaluation_is_pending)
+
     def is_finished(self, step: int, best: Best | None) -> bool:
         """Tell whether the run has reached its last step, or has run out of `train.patience`."""
         patience = self.recipe.train.patience

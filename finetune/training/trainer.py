@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import get_scheduler
 
-from finetune.checkpoint.manifest import Best, Progress, Schedule
+from finetune.checkpoint.manifest import Best, Manifest, Progress, Schedule
 from finetune.checkpoint.run_folder import RunFolder
 from finetune.checkpoint.store import CheckpointStore
 from finetune.config.recipe import portable
@@ -57,36 +57,49 @@ class Trainer:
         if self.spec.checkpoint:
             reached = self.spec.checkpoint.manifest.progress
             self.step, self.updates, self.skipped_in_a_row = reached.step, reached.updates, reached.skipped_in_a_row
-        self._saved_step = self.step
+        self._saved_step, self._evaluation_is_pending = self.step, self.spec.evaluation_is_pending
 
     def train(self, stop: StopRequest, display: ProgressDisplay) -> None:
         """Run to the last step, to an early stop, or to the end of the step in which any rank is asked to stop."""
-        spec, output, last = self.spec, self.spec.recipe.output, self.spec.total_steps
-        eval_every = spec.recipe.train.eval_every or output.save_every
+        spec, last = self.spec, self.spec.total_steps
+        line: dict[str, Any] = {}
+        if spec.checkpoint and self._evaluation_is_pending:
+            line |= spec.checkpoint.manifest.progress.metrics
+            if self._conclude_step(line, stop, display):
+                return
         schedule = learning_rates(spec.recipe.train, last)
         began = time.perf_counter()
-        line: dict[str, Any] = {}
         for batch in self.model.train_batches(map(spec.sampler.conversations_of, range(self.step + 1, last + 1))):
             with self._saving_if_an_input_changes(line):
                 line = self._advance(batch, schedule(self.step + 1), began)
-            with self._saving_if_an_input_changes(line):
+            if self._conclude_step(line, stop, display):
+                return
+            began = time.perf_counter()
+
+    def _conclude_step(self, line: dict[str, Any], stop: StopRequest, display: ProgressDisplay) -> bool:
+        """Log the step whose metrics are `line`, and evaluate and save if that is due. Return whether the run ends."""
+        spec, output, was_pending = self.spec, self.spec.recipe.output, self._evaluation_is_pending
+        eval_every = spec.recipe.train.eval_every or output.save_every
+        with self._saving_if_an_input_changes(line):
+            if spec.data.eval and (was_pending or self.step % eval_every == 0 or self.step == spec.total_steps):
                 try:
-                    if spec.data.eval and (self.step % eval_every == 0 or self.step == last):
-                        line |= evaluate(self.model, self.objective, spec.data.eval, self.eval_requests)
-                        self.best = best_after(self.best, spec, line, self.step)
+                    line |= evaluate(self.model, self.objective, spec.data.eval, self.eval_requests)
                 except InputChanged:
+                    self._evaluation_is_pending = True
                     self._log(line, stop, display)
                     raise
-                stopping = self._log(line, stop, display)
-            self._refuse_divergence()
-            ends, is_due = stopping or spec.is_finished(self.step, self.best), self.step % output.save_every == 0
-            if ends or is_due or (self.best and self.best.step == self.step):
-                self._save(line)
-            if ends:
-                return
-            if is_due and self.group.rank == 0:
-                draw_curves(self.run)
-            began = time.perf_counter()
+                self.best = best_after(self.best, spec, line, self.step)
+            self._evaluation_is_pending = False
+            stopping = self._log(line, stop, display)
+        self._refuse_divergence()
+        ends, is_due = stopping or spec.is_finished(self.step, self.best), self.step % output.save_every == 0
+        if was_pending:
+            self.group.on_first_rank(lambda: self._add_evaluation_to_checkpoint(line))
+        elif ends or is_due or (self.best and self.best.step == self.step):
+            self._save(line)
+        if is_due and not ends and self.group.rank == 0:
+            draw_curves(self.run)
+        return ends
 
     def _log(self, line: dict[str, Any], stop: StopRequest, display: ProgressDisplay) -> bool:
         """Log a step, and return whether any rank was asked to stop. One all-reduce shares all that the ranks know."""
@@ -141,6 +154,15 @@ class Trainer:
             "finite. Repeating the command continues from the last checkpoint, if there is one."
         )
 
+    def _add_evaluation_to_checkpoint(self, line: dict[str, Any]) -> None:
+        """Update the manifest of this step's checkpoint. Saving it again would first remove what may be the only one."""
+        manifest = Manifest.read(folder := self.store.folder_of(self.step))
+        changes = {"metrics": line, "best": self.best, "evaluation_is_pending": False}
+        with explain_write_errors(folder):
+            sync(self.run.metrics)
+            manifest.model_copy(update={"progress": manifest.progress.model_copy(update=changes)}).write(folder)
+            self.store.prune(self.spec.recipe.output.keep, self.best)
+
     def _save(self, line: dict[str, Any]) -> None:
         spec, train = self.spec, self.spec.recipe.train
         epoch, conversations = spec.sampler.position_after(self.step)
@@ -160,6 +182,7 @@ class Trainer:
             loss_scaler=self.engine.scaler_state(),
             metrics=line,
             best=self.best,
+            evaluation_is_pending=self._evaluation_is_pending,
         )
         if self.group.rank == 0:
             with explain_write_errors(self.run.metrics):

@@ -57,6 +57,22 @@ def test_an_image_that_is_gone_at_an_evaluation_costs_no_step(tmp_path, own_copy
     assert "held/images/0.png" in said and saved_steps(run) == [3] and len(metrics(run)) == 3
 
 
+@pytest.mark.parametrize("step", [2, 4], ids=["midway", "last"])
+def test_an_interrupted_evaluation_is_repeated_on_resume(tmp_path, own_copy, step):
+    (folder, settings), run, whole = own_copy, tmp_path / "run", tmp_path / "whole"
+    image = shutil.copytree(folder, tmp_path / "held") / "images/0.png"
+    settings |= {"data.eval": tmp_path / "held/data.jsonl", "train.steps": 4, "train.eval_every": 2}
+    settings |= {"train.best_metric": "loss"}
+    train(run, settings, ranks=1, status=2, prepare=partial(during_step, step, 0, image.unlink))
+    assert "eval_loss" not in metrics(run)[-1]
+    shutil.copy(folder / "images/0.png", image)
+    assert "Step 4 was the best" in train(run, settings)
+    train(whole, settings, ranks=1)
+    found, wanted = ([(line["step"], line.get("eval_loss")) for line in metrics(each)] for each in (run, whole))
+    assert found == [(number, loss and pytest.approx(loss, abs=1e-5)) for number, loss in wanted]
+    assert "already finished" in train(run, settings, ranks=1) and len(metrics(run)) == 4
+
+
 def _replace_by_a_copy(path):
     shutil.copyfile(path, path.with_suffix(".new"))
     path.with_suffix(".new").replace(path)
