@@ -12,10 +12,11 @@ from finetune.chat.messages import UNLIMITED, Message, RowError, Tokens
 from finetune.chat.processor import Processor
 from finetune.chat.replies import Answer, Tools
 from finetune.config.schema import DataSection, PromptReadOptions, ReadOptions, Source
+from finetune.config.template import columns_in
 from finetune.data.findings import RowLocation, bad_rows_error
 from finetune.data.formats import Row
-from finetune.data.formats.columns import normalize_name
-from finetune.data.formats.values import parse_json
+from finetune.data.formats.columns import find_fields, normalize_keys, normalize_name
+from finetune.data.formats.values import is_absent, parse_json
 from finetune.data.readers import Record
 from finetune.data.rows import RowReader, read_chunks
 from finetune.data.sources import SourceFiles
@@ -106,7 +107,7 @@ def read_requests(
                 continue
             columns = {} if to_score else _columns_to_keep(record, read_options)
             try:
-                if not (row := reader.read(record)):
+                if not (row := reader.read(record if to_score else _asked_as_taught(record, read_options))):
                     # In the output of `generate` it keeps its line, so that the two files align.
                     yield from [] if to_score else [Request(None, place=place.describe(files.labels), columns=columns)]
                     continue
@@ -123,16 +124,37 @@ def read_requests(
             yield replace(request, place=place.describe(files.labels), columns=columns)
 
 
-def _columns_to_keep(record: Record, read_options: ReadOptions) -> dict[str, Any]:
-    """Return all of a record's columns but the one with its messages. Plain text and broken JSON have none."""
-    if record.problem or record.container.startswith("plain text"):
-        return {}
+def _columns_of(record: Record) -> dict[str, Any]:
+    """Return a record's values by their column. One that is no object, such as broken JSON, has none."""
     try:
         row = parse_json(record.value) if isinstance(record.value, str) else record.value
     except RowError:
         return {}
-    if not isinstance(row, dict):
-        return {}
+    return row if isinstance(row, dict) and not record.problem else {}
+
+
+def _asked_as_taught(record: Record, read_options: ReadOptions) -> Record:
+    """Give a bare question to the prompt's template, if that has exactly one column and the row lacks it.
+
+    A row with a reply or with messages is one that training reads without the template, so it stays as it is.
+    """
+    wanted = columns_in(read_options.template.get("prompt"))
+    if len(wanted) != 1:
+        return record
+    try:
+        row = normalize_keys(_columns_of(record), "the row")
+        fields, _ = find_fields(row, read_options)
+    except RowError:
+        return record
+    questions = [fields[name] for name in ("prompt", "input") if name in fields]
+    is_bare = len(questions) == 1 and isinstance(questions[0], str) and is_absent(fields.get("response"))
+    column = normalize_name(wanted[0])
+    return record._replace(value=row | {column: questions[0]}) if is_bare and column not in row else record
+
+
+def _columns_to_keep(record: Record, read_options: ReadOptions) -> dict[str, Any]:
+    """Return all of a record's columns but the one with its messages. Plain text and broken JSON have none."""
+    row = {} if record.container.startswith("plain text") else _columns_of(record)
     named = read_options.columns.get("messages")
     usual = (normalize_name(named),) if named else ("messages", "conversations", "conversation")
     # A table's column of that name may hold something else, such as a conversation's id.
