@@ -20,14 +20,14 @@ from typing import IO, Any
 from rich.console import Console
 from rich.text import Text
 
-from finetune.errors import FinetuneError, UserError
+from finetune.errors import FinetuneError, UserError, one_line
 
 # Work that takes longer than this is announced, and then reported at this interval where there is no terminal.
 _QUIET_SECONDS = 8
 # This is read at import, to get the PATH of the user's shell before a rank adds to it.
 _SHELL_PATH = os.environ.get("PATH", "")
 _FORMAT_WARNING = warnings.formatwarning
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _Screen(io.FileIO):
@@ -118,7 +118,7 @@ def progress_bar(console: Console, doing: str) -> Iterator[Callable[[str, float]
 
     def show(name: str, share: float) -> None:
         nonlocal shown
-        text = printable(f"{doing} {name}")
+        text = printable(one_line(f"{doing} {name}"))
         if console.is_terminal and name not in tasks:
             bar.start()
             tasks[name] = bar.add_task(text, total=1)
@@ -154,9 +154,8 @@ def finetune_command(*arguments: str) -> str:
     return shlex.join([str(script.relative_to(Path.cwd()) if is_local else script), *arguments])
 
 
-def printable(text: str, *, one_line: bool = False) -> str:
-    """Escape the control characters in a user's text, which a terminal would otherwise obey."""
-    text = text.replace("\n", "\\n") if one_line else text
+def printable(text: str) -> str:
+    """Escape the control characters in a user's text, which a terminal would otherwise obey. Line breaks stay."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -178,10 +177,20 @@ def _print_traceback(kind: type[BaseException], error: BaseException, stack: Tra
 def report(error: Exception) -> int:
     """Print the message of a `FinetuneError`, or the traceback of any other error, and return the exit status."""
     if isinstance(error, FinetuneError):
-        print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
+        print(f"error: {printable(_message(error))}", file=sys.stderr, flush=True)
     else:
         _print_traceback(type(error), error, error.__traceback__)
     return exit_status(error)
+
+
+def _message(error: FinetuneError) -> str:
+    """Return an error's text and its notes. The text is one line up to any `listing`, so a line break there is a path's."""
+    text, cause = str(error), error.__cause__
+    if isinstance(cause, FinetuneError) or "\n" not in str(cause):
+        # Otherwise it may quote a library's message of several lines.
+        opening, colon, listed = text.partition(":\n  ")
+        text = one_line(opening) + colon + listed
+    return "\n".join([text, *getattr(error, "__notes__", ())])
 
 
 def exit_status(error: Exception) -> int:

@@ -45,10 +45,15 @@ def read_error(error: OSError, place: Path | str) -> UserError:
 
 def listing(problems: Sequence[str], total: int | None = None) -> str:
     """Return the first few problems as indented lines, and a count of the rest. `total` counts any not passed in."""
-    lines = [f"  {problem}" for problem in problems[:MAX_LISTED]]
+    lines = [f"  {one_line(problem)}" for problem in problems[:MAX_LISTED]]
     if rest := (total or len(problems)) - len(lines):
         lines.append(f"  ... and {rest:,} more")
     return "\n".join(lines)
+
+
+def one_line(text: object) -> str:
+    """Escape the line breaks in a path, or in a sentence that may hold one, so that it cannot pass for several lines."""
+    return str(text).replace("\n", "\\n")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -105,7 +105,8 @@ def _reply(session: "ChatSession", text: str) -> None:
     interrupted, console = threading.Event(), plain_console(sys.stdout)
     with on_ctrl_c(lambda *_: interrupted.set()):
         for piece in session.ask(text, interrupted.is_set):
-            console.file.write(printable(piece) if console.is_terminal else piece)
+            # A reply's tabs are part of its text, as its line breaks are.
+            console.file.write("\t".join(map(printable, piece.split("\t"))) if console.is_terminal else piece)
             console.file.flush()
         print(flush=True)
         for remark in session.remarks + (["Stopped."] if interrupted.is_set() else []):
@@ -133,9 +134,11 @@ def _run_command(command: str, rest: str, session: "ChatSession", model: "Model"
         model.use_base(command == "base")
         note("The adapter is off." if command == "base" else "The adapter is on.")
     elif command == "help":
-        note(_HELP)
+        print(_HELP, file=sys.stderr, flush=True)
     else:
-        raise UserError(f"There is no command /{command}.\n{_HELP}")
+        error = UserError(f"There is no command /{command}.")
+        error.add_note(_HELP)
+        raise error
 
 
 def _path(text: str) -> Path:

@@ -13,7 +13,7 @@ from finetune.console import printable
 from finetune.data.dataset import Dataset
 from finetune.data.prepare import PreparedData
 from finetune.data.report import dataset_stats, notes, shared_rows, warnings
-from finetune.errors import counted, listing
+from finetune.errors import counted, listing, one_line
 
 if TYPE_CHECKING:
     from finetune.chat.processor import Processor
@@ -66,7 +66,7 @@ def print_conversations(console: Console, dataset: Dataset, processor: "Processo
         counts = f"{counted(tokens.length, 'token')}, {tokens.num_supervised:,} supervised"
         image = "".join(f", image {each.path}" for each in tokens.images)
         title = f"Pair {number}, {side}" if (side := _side(dataset, tokens)) else f"Conversation {number}"
-        console.print(printable(f"{title}, {dataset.place_of(sequence)}: {counts}{image}"), style="bold")
+        console.print(printable(f"{title}, {one_line(dataset.place_of(sequence))}: {counts}{image}"), style="bold")
         labelled = zip(tokens.input_ids, tokens.labels, strict=True)
         needs_legend = False
         for has_loss, run in groupby(labelled, lambda pair: pair[1] != IGNORE_INDEX):
@@ -97,7 +97,7 @@ def _render_tokens(ids: list[int], processor: "Processor") -> tuple[Text, bool]:
         else:
             plain, count = re.subn(tags, lambda tag: f"{tag[0][0]}\\{tag[0][1:]}", printable(tokenizer.decode(run)))
             is_escaped |= count > 0
-            text.append(plain.replace("\t", "\\t").replace("\n", "\\n\n"))
+            text.append(plain.replace("\n", "\\n\n"))
     return text, is_escaped
 
 
@@ -109,7 +109,7 @@ def print_report(console: Console, prepared: PreparedData) -> None:
         lines.append(("shared", f"{counted(shared_rows(prepared.train, prepared.eval)[0], 'row')} in train and eval"))
     lines += [("note", note) for note in notes(prepared)]
     for label, text in lines:
-        console.print(printable(f"{label:<12} {text}".rstrip(), one_line=True))
+        console.print(one_line(f"{label:<12} {text}".rstrip()))
     if problems := _problems(prepared):
         console.print(printable(f"\nSkipped:\n{listing(problems, prepared.skipped)}"))
     for warning in warnings(prepared):

@@ -12,7 +12,7 @@ from finetune.cli.arguments import positive
 from finetune.config.sampling import BATCH_SIZE, Sampling
 from finetune.config.schema import Source
 from finetune.console import message_if_slow, plain_console, printable
-from finetune.errors import UserError, counted
+from finetune.errors import UserError, counted, one_line
 
 if TYPE_CHECKING:
     from finetune.data.sources import SourceFiles
@@ -47,7 +47,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, batched: bool = True
 
 def note(text: str) -> None:
     """Print a remark on standard error, where it stays apart from the command's results."""
-    print(printable(text), file=sys.stderr, flush=True)
+    print(printable(one_line(text)), file=sys.stderr, flush=True)
 
 
 class ModelArguments:
@@ -94,7 +94,7 @@ class ModelArguments:
 
         data, processor = self.source.data, self.spec.processor
         source = Source(path=files.name, limit=self._arguments.limit)
-        with message_if_slow(plain_console(sys.stderr), printable(f"Reading {files.name}")):
+        with message_if_slow(plain_console(sys.stderr), f"Reading {one_line(files.name)}"):
             rows = read_requests(files, source, data, processor, to_score=to_score)
             requests = RequestSpool(rows, skips_bad_rows=data.on_error == "skip")
         with closing(requests):

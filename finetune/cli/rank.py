@@ -27,7 +27,9 @@ _SPEAKER_SECONDS = 0.5
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}\n{self.format_usage().strip()}")
+        error = UserError(message)
+        error.add_note(self.format_usage().strip())
+        raise error
 
 
 def run_rank(argv: Sequence[str]) -> int:

@@ -1,7 +1,7 @@
 """A plan in words. A run's summary and `finetune plan` share these lines."""
 
 from finetune.distributed.hardware import gib
-from finetune.errors import counted
+from finetune.errors import counted, one_line
 from finetune.models.quantization import not_quantized_note
 from finetune.planner.plan import Plan
 
@@ -55,4 +55,4 @@ def memory_text(plan: Plan) -> str:
 
 def as_rows(rows: list[tuple[str, str]]) -> str:
     """Lay out labels and their texts in two columns."""
-    return "\n".join(f"{label:<10} {text}" for label, text in rows)
+    return "\n".join(f"{label:<10} {one_line(text)}" for label, text in rows)

@@ -22,7 +22,7 @@ from finetune.distributed.group import Group
 from finetune.distributed.signals import StopRequest, ending_with
 from finetune.distributed.watchdog import watching_for_stalls
 from finetune.distributed.zero.startup import join_group
-from finetune.errors import EXIT_UNFINISHED, UserError, counted, listing
+from finetune.errors import EXIT_UNFINISHED, UserError, counted, listing, one_line
 from finetune.objectives.base import load_objective
 from finetune.storage.digests import file_digest, json_digest
 from finetune.storage.durable import write_text
@@ -158,7 +158,7 @@ def _train_on(
             reference.complete(model, console)
         trainer = Trainer(spec, model, load_objective(recipe.train, reference), run, store, requests, best)
         if checkpoint:
-            console.print(f"Resuming from {checkpoint.folder}")
+            console.print(f"Resuming from {one_line(checkpoint.folder)}")
             if changes := changed_settings(checkpoint.manifest, portable(recipe)):
                 console.print(printable(f"These changes apply from step {trainer.step + 1} on:\n{listing(changes)}"))
         if group.device.type == "cpu" and not setup.plan.stats.quantized:
@@ -190,6 +190,6 @@ def _finish(spec: RunSpec, run: RunFolder, store: CheckpointStore, step: int, co
         console.print(
             f"Step {best.step} was the best, with {best.metric} {best.value:.4g}, and the result is made from it."
         )
-    console.print(f"Finished. The result is in {result}")
+    console.print(f"Finished. The result is in {one_line(result)}")
     flags = ["--quantize", quantize] if (quantize := spec.recipe.model.quantize) else []
-    console.print(printable(f"Chat with it: {finetune_command('chat', '--model', str(run.path), *flags)}"))
+    console.print(one_line(f"Chat with it: {finetune_command('chat', '--model', str(run.path), *flags)}"))

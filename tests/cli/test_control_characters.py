@@ -30,7 +30,7 @@ main(["doctor"])
 
 
 def controls_in(text):
-    return {character for character in text if unicodedata.category(character) == "Cc"} - {"\n", "\t"}
+    return {character for character in text if unicodedata.category(character) == "Cc"} - {"\n"}
 
 
 @given(st.text(st.characters(max_codepoint=0xFF)))
@@ -56,6 +56,21 @@ def test_a_files_name_and_its_rows_are_escaped(tmp_path, capfd, command, is_bad)
     said = "".join(capfd.readouterr())
     assert not controls_in(said)
     assert SHOWN in said or not is_bad
+
+
+@pytest.mark.parametrize("command", ["data", "generate"])
+@pytest.mark.parametrize("rows", [None, [{"messages": 1}], [chat("a", "b")]], ids=["missing", "bad", "good"])
+def test_a_line_break_or_a_tab_in_a_path_is_escaped(tmp_path, capfd, command, rows):
+    data = tmp_path / "a\nforged\tline.jsonl"
+    if rows:
+        write(data, rows)
+    flags = {
+        "data": ["--recipe", "glm4_lora.yaml", f"model.path={TEXT_MODEL}", f"data.train={data}", "--show", 1],
+        "generate": ["--model", TEXT_MODEL, "--max-new-tokens", 1, "--input", data, "--output", f"{data}.out"],
+    }
+    main([command, *map(str, flags[command])])
+    said = "".join(capfd.readouterr())
+    assert said.count("forged") == said.count(r"a\nforged\tline") > 0
 
 
 @pytest.mark.parametrize("arguments", [["doctor", RAW], ["export", "run", "--out", "out", f"--{RAW}"]])
