@@ -219,7 +219,7 @@ class _ParquetFile(OutputFile):
         group, size = [], 0
         with Path(self._file.name).open("rb") as journal:
             for request, line in zip(self._rows.requests, journal, strict=True):
-                group.append(self._rows.parquet_row(json.loads(line) | self._rows.kept(request)))
+                group.append(self._rows.parquet_row(json.loads(line), request))
                 if (size := size + len(line) + len(as_json(request.columns))) > _ROW_GROUP_BYTES:
                     yield group
                     group, size = [], 0

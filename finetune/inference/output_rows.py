@@ -63,29 +63,37 @@ class OutputRows:
         """Return the input's columns of a row, under their names in the output."""
         return {self._renamed[column]: value for column, value in request.columns.items()}
 
+    def _typed(self, request: Request) -> dict[str, pa.Scalar]:
+        """Return the kept numbers and dates that came from a Parquet or Arrow file, in the types that they had there."""
+        return {self._renamed[column]: value[0] for column, value in (request.typed or {}).items()}
+
     @cached_property
     def parquet_schema(self) -> pa.Schema:
         """The columns of a Parquet file. One whose values are not all of one simple type holds text."""
         found: dict[str, set[pa.DataType]] = {name: set() for name in self.kept_names}
         for request in self.requests:
-            for name, value in self.kept(request).items():
+            for name, value in (self.kept(request) | self._typed(request)).items():
                 if value is not None:
                     found[name].add(_arrow_type(value))
         types = _OWN_TYPES | {name: kinds.pop() for name, kinds in found.items() if len(kinds) == 1}
         return pa.schema([(_encodable(name), types.get(name, pa.string())) for name in self.names])
 
-    def parquet_row(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Return a row with each value in the type of its column in `parquet_schema`."""
-        return {
-            column.name: _as_text(value) if value is not None and column.type == pa.string() else value
-            for column, value in zip(self.parquet_schema, map(row.get, self.names), strict=True)
-        }
+    def parquet_row(self, own: dict[str, Any], request: Request) -> dict[str, Any]:
+        """Return our keys and the input's columns, with each value in the type of its column in `parquet_schema`."""
+        values, typed, row = own | self.kept(request), self._typed(request), {}
+        for name, column in zip(self.names, self.parquet_schema, strict=True):
+            if column.type == pa.string():
+                row[column.name] = None if values.get(name) is None else _as_text(values[name])
+            else:
+                row[column.name] = typed.get(name, values.get(name))
+        return row
 
     def is_parquet_row_of(self, stored: dict[str, Any], request: Request) -> bool:
         """Tell whether a row of a Parquet file was written for this request, and has only the input's columns."""
         kept = {_encodable(name): value for name, value in self.kept(request).items()}
+        typed = kept | {_encodable(name): value.as_py() for name, value in self._typed(request).items()}
         others = stored.keys() - OWN_KEYS
-        is_same = all(_as_text(stored[name]) == _as_text(kept.get(name)) for name in others)
+        is_same = all(_as_text(stored[name]) in (_as_text(kept.get(name)), _as_text(typed.get(name))) for name in others)
         return is_same and stored.keys() >= {*OWN_KEYS} and stored["key"] == self.key(request)
 
 
@@ -119,6 +127,8 @@ def _encodable(text: str) -> str:
 
 
 def _arrow_type(value: Any) -> pa.DataType:
+    if isinstance(value, pa.Scalar):
+        return value.type
     if isinstance(value, bool):
         return pa.bool_()
     if isinstance(value, int) and -(2**63) <= value < 2**63:

@@ -47,6 +47,8 @@ class Request:
     """The request's index in its job. Together with the seed, it decides what is sampled."""
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The row's columns as the user wrote them, apart from the conversation, for the output of `generate`."""
+    typed: Mapping[str, Any] | None = None
+    """Those of the columns that have a type of their own, as `Record.typed` has them."""
 
     @classmethod
     def of(cls, row: Row, processor: Processor) -> "Request":
@@ -105,11 +107,11 @@ def read_requests(
         for record in chunk.records:
             if not wanted(place := RowLocation(chunk.file, record.line, record.row)):
                 continue
-            columns = {} if to_score else _columns_to_keep(record, read_options)
+            kept: dict[str, Any] = {} if to_score else {"columns": _columns_to_keep(record, read_options), "typed": record.typed}
             try:
                 if not (row := reader.read(record if to_score else _asked_as_taught(record, read_options))):
                     # In the output of `generate` it keeps its line, so that the two files align.
-                    yield from [] if to_score else [Request(None, place=place.describe(files.labels), columns=columns)]
+                    yield from [] if to_score else [Request(None, place=place.describe(files.labels), **kept)]
                     continue
                 # Hashing an image decodes it, so a damaged one is found before any weights load.
                 for image in (image for message in row.messages for image in message.images):
@@ -121,7 +123,7 @@ def read_requests(
                 if record.fatal:
                     raise UserError(f"{place.describe(files.labels)}: {error}") from error
                 request = Request(None, problem=str(error))
-            yield replace(request, place=place.describe(files.labels), columns=columns)
+            yield replace(request, place=place.describe(files.labels), **kept)
 
 
 def _columns_of(record: Record) -> dict[str, Any]:

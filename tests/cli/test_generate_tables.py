@@ -157,3 +157,21 @@ def test_a_file_without_the_columns_continues_as_json_lines(tmp_path, data, caps
     assert first["key"] == "b90b6dc3a2df5c79"
     assert lines_of(run(write(tmp_path / name, json.dumps(first) + "\n"), data)) == [first, *lines[1:]]
     assert ("was begun as JSON Lines" in capsys.readouterr().err) == (name != "old.jsonl")
+
+
+def test_a_parquet_files_numbers_and_dates_keep_their_types(tmp_path, capsys):
+    columns = {
+        "score": pa.array([0.1, None, float("inf")], pa.float32()),
+        "whole": pa.array([42.0, -0.0, 1e300]),
+        "small": pa.array([1, None, 3], pa.uint8()),
+        "day": pa.array([19000, 0, None], pa.date32()),
+        "moment": pa.array([1, None, 1_700_000_000_123_456_789], pa.timestamp("ns", "Asia/Shanghai")),
+        "hour": pa.array([1, 2, None], pa.time64("us")),
+        "took": pa.array([1, 2, None], pa.duration("ms")),
+        "price": pa.array([1, None, 3], pa.decimal128(9, 2)),
+        "nothing": pa.array([None] * 3, pa.float64()),
+    }
+    parquet.write_table(pa.table({"prompt": ["a", "b", "c"]} | columns), data := tmp_path / "in.parquet")
+    run(run(output := run(tmp_path / "out.parquet", data, "--limit", 2), data), data)
+    assert "has 3 of the 3 rows already" in capsys.readouterr().err
+    assert parquet.read_table(output, columns=list(columns)).equals(pa.table(columns))

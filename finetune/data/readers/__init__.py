@@ -76,7 +76,7 @@ def _records(path: Path, raw: IO[bytes], read_options: ReadOptions) -> Iterator[
         yield from read_workbook(raw, read_options)
         return
     if is_arrow(magic, suffix_of(path)):
-        yield from read_arrow(raw, magic)
+        yield from read_arrow(raw, magic, keeps_types=not read_options.needs_reply)
         return
     encoding = codecs.lookup(read_options.encoding or detect_encoding(raw)).name
     label = "" if encoding.startswith("utf-8") else f" in {ENCODING_LABELS.get(encoding, encoding)}"

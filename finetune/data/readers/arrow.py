@@ -27,8 +27,11 @@ def is_arrow(magic: bytes, suffix: str) -> bool:
     return is_likely or magic.startswith((_PARQUET + b"\x15", _ARROW_FILE))
 
 
-def read_arrow(raw: IO[bytes], magic: bytes) -> Iterator[Record]:
-    """Yield a record for each row of a Parquet file, an Arrow file or an Arrow stream."""
+def read_arrow(raw: IO[bytes], magic: bytes, *, keeps_types: bool = False) -> Iterator[Record]:
+    """Yield a record for each row of a Parquet file, an Arrow file or an Arrow stream.
+
+    With `keeps_types`, each record also has its numbers and dates as they are stored.
+    """
     container, number = "Parquet" if magic.startswith(_PARQUET) else "Arrow", 0
     try:
         for batch in _batches(raw, magic):
@@ -37,7 +40,12 @@ def read_arrow(raw: IO[bytes], magic: bytes) -> Iterator[Record]:
                 repeated = Counter(names).most_common(1)[0][0]
                 raise UnreadableFile(f"two columns are named {brief(repeated)}. Rename or remove one.")
             batch.validate(full=True)
-            labels = map(_class_labels(batch.schema).get, names)
+            labels = list(map(_class_labels(batch.schema).get, names))
+            stored = {
+                name: column
+                for name, column, classes in zip(names, batch.columns, labels, strict=True)
+                if keeps_types and not classes and _is_number_or_date(column.type)
+            }
             batch = pa.RecordBatch.from_arrays(list(map(_as_written, batch.columns, labels)), names)
             step = _BATCH_ROWS if batch.nbytes < _BATCH_BYTES else 1
             for start in range(0, len(batch), step):
@@ -45,9 +53,11 @@ def read_arrow(raw: IO[bytes], magic: bytes) -> Iterator[Record]:
                 if (size := piece.nbytes // len(piece)) > ROW_CHARACTERS:
                     yield Record(row=(number := number + 1), problem=ROW_TOO_LARGE)
                     continue
-                for row in piece.to_pylist():
+                for index, row in enumerate(piece.to_pylist(), start):
                     columns = {name: None if value is None else converters[name](value) for name, value in row.items()}
-                    yield Record(container, 0, (number := number + 1), columns, size)
+                    # A slice would keep the whole column, and a scalar loses its nanoseconds when it is pickled.
+                    typed = {name: column.take([index]) for name, column in stored.items()}
+                    yield Record(container, 0, (number := number + 1), columns, size, typed=typed)
     except (pa.ArrowException, ValueError, OverflowError, RecursionError) as error:
         reason = brief(str(error), 200)
         raise UnreadableFile(f"it cannot be read as {container} ({reason}). Copy or write it again.") from error
@@ -70,6 +80,11 @@ def _batches(raw: IO[bytes], magic: bytes) -> Iterator[pa.RecordBatch]:
                 raise UnreadableFile(f"in row group {index + 1}, {ROW_TOO_LARGE}")
             rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(size, 1)))
             yield from parquet.iter_batches(rows, [index], use_threads=False)
+
+
+def _is_number_or_date(kind: pa.DataType) -> bool:
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    return is_number or (pa.types.is_temporal(kind) and not pa.types.is_interval(kind))
 
 
 def _as_written(column: pa.Array, labels: list[str] | None) -> pa.Array:

@@ -1,6 +1,6 @@
 """Every file reader yields `Record`s, and reads its lines in bounded memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from finetune.data.formats.image_rows import Surroundings
@@ -25,6 +25,8 @@ class Record(NamedTuple):
     fatal: bool = False
     """Whether the problem makes the rest of the file unreadable, so that skipping the row would not help."""
     surroundings: Surroundings = Surroundings()
+    typed: Mapping[str, Any] | None = None
+    """For generation, the numbers and dates of a Parquet or Arrow row as stored, each in an Arrow array of one."""
 
 
 class UnreadableFile(Exception):
