@@ -4,12 +4,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import IO, NamedTuple, Protocol
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from finetune.chat.messages import RowError
+
+ImageFile = Path | IO[bytes]
+"""An image's path, or its bytes if they have been read already."""
 
 
 class Pixels(NamedTuple):
@@ -49,7 +52,7 @@ class ImageInput(Protocol):
     def num_tokens(self, path: Path) -> int:
         """Return how many embeddings replace the image's placeholder token."""
 
-    def pixels(self, path: Path | None) -> Pixels:
+    def pixels(self, path: ImageFile | None) -> Pixels:
         """Preprocess an image. None gives the cheapest blank image, for a rank that has none but must run along."""
 
 
@@ -58,7 +61,7 @@ MAX_PIXELS = 120_000_000
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
-def open_image(path: Path, name: str | None = None) -> Image.Image:
+def open_image(path: ImageFile, name: str | None = None) -> Image.Image:
     """Load an image upright and in 8-bit RGB, on white where it is transparent. Errors call it by `name`."""
     with _opened(path, name) as stored:
         ImageOps.exif_transpose(stored, in_place=True)
@@ -81,7 +84,7 @@ def image_size(path: Path) -> tuple[int, int]:
 
 
 @contextmanager
-def _opened(path: Path, name: str | None = None) -> Iterator[Image.Image]:
+def _opened(path: ImageFile, name: str | None = None) -> Iterator[Image.Image]:
     """Open an image lazily, and turn any failure to read it inside the block into a `RowError`."""
     name = name or f"the image {str(path)!r}"
     try:

@@ -4,7 +4,7 @@ A *sequence* is what attention stays within. A *sample* is what gets one total l
 side of a preference pair. Most samples are one sequence, but a chat format that rewrites earlier turns needs several.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from finetune.chat.images import ImageInput, Pixels
-from finetune.chat.messages import IGNORE_INDEX, Tokens
+from finetune.chat.images import ImageFile, ImageInput, Pixels
+from finetune.chat.messages import IGNORE_INDEX, PlacedImage, Tokens
 from finetune.data.dataset import Dataset
 from finetune.distributed.transfers import all_to_device, to_device
 
@@ -118,8 +118,8 @@ class GlobalBatch:
         return replace(self, micro_batches=[each.with_columns(**columns) for each in self.micro_batches])
 
 
-def collate(sequences: Sequence[Tokens], images: ImageInput | None) -> MicroBatch:
-    """Pack sequences into a micro-batch, and load their images.
+def collate(sequences: Sequence[Tokens], images: ImageInput | None, file_of: Callable[[PlacedImage], ImageFile] = lambda image: image.path) -> MicroBatch:
+    """Pack sequences into a micro-batch, and load each image from what `file_of` returns for it.
 
     Labels are shifted here, within each sequence, so no token predicts the start of the next one. Positions whose
     label is masked with `IGNORE_INDEX` are left out of `logits_to_keep` and `targets`.
@@ -134,7 +134,7 @@ def collate(sequences: Sequence[Tokens], images: ImageInput | None) -> MicroBatc
             repeats[image.at] = image.num_tokens
             start = offset + repeats[: image.at].sum()
             image_positions += range(start - margin, start + image.num_tokens + margin)
-        own = [images.pixels(image.path) for image in tokens.images] if images else []
+        own = [images.pixels(file_of(image)) for image in tokens.images] if images else []
         ids.append(np.repeat(tokens.input_ids, repeats))
         labels.append(np.append(np.repeat(tokens.labels, repeats)[1:], IGNORE_INDEX))
         positions.append(_position_ids(tokens, own, axes))

@@ -22,7 +22,7 @@ import xxhash
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
-from finetune.data.eviction import STAMPS, SUMMARY, lease, leased_images
+from finetune.data.eviction import STAMPS, SUMMARY, image_stamps, lease, leased_images
 from finetune.data.findings import Findings, Problem
 from finetune.data.table import map_table
 from finetune.errors import FinetuneError, UserError
@@ -69,12 +69,15 @@ class Entry:
     table: pa.Table
 
     @classmethod
-    def open(cls, folder: Path) -> "Entry | None":
-        """Open and lease an entry. Return None if it is missing or damaged, or if one of its images has changed."""
+    def open(cls, folder: Path, *, is_new: bool = False) -> "Entry | None":
+        """Open and lease an entry. Return None if it is missing or damaged, or if one of its images has changed.
+
+        An entry that `is_new` was checked as this process stored it, and is not checked again.
+        """
         try:
             with ExitStack() as stack:
                 summary = stack.enter_context(lease(folder / SUMMARY))
-                if json.loads((folder / _CHECKSUMS).read_text()) != _checksums(folder) or _changed_image(folder):
+                if not (is_new or _is_intact(folder)):
                     return None
                 entry = cls(folder, TypeAdapter(Summary).validate_python(json.load(summary)), map_table(folder / TABLE))
                 weakref.finalize(entry, stack.pop_all().close)
@@ -101,19 +104,20 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 
 def _changed_image(folder: Path) -> str | None:
-    with (folder / STAMPS).open() as file:
-        return next(
-            (image for line in file for image, stamp in json.loads(line).items() if stamp_of(image) != stamp), None
-        )
+    return next((image for image, stamp in image_stamps(folder) if stamp_of(image) != stamp), None)
 
 
-def _entry_key(hashes: dict[Path, str], paths: list[Path], settings: Any) -> str:
+def _is_intact(folder: Path) -> bool:
+    return json.loads((folder / _CHECKSUMS).read_text()) == _checksums(folder) and not _changed_image(folder)
+
+
+def _entry_key(hashes: dict[Path, str], settings: Any) -> str:
     """Return a hash of the files' bytes, the settings, and the code that reads and tokenizes them.
 
     The code is part of it so that an upgrade never reuses what an older version made, and perhaps misread.
     """
     # Images are looked for beside each file, and in the working directory.
-    files = [[str(path.absolute()), hashes[path]] for path in paths]
+    files = [[str(path.absolute()), content] for path, content in hashes.items()]
     return json_digest([files, str(Path.cwd()), settings, _code_versions()])[:32]
 
 
@@ -148,12 +152,14 @@ def open_entry(paths: list[Path], settings: Any, build: Build, show: OnProgress,
     for _ in range(_BUILD_ATTEMPTS):
         stamps = {path: stamp_of(path) for path in paths}
         hashes = {path: _content_hash(path) for path in paths}
-        folder = cache_folder() / "data" / _entry_key(hashes, paths, settings)
+        folder = cache_folder() / "data" / _entry_key(hashes, settings)
+        checked = stamp_of(folder / _CHECKSUMS)
         # Nothing is written before this, so a warm cache may be read-only.
         if entry := usable(folder):
             return entry
         with _build_lock(folder, show) as show_all, leased_images(cache_folder()):
-            if entry := usable(folder):
+            # Another process may have built the entry while this one waited.
+            if stamp_of(folder / _CHECKSUMS) != checked and (entry := usable(folder)):
                 return entry
             try:
                 with staged_folder(folder) as staged:
@@ -165,7 +171,7 @@ def open_entry(paths: list[Path], settings: Any, build: Build, show: OnProgress,
                     (staged / _CHECKSUMS).write_text(json.dumps(_checksums(staged)))
             except _ChangedWhileRead:
                 continue
-            if entry := Entry.open(folder):
+            if entry := Entry.open(folder, is_new=True):
                 return entry
             changed = folder
     raise UserError(

@@ -6,7 +6,6 @@ takes the same lock exclusively, without waiting. `filelock` has no shared lock 
 
 import fcntl
 import json
-import math
 import os
 import shutil
 from collections import Counter
@@ -18,6 +17,7 @@ from typing import IO
 from filelock import FileLock, Timeout
 
 from finetune.errors import UserError, brief
+from finetune.storage.digests import Stamp
 
 SUMMARY, STAMPS = "summary.json", "images.jsonl"
 """The file of an entry that is leased, and the one that lists its images."""
@@ -28,7 +28,7 @@ def max_cache_bytes() -> float:
     """Return the limit that `FINETUNE_CACHE_GIB` sets for the tokenized sources and the stored images together."""
     text = os.environ.get("FINETUNE_CACHE_GIB") or str(_DEFAULT_GIB)
     with suppress(ValueError):
-        if not math.isnan(size := float(text)) and size >= 0:
+        if (size := float(text)) >= 0:
             return size * 2**30
     raise UserError(f"FINETUNE_CACHE_GIB is {brief(text)}. Set it to a number of GiB, such as 50.")
 
@@ -109,8 +109,15 @@ def _remove_abandoned_builds(folder: Path) -> None:
             shutil.rmtree(staged)
 
 
+def image_stamps(entry: Path) -> Iterator[tuple[str, Stamp]]:
+    """Yield the path of each image that an entry's rows looked for, with the stamp that it had then."""
+    with (entry / STAMPS).open() as file:
+        for line in file:
+            yield from json.loads(line).items()
+
+
 def _images_of(entry: Path) -> set[str]:
     """Return the names of an entry's images. Their paths would depend on the link or mount that led to the cache."""
-    with suppress(OSError, ValueError, TypeError), (entry / STAMPS).open() as file:
-        return {Path(image).name for line in file for image in json.loads(line)}
+    with suppress(OSError, ValueError, AttributeError):
+        return {Path(image).name for image, _ in image_stamps(entry)}
     return set()

@@ -1,8 +1,10 @@
 """The data loader, which turns the conversations of a step into this rank's micro-batches."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from io import BytesIO
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -13,7 +15,6 @@ from finetune.chat.messages import PlacedImage
 from finetune.data.batch import GlobalBatch, MicroBatch, collate, with_dummy_image
 from finetune.data.packing import Packer
 from finetune.errors import InputChanged
-from finetune.storage.digests import file_digest
 
 T = TypeVar("T")
 
@@ -87,26 +88,24 @@ class DataLoader:
         )
 
     def _collate_checked(self, own: list[int]) -> MicroBatch:
-        """Collate sequences, and then check that the images which were read are the ones that were tokenized."""
+        """Collate sequences. Each image is read once, so the bytes that are decoded are those that were checked."""
         dataset = self.packer.dataset
         sequences = list(map(dataset.tokens, own))
-        try:
-            return collate(sequences, self.images)
-        finally:
-            # This also replaces the decoder's error for an image that is gone or damaged.
-            for index, tokens in zip(own, sequences, strict=True):
-                for image in tokens.images:
-                    if change := _change_of(image):
-                        for part in dataset.pool.parts:
-                            part.entry.invalidate()
-                        raise InputChanged(f"The image {image.path}, of {dataset.place_of(index)}, {change}.")
+        sequence_of = {image: index for index, tokens in zip(own, sequences, strict=True) for image in tokens.images}
 
+        def read_checked(image: PlacedImage) -> BytesIO:
+            try:
+                content = image.path.read_bytes()
+                if hashlib.sha256(content).hexdigest().startswith(image.digest):
+                    return BytesIO(content)
+                change = "has changed since the run began"
+            except OSError as error:
+                change = f"can no longer be read ({error.strerror})"
+            for part in dataset.pool.parts:
+                part.entry.invalidate()
+            raise InputChanged(f"The image {image.path}, of {dataset.place_of(sequence_of[image])}, {change}.")
 
-def _change_of(image: PlacedImage) -> str | None:
-    try:
-        return None if file_digest(image.path).startswith(image.digest) else "has changed since the run began"
-    except OSError as error:
-        return f"can no longer be read ({error.strerror})"
+        return collate(sequences, self.images, read_checked)
 
 
 def prefetch(load: Callable[[Sequence[int]], T], steps: Iterable[Sequence[int]]) -> Iterator[T]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from finetune.data import cache as token_cache
 from finetune.data import tokenizing
 from finetune.data.eviction import leased_images
 from finetune.errors import FinetuneError
@@ -167,3 +168,12 @@ def test_a_damaged_stored_image_is_written_again(tmp_path, cache):
 def test_the_limit_must_be_a_number(tmp_path, monkeypatch, value):
     monkeypatch.setenv("FINETUNE_CACHE_GIB", value)
     assert f"FINETUNE_CACHE_GIB is '{value}'" in refusal(write(tmp_path / "a.jsonl", OLD))
+
+
+def test_an_entry_is_hashed_once_when_it_is_stale_and_once_when_it_is_built(tmp_path, cache, monkeypatch):
+    folder, hashed = entry_of(path := write(tmp_path / "a.jsonl", OLD)), []
+    (folder / "problems.jsonl").write_text("damaged")
+    checksums = token_cache._checksums
+    monkeypatch.setattr(token_cache, "_checksums", lambda each: hashed.append(each.name) or checksums(each))
+    assert entry_of(path) == folder
+    assert hashed == [folder.name, f".{folder.name}.partial"]

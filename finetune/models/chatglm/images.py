@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from finetune.chat.images import Pixels, open_image
+from finetune.chat.images import ImageFile, Pixels, open_image
 
 # These are CLIP's mean and standard deviation for each channel.
 _MEAN = np.array([0.48145466, 0.4578275, 0.40821073], dtype=np.float32)
@@ -28,7 +28,7 @@ class SquareImages:
         """Return the number of embeddings, which is the same for every image."""
         return self.side**2
 
-    def pixels(self, path: Path | None) -> Pixels:
+    def pixels(self, path: ImageFile | None) -> Pixels:
         """Resize and normalise an image to values of [1, 3, size, size]. None gives zeros."""
         values: np.ndarray = np.zeros((self.size, self.size, 3), dtype=np.float32)
         if path:

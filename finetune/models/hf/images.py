@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from finetune.chat.images import Pixels, image_size, open_image
+from finetune.chat.images import ImageFile, Pixels, image_size, open_image
 from finetune.chat.messages import UNLIMITED, RowError
 
 
@@ -32,7 +32,7 @@ class GridImages:
             raise RowError(f"the model rejects an image of {width} x {height} pixels: {cause}. Crop it.") from cause
         return patches // self.image_processor.merge_size**2
 
-    def pixels(self, path: Path | None) -> Pixels:
+    def pixels(self, path: ImageFile | None) -> Pixels:
         """Cut an image into values of [patches, values in a patch]. None gives a black image of one embedding."""
         merge = self.image_processor.merge_size
         image = open_image(path) if path else Image.new("RGB", (merge * self.image_processor.patch_size,) * 2)
