@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
                     cut += bool(reply and reply.finish_reason == "length")
                     progress(str(output), (request.number + 1) / len(requests))
         except KeyboardInterrupt:
-            note(f"Stopped. The finished rows of {output} are kept. Repeat the command to continue.")
+            command = "the command without --overwrite" if arguments.overwrite else "the command"
+            note(f"Stopped. The finished rows of {output} are kept. Repeat {command} to continue.")
             raise
         answers.finish()
     unfinished = f" {cut:,} of the replies hit the length limit. Raise --max-new-tokens." if cut else ""

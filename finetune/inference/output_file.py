@@ -15,7 +15,6 @@ from finetune.inference.output_rows import OWN_KEYS, OutputRows, as_json, csv_re
 from finetune.inference.requests import Request, RequestSpool
 from finetune.storage.durable import explain_write_errors, sole_writer, staging_path, sync, try_lock
 
-_OPENING = b'{"row": '
 _ROW_GROUP_BYTES = 1 << 24
 
 
@@ -44,7 +43,7 @@ class OutputFile:
             kind = _TABLES.get(path.suffix.lower(), OutputFile)
             if path.exists() and not overwrite:
                 with path.open("rb") as stored:
-                    kind = OutputFile if stored.read(1) == _OPENING[:1] else kind
+                    kind = OutputFile if stored.read(1) == b"{" else kind
         with kind._locked(path) as file:
             output = kind(path, file, job)
             if overwrite:
@@ -67,7 +66,11 @@ class OutputFile:
         with Path(self._file.name).open("rb") as stored:
             size = self._read_header(stored)
             for record in self._records(stored):
-                if (request := next(remaining, None)) is None or not self._belongs_to(record, request):
+                request = next(remaining, None)
+                # After a power cut, a file may end in zeros where its last bytes were not yet on the disk.
+                if request and self._is_cut_short(record.rstrip(b"\0"), request):
+                    break
+                if request is None or not self._belongs_to(record, request):
                     raise self._foreign(self._place(done + 1))
                 done, size = done + 1, size + len(record)
         self._file.truncate(size)
@@ -79,6 +82,8 @@ class OutputFile:
 
     def finish(self) -> None:
         """Complete the file, once it has every row."""
+        with explain_write_errors(self._path):
+            sync(self._path)
 
     @staticmethod
     @contextmanager
@@ -99,16 +104,22 @@ class OutputFile:
         return 0
 
     def _records(self, stored: IO[bytes]) -> Iterator[bytes]:
-        """Yield each row's bytes, except for a last row of ours that was cut short."""
-        return (line for line in stored if line.endswith(b"\n") or not _OPENING.startswith(line[: len(_OPENING)]))
+        """Yield each row's bytes. The last row may be incomplete."""
+        yield from stored
+
+    def _is_cut_short(self, record: bytes, request: Request) -> bool:
+        """Tell whether a record is the start of this request's row. Anything else is the user's, and must stay."""
+        opening = b'{"row": %d, "place": ' % (request.number + 1)
+        return not record.endswith(b"\n") and opening.startswith(record[: len(opening)])
 
     def _belongs_to(self, record: bytes, request: Request) -> bool:
         try:
             line = json.loads(record)
+            found = {name: as_json(value) for name, value in line.items() if name not in OWN_KEYS}
+            wanted = {name: as_json(value) for name, value in self._rows.kept(request).items()}
             # A line from a release that kept none of the input's columns has nothing to compare.
-            kept = [(line[name], value) for name, value in self._rows.kept(request).items() if name in line]
-            return line["key"] == self._rows.key(request) and all(as_json(old) == as_json(new) for old, new in kept)
-        except (ValueError, TypeError, KeyError, RecursionError):
+            return line["key"] == self._rows.key(request) and (not found or wanted.items() <= found.items())
+        except (ValueError, AttributeError, KeyError, RecursionError):
             return False
 
     def _encode(self, row: dict[str, Any]) -> bytes:
@@ -149,12 +160,22 @@ class _CsvFile(OutputFile):
             if line.endswith(b"\n") and quotes % 2 == 0:
                 yield b"".join(lines)
                 lines = []
-        if lines and not lines[0].startswith(b'"'):
+        if lines:
             yield b"".join(lines)
 
+    def _is_cut_short(self, record: bytes, request: Request) -> bool:
+        # A stray quote in an edited row makes one record of all that follows it, which then holds the row's ending.
+        is_open = not record.endswith(b"\n") or record.count(b'"') % 2 == 1
+        opening = b'"%d","' % (request.number + 1)
+        return is_open and opening.startswith(record[: len(opening)]) and self._ending(request) not in record
+
     def _belongs_to(self, record: bytes, request: Request) -> bool:
+        return record.count(b'"') % 2 == 0 and record.endswith(self._ending(request))
+
+    def _ending(self, request: Request) -> bytes:
+        """Return the cells that end a request's row, and that do not depend on the reply."""
         kept = self._rows.kept(request)
-        return record.endswith(b"," + csv_record([self._rows.key(request), *map(kept.get, self._rows.kept_names)]))
+        return b"," + csv_record([self._rows.key(request), *map(kept.get, self._rows.kept_names)])
 
     def _encode(self, row: dict[str, Any]) -> bytes:
         return csv_record(map(row.get, self._rows.names))
@@ -189,7 +210,8 @@ class _ParquetFile(OutputFile):
         for stored, row in enumerate(self._stored_rows(), 1):
             if (request := next(remaining, None)) is None or not self._rows.is_parquet_row_of(row, request):
                 raise self._foreign(f"row {stored} of {self._path}")
-        self._is_complete = stored == len(requests)
+        # If the input has gained a column, the file is written again with the replies that it has.
+        self._is_complete = stored == len(requests) > 0 and len(row) == len(self._rows.names)
         if not self._is_complete:
             for row in islice(self._stored_rows(), done, None):
                 self._append(self._encode({key: row[key] for key in OWN_KEYS}))

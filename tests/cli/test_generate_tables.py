@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from finetune.chat.replies import Reply
+from finetune.errors import UserError
 from finetune.inference.output_file import OutputFile
 from finetune.inference.output_rows import csv_record
 from finetune.inference.requests import Request, RequestSpool
@@ -175,3 +176,44 @@ def test_a_parquet_files_numbers_and_dates_keep_their_types(tmp_path, capsys):
     run(run(output := run(tmp_path / "out.parquet", data, "--limit", 2), data), data)
     assert "has 3 of the 3 rows already" in capsys.readouterr().err
     assert parquet.read_table(output, columns=list(columns)).equals(pa.table(columns))
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+@pytest.mark.parametrize("lost", [5, None], ids=["in a row", "after a row"])
+def test_zeros_that_a_power_cut_left_are_dropped(tmp_path, name, lost):
+    write_replies(path := tmp_path / name, ["a", "b"])
+    lines = (whole := path.read_bytes()).splitlines(keepends=True)
+    path.write_bytes(whole[: -(lost or len(lines[-1]))].ljust(len(whole), b"\0"))
+    assert (write_replies(path, ["a", "b"]), path.read_bytes()) == (1, whole)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("out.csv", lambda content: content.replace(b'"a"', b'"a 5" nail"', 1)),
+        ("out.csv", lambda content: content + b'"checked by me"'),
+        ("out.jsonl", lambda _content: b'{"row": 1, "mine": true}'),
+    ],
+)
+def test_what_the_user_wrote_is_not_taken_for_a_row_that_was_cut_short(tmp_path, name, edit):
+    write_replies(path := tmp_path / name, ["a", "b", "c"], count=2)
+    path.write_bytes(edited := edit(path.read_bytes()))
+    with pytest.raises(UserError, match="is from another job"):
+        write_replies(path, ["a", "b", "c"])
+    assert path.read_bytes() == edited
+
+
+def test_a_column_that_the_input_has_gained_is_not_left_out(tmp_path, data):
+    lines, table = run(tmp_path / "out.jsonl", data), run(tmp_path / "out.parquet", data)
+    write(data, [row | {"new": 1} for row in lines_of(data)])
+    run(lines, data, status=2)
+    assert parquet.read_table(run(table, data))["new"].to_pylist() == [1] * 3
+
+
+def test_a_stopped_job_does_not_advise_overwriting_its_rows(tmp_path, data, capsys, monkeypatch):
+    def interrupt(*_arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(OutputFile, "write", interrupt)
+    run(tmp_path / "out.csv", data, "--overwrite", status=130)
+    assert "Repeat the command without --overwrite" in capsys.readouterr().err
