@@ -184,7 +184,7 @@ def report(error: Exception) -> int:
 
 
 def _message(error: FinetuneError) -> str:
-    """Return an error's text and its notes. The text is one line up to any `listing`, so a line break there is a path's."""
+    """Return an error's text and its notes. Before any `listing`, a line break can only be a path's."""
     text, cause = str(error), error.__cause__
     if isinstance(cause, FinetuneError) or "\n" not in str(cause):
         # Otherwise it may quote a library's message of several lines.

@@ -52,7 +52,7 @@ def listing(problems: Sequence[str], total: int | None = None) -> str:
 
 
 def one_line(text: object) -> str:
-    """Escape the line breaks in a path, or in a sentence that may hold one, so that it cannot pass for several lines."""
+    """Escape the line breaks in a path, or in a sentence that may hold one, so that it stays one line."""
     return str(text).replace("\n", "\\n")
 
 

@@ -111,6 +111,7 @@ class DeepSpeedFile:
         section = self.content["zero_optimization"]
         is_whole = self.stage < 3 or section.get("stage3_param_persistence_threshold", math.inf) >= largest_adapter
         has_layout = bool(section.get("zero_hpz_partition_size") or self.quantizing_keys())
+        has_layout |= bool(self.get("zero_optimization.offload_optimizer.super_offload"))
         return is_whole and not has_layout and "nvme" not in (self.offload("optimizer"), self.offload("param"))
 
     def precisions(self) -> list[Precision]:

@@ -70,6 +70,8 @@ KEYS = {
     "offload_optimizer.nvme_path": Key(stages=(3,), devices=_NVME),
     "offload_optimizer.buffer_count": Key("size", stages=(3,), devices=_NVME, least=1),
     "offload_optimizer.fast_init": Key("flag", stages=(3,), devices=_NVME),
+    "offload_optimizer.super_offload": Key("flag", stages=(3,), devices=("cpu",)),
+    "offload_optimizer.cpuadam_cores_perc": Key(stages=(3,), devices=("cpu",)),
     "offload_param": Key(),
     "offload_param.device": Key(stages=(3,)),
     "offload_param.pin_memory": Key("flag", stages=(3,), devices=_OFFLOADED),
@@ -86,9 +88,8 @@ KEYS = {
     # DeepSpeed itself never reads these.
     "allgather_partitions": _UNUSED,
     "cpu_offload_use_pin_memory": _UNUSED,
-    # These belong to optimizers other than ours.
+    # This belongs to an optimizer other than ours.
     "save_muon_momentum_buffer_in_memory": _UNUSED,
-    "offload_optimizer.cpuadam_cores_perc": _UNUSED,
     # With round robin, DeepSpeed's map from tensors to its fp32 buffer is wrong, and checkpoints rely on that map.
     "round_robin_gradients": _UNUSED,
     # A checkpoint swaps in one group at a time, which the pipelined swapper's reads in flight do not allow.
@@ -98,9 +99,6 @@ KEYS = {
     "compute_grad_norm": Key("flag", refusal="every step logs the gradient's norm, and clips by it", harmless=True),
     "zenflow": Key(refusal="ZenFlow delays the updates of most weights, which changes the loss"),
     "reflow": Key(refusal="Reflow accumulates gradients in 16 bits, so the loss would depend on the micro-batches"),
-    "offload_optimizer.super_offload": Key(
-        "flag", refusal="SuperOffload keeps the optimizer's state in another process, where checkpoints cannot read it"
-    ),
 }
 """The keys by their usual names. DeepSpeed also takes most of those that begin with `stage3_` without that prefix."""
 _ALIASES = {name.removeprefix("stage3_"): name for name in KEYS if name.startswith("stage3_") and "fp16" not in name}
@@ -172,6 +170,9 @@ def read_zero_section(given: dict[str, Any]) -> ZeroSection:
             zero.problems.append(f"remove {spelling}, because it is the older form of {_OFFLOAD_FLAGS[spelling]}.")
         else:
             zero.add_offload_flag(spelling, value)
+    optimizer = zero.settings.get("offload_optimizer", {})
+    if not optimizer.get("super_offload") and optimizer.pop("cpuadam_cores_perc", None) is not None:
+        zero.unused.append("offload_optimizer.cpuadam_cores_perc")
     is_on_nvme = zero.settings.get("offload_param", {}).get("device") == "nvme"
     if is_on_nvme and zero.settings.get("zero_hpz_partition_size", 1) > 1:
         zero.problems.append(

@@ -118,7 +118,11 @@ class GlobalBatch:
         return replace(self, micro_batches=[each.with_columns(**columns) for each in self.micro_batches])
 
 
-def collate(sequences: Sequence[Tokens], images: ImageInput | None, file_of: Callable[[PlacedImage], ImageFile] = lambda image: image.path) -> MicroBatch:
+def collate(
+    sequences: Sequence[Tokens],
+    images: ImageInput | None,
+    file_of: Callable[[PlacedImage], ImageFile] = lambda image: image.path,
+) -> MicroBatch:
     """Pack sequences into a micro-batch, and load each image from what `file_of` returns for it.
 
     Labels are shifted here, within each sequence, so no token predicts the start of the next one. Positions whose

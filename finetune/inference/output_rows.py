@@ -64,7 +64,7 @@ class OutputRows:
         return {self._renamed[column]: value for column, value in request.columns.items()}
 
     def _typed(self, request: Request) -> dict[str, pa.Scalar]:
-        """Return the kept numbers and dates that came from a Parquet or Arrow file, in the types that they had there."""
+        """Return the kept numbers and dates that came from a Parquet or Arrow file, in their own types."""
         return {self._renamed[column]: value[0] for column, value in (request.typed or {}).items()}
 
     @cached_property
@@ -93,7 +93,9 @@ class OutputRows:
         kept = {_encodable(name): value for name, value in self.kept(request).items()}
         typed = kept | {_encodable(name): value.as_py() for name, value in self._typed(request).items()}
         others = stored.keys() - OWN_KEYS
-        is_same = all(_as_text(stored[name]) in (_as_text(kept.get(name)), _as_text(typed.get(name))) for name in others)
+        is_same = all(
+            _as_text(stored[name]) in (_as_text(kept.get(name)), _as_text(typed.get(name))) for name in others
+        )
         return is_same and stored.keys() >= {*OWN_KEYS} and stored["key"] == self.key(request)
 
 

@@ -107,7 +107,9 @@ def read_requests(
         for record in chunk.records:
             if not wanted(place := RowLocation(chunk.file, record.line, record.row)):
                 continue
-            kept: dict[str, Any] = {} if to_score else {"columns": _columns_to_keep(record, read_options), "typed": record.typed}
+            kept: dict[str, Any] = (
+                {} if to_score else {"columns": _columns_to_keep(record, read_options), "typed": record.typed}
+            )
             try:
                 if not (row := reader.read(record if to_score else _asked_as_taught(record, read_options))):
                     # In the output of `generate` it keeps its line, so that the two files align.

@@ -7,7 +7,13 @@ import torch
 from finetune.distributed.group import Group
 from finetune.distributed.precision import DTYPES, choose_precision, has_bf16
 from finetune.distributed.zero.engine import check_config
-from finetune.distributed.zero.optimizer import check_partial_offload, cpu_adam_builds, require_async_io, require_quantizer
+from finetune.distributed.zero.optimizer import (
+    check_partial_offload,
+    check_super_offload,
+    cpu_adam_builds,
+    require_async_io,
+    require_quantizer,
+)
 from finetune.kernels.selection import KernelChoice, choose_kernels
 from finetune.models.fusion import Fusion
 from finetune.planner.plan import Plan
@@ -40,6 +46,7 @@ def choose_setup(spec: RunSpec, group: Group) -> RunSetup:
         require_async_io(group)
     cpu_adam = bool(zero.offload("optimizer")) and cpu_adam_builds(group)
     check_partial_offload(plan.engine_config(), zero.path, cpu_adam=cpu_adam)
+    check_super_offload(plan.engine_config(), zero.path, cpu_adam=cpu_adam)
     return RunSetup(plan, cpu_adam, kernels)
 
 

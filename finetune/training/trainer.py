@@ -155,7 +155,7 @@ class Trainer:
         )
 
     def _add_evaluation_to_checkpoint(self, line: dict[str, Any]) -> None:
-        """Update the manifest of this step's checkpoint. Saving it again would first remove what may be the only one."""
+        """Update the manifest of this step's checkpoint. A second save would first remove the checkpoint."""
         manifest = Manifest.read(folder := self.store.folder_of(self.step))
         changes = {"metrics": line, "best": self.best, "evaluation_is_pending": False}
         with explain_write_errors(folder):

@@ -17,7 +17,7 @@ from tests.support.runs import REFERENCE, ROOT, arguments, reference_settings
 from tests.support.zero_schema import SPELLINGS, section_with
 
 SIZES = ModelSizes(trained=5000, largest_tensor=1000, largest_block=3000, largest_resident=10)
-REFUSED = {"compute_grad_norm", "legacy_stage1", "zenflow", "reflow", "offload_optimizer.super_offload"}
+REFUSED = {"compute_grad_norm", "legacy_stage1", "zenflow", "reflow"}
 
 
 @pytest.fixture

@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from pathlib import PurePath
 
 import pytest
 
+from finetune.config.schema import Source
 from finetune.data import tokenizing
 from finetune.data.report import dataset_stats, notes
+from finetune.data.sources import list_files
 from tests.support.data import TEXT_MODEL, as_lines, chat, prepared, read, refusal, sequences, serving, write
 from tests.support.runs import REFERENCE
 
@@ -135,3 +138,14 @@ def test_workers_keep_the_order_and_the_lines(tmp_path, monkeypatch, cores):
     data = prepared(write(tmp_path / "a.jsonl", rows), on_error="skip")
     assert questions(data.train) == [index + 1 for index in range(60) if index % 7]
     assert [json.loads(line)["line"] for line in data.skipped_lines()] == list(range(1, 61, 7))
+
+
+def test_listing_ten_times_the_files_compares_about_ten_times_the_paths(tmp_path, monkeypatch):
+    compared, is_equal = Counter(), PurePath.__eq__
+    for count in (40, 400):
+        for number in range(count):
+            write(tmp_path / f"{count}/{('train', 'test')[number % 2]}-{number}.jsonl", "")
+        with monkeypatch.context() as patch:
+            patch.setattr(PurePath, "__eq__", lambda *pair, count=count: compared.update([count]) or is_equal(*pair))
+            assert len(list_files(Source(path=str(tmp_path / str(count))), held_out=False).paths) == count // 2
+    assert compared[400] <= 15 * (compared[40] + 40)

@@ -45,7 +45,12 @@ def test_every_command_asks_as_the_run_was_taught(tmp_path, capsys, monkeypatch,
     [
         ("a.csv", "No.,Question\n1,{Hi}\n", [], ["Sort: {Hi}"]),
         ("a.txt", "Hi\n", ["data.columns.prompt=text"], ["Sort: Hi"]),
-        ("a.jsonl", [{"prompt": "A"}, {"input": "B"}, {"prompt": "C", "Subject": "D"}], [], ["Sort: A", "Sort: B", "Sort: D"]),
+        (
+            "a.jsonl",
+            [{"prompt": "A"}, {"input": "B"}, {"prompt": "C", "Subject": "D"}],
+            [],
+            ["Sort: A", "Sort: B", "Sort: D"],
+        ),
         ("a.jsonl", [{"prompt": "A", "response": "a"}, chat("B", "b"), {"text": "C"}], [], ["A", "B", "C"]),
         ("a.jsonl", [{"prompt": "A"}], ["data.template.prompt=Sort: {Subject} {Body}"], ["A"]),
     ],
@@ -54,5 +59,7 @@ def test_generate_puts_a_bare_question_into_a_template_of_one_column(tmp_path, n
     overrides = {"data.template.prompt": "Sort: {Subject}", "data.template.response": "{Category}"} | dict(
         each.split("=") for each in overrides
     )
-    lines = generate(tmp_path / "out.jsonl", TEXT_MODEL, write(tmp_path / name, content), *map("=".join, overrides.items()))
+    lines = generate(
+        tmp_path / "out.jsonl", TEXT_MODEL, write(tmp_path / name, content), *map("=".join, overrides.items())
+    )
     assert [line["question"] for line in lines] == asked

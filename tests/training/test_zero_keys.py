@@ -16,6 +16,7 @@ from tests.support.zero_schema import SPELLINGS, section_with
 MODES = ("full", "lora")
 STEPS = 3
 ROUND_WEIGHTS = ("zero_quantized_weights", "zero_quantized_nontrainable_weights")
+NEED_GPUS = (*ROUND_WEIGHTS, "offload_optimizer.super_offload")
 
 
 def _case(name):
@@ -44,7 +45,7 @@ def _assert_curves(folder, sections, modes, ranks=2, case="glm-4", *, by_block=F
 
 def _passed_on(stage, device):
     """A section for each spelling that is neither refused nor unused, with that device for its offload."""
-    sections = {spelling: section_with(spelling, stage, device) for spelling in SPELLINGS if spelling not in ROUND_WEIGHTS}
+    sections = {spelling: section_with(spelling, stage, device) for spelling in SPELLINGS if spelling not in NEED_GPUS}
     read = {spelling: read_zero_section(section) for spelling, section in sections.items()}
     return {spelling: sections[spelling] for spelling, zero in read.items() if not (zero.problems or zero.unused)}
 
@@ -116,6 +117,24 @@ def test_weights_are_rounded_where_the_quantizer_builds_and_elsewhere_the_key_is
     settings = reference_settings("glm-4", "lora") | {"deepspeed": file, "train.steps": STEPS}
     assert f"remove {key}, because DeepSpeed's quantizer extension did not build" in train(run, settings, status=2)
     assert f"{key} makes DeepSpeed round values" in train(run, settings, prepare=_use_a_quantizer_in_torch)
-    print([line["loss"] for line in metrics(run)])
     for line, exact in zip(metrics(run), expected("glm-4")["lora"][:STEPS], strict=True):
         assert 1e-5 < abs(line["loss"] - exact["loss"]) < 1e-2
+
+
+def _let_super_offload_run_on_the_cpu():
+    from deepspeed.accelerator import get_accelerator
+    from deepspeed.runtime.superoffload import superoffload_stage3
+
+    superoffload_stage3._validate_superoffload_accelerator = lambda: None
+    get_accelerator().current_stream = lambda *_device: SimpleNamespace(synchronize=lambda: None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+def test_super_offload_needs_a_gpu_and_resumes_on_the_reference_curve(tmp_path, mode):
+    file, run = {"zero_optimization": section_with("offload_optimizer.super_offload", 3)}, tmp_path / "run"
+    settings = reference_settings("glm-4", mode) | {"deepspeed": file}
+    assert "super_offload, because SuperOffload only supports NVIDIA" in train(run, settings, ranks=1, status=2)
+    for steps, ranks in ((2, 2), (5, 1)):
+        train(run, settings | {"train.steps": steps}, ranks, prepare=_let_super_offload_run_on_the_cpu)
+    assert_curve(run, expected("glm-4")[mode][:5])

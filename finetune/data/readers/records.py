@@ -1,6 +1,6 @@
 """Every file reader yields `Record`s, and reads its lines in bounded memory."""
 
-from collections.abc import Mapping, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 from finetune.data.formats.image_rows import Surroundings

@@ -47,8 +47,8 @@ class _EmptyInit(deepspeed.zero.Init):
 
     def _post_init_method(self, module: nn.Module) -> None:
         """Turn the module's own parameters into released ZeRO parameters. DeepSpeed calls this after a constructor."""
-        # Only DeepSpeed can make a slice on NVMe or a quantized one, and it needs a whole tensor to cut it from. It cuts
-        # hpZ's secondary slice by itself, when it first releases the gathered weight.
+        # Only DeepSpeed can make a slice on NVMe or a quantized one, and it needs a whole tensor to cut it from. It
+        # cuts hpZ's secondary slice by itself, when it first releases the gathered weight.
         is_plain = self.remote_device != "nvme" and not self.quantized_nontrainable_weights
         for parameter in module.parameters(recurse=False):
             if not is_zero_param(parameter):

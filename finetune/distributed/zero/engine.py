@@ -16,6 +16,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.runtime.zero.utils import is_quantized_param
 from torch import nn
 
 from finetune.distributed.parallel_dims import ParallelDims
@@ -120,8 +121,13 @@ class Engine:
             self._adapters.gather()
         released = [parameter for parameter in self._resident if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE]
         # Under hpZ a frozen weight comes from its secondary slices, among fewer ranks than an updated weight does.
-        _all_gather([parameter for parameter in released if parameter.ds_secondary_tensor is None])
-        _all_gather([parameter for parameter in released if parameter.ds_secondary_tensor is not None])
+        # Quantized slices cannot share a message with plain ones either.
+        alike: dict[tuple[bool, bool], list[Any]] = {}
+        for parameter in released:
+            kind = parameter.ds_secondary_tensor is None, is_quantized_param(parameter)
+            alike.setdefault(kind, []).append(parameter)
+        for parameters in alike.values():
+            _all_gather(parameters)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -150,6 +156,8 @@ class Engine:
 
     def close(self) -> None:
         """Remove DeepSpeed's hooks, and free its buffers."""
+        if self.state.worker:
+            self.state.worker.close()
         self._engine.destroy()
 
 

@@ -31,6 +31,21 @@ def check_partial_offload(config: dict[str, Any], path: Path, *, cpu_adam: bool)
         )
 
 
+def check_super_offload(config: dict[str, Any], path: Path, *, cpu_adam: bool) -> None:
+    """Raise an error if the file asks for SuperOffload on ranks where it cannot run."""
+    if not config["zero_optimization"].get("offload_optimizer", {}).get("super_offload"):
+        return
+    from deepspeed.runtime.superoffload import superoffload_stage3
+
+    refusal = f"{path}: remove offload_optimizer.super_offload, because"
+    try:
+        superoffload_stage3._validate_superoffload_accelerator()
+    except AssertionError as error:
+        raise UserError(f"{refusal} {error}") from error
+    if not cpu_adam:
+        raise UserError(f"{refusal} DeepSpeed's cpu_adam extension did not build. Or install a C++ compiler.")
+
+
 def require_async_io(group: Group) -> None:
     """Raise an error unless the extension that NVMe offload needs builds on every rank."""
     if not all(group.all_gather_object(_builds(AsyncIOBuilder()))):

@@ -48,11 +48,15 @@ class OptimizerShard:
         names = {id(parameter): name for name, parameter in trained.items()}
         groups = _stage3_groups(self._zero, names, adapters) if stage == 3 else _stage2_groups(self._zero, names)
         self._groups = list(groups)
+        self.worker = getattr(self._zero, "superoffload_cpu_optimizer", None)
+        """Under SuperOffload, this is the process that holds the moments of the offloaded groups, by their numbers."""
         self.ranges = [part for group in self._groups for part in group.offsets]
         """These are the ranges of the trained tensors that this rank owns."""
 
     def tensors(self) -> Iterator[torch.Tensor]:
         """Yield, for each of `ranges`, a [stop - start] tensor for each of `KINDS`. Each is valid until the next."""
+        for index, state in self.worker.get_state().items() if self.worker else ():
+            self._groups[index].optimizer.state[self._groups[index].flat] = state
         for group in self._groups:
             with self._swapped_in(group, write_back=False):
                 has_moments = bool(group.optimizer.state.get(group.flat))
@@ -76,7 +80,10 @@ class OptimizerShard:
                     self._check_layout(group, part, read)
                     for kind in KINDS:
                         group.view(part, kind).copy_(read(part, kind))
-        if isinstance(self._zero.optimizer, DeepSpeedCPUAdam):
+        if self.worker:
+            offloaded = {n: group for n, group in enumerate(self._groups) if self._zero.subgroup_to_device[n] == "cpu"}
+            self.worker.set_state({n: group.optimizer.state.pop(group.flat) for n, group in offloaded.items()})
+        elif isinstance(self._zero.optimizer, DeepSpeedCPUAdam):
             _replay_bias_correction(self._zero.optimizer, updates)
 
     def _check_layout(self, group: _FlatGroup, part: TensorRange, read: StateReader) -> None:
