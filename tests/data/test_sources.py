@@ -1,7 +1,9 @@
 """Folders, globs and the hub; weights and held-out rows; the cache and its workers."""
 
+import cProfile
 import json
 import os
+import pstats
 import subprocess
 import sys
 from collections import Counter
@@ -149,3 +151,16 @@ def test_listing_ten_times_the_files_compares_about_ten_times_the_paths(tmp_path
             patch.setattr(PurePath, "__eq__", lambda *pair, count=count: compared.update([count]) or is_equal(*pair))
             assert len(list_files(Source(path=str(tmp_path / str(count))), held_out=False).paths) == count // 2
     assert compared[400] <= 15 * (compared[40] + 40)
+
+
+def test_reading_ten_times_the_columns_makes_about_ten_times_the_calls(tmp_path):
+    def calls(count):
+        names = ",".join(f"feature {number}" for number in range(count))
+        path = write(tmp_path / f"{count}.csv", f"prompt,response,{names}\nq,a{',1' * count}\n")
+        with cProfile.Profile() as profile:
+            assert len(read(path)) == 1
+        return pstats.Stats(profile).total_calls
+
+    # The first call also loads the tokenizer.
+    calls(1)
+    assert calls(2000) <= 15 * calls(200)
