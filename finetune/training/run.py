@@ -22,7 +22,7 @@ from finetune.distributed.group import Group
 from finetune.distributed.signals import StopRequest, ending_with
 from finetune.distributed.watchdog import watching_for_stalls
 from finetune.distributed.zero.startup import join_group
-from finetune.errors import EXIT_UNFINISHED, UserError, counted, listing
+from finetune.errors import EXIT_UNFINISHED, UserError, counted, listing, one_line
 from finetune.objectives.base import load_objective
 from finetune.storage.digests import file_digest, json_digest
 from finetune.storage.durable import write_text
@@ -65,8 +65,10 @@ def train(recipe: Recipe, zero: DeepSpeedFile, run: RunFolder, console: Console,
             check_resumable(checkpoint, identity, run.path)
         step = checkpoint.manifest.progress.step if checkpoint else 0
         best = group.on_first_rank(lambda: _best_so_far(spec, store, console))
-        group.on_first_rank(lambda: rewind_metrics(run.metrics, step))
-        if checkpoint and spec.is_finished(step, best):
+        # A step whose evaluation is pending is logged again, with that evaluation.
+        logged = step - 1 if spec.evaluation_is_pending else step
+        group.on_first_rank(lambda: rewind_metrics(run.metrics, logged))
+        if checkpoint and spec.is_finished(step, best) and not spec.evaluation_is_pending:
             raised = "train.steps or train.epochs" if step >= spec.total_steps else "train.patience"
             console.print(f"This run is already finished, at step {step}. To train on, raise {raised}.")
             if changes := changed_settings(checkpoint.manifest, portable(spec.recipe)):
@@ -115,7 +117,7 @@ def _check_same_inputs(spec: RunSpec, group: Group) -> None:
 def _best_so_far(spec: RunSpec, store: CheckpointStore, console: Console) -> Best | None:
     if not (spec.checkpoint and (best := spec.checkpoint.manifest.progress.best)):
         return None
-    if spec.checkpoint.manifest.progress.step >= spec.total_steps:
+    if spec.checkpoint.manifest.progress.step >= spec.total_steps and not spec.evaluation_is_pending:
         # No evaluation is to come, so the result stays that of the step which was best under the earlier settings.
         return best
     is_same = (
@@ -156,14 +158,15 @@ def _train_on(
             reference.complete(model, console)
         trainer = Trainer(spec, model, load_objective(recipe.train, reference), run, store, requests, best)
         if checkpoint:
-            console.print(f"Resuming from {checkpoint.folder}")
+            console.print(f"Resuming from {one_line(checkpoint.folder)}")
             if changes := changed_settings(checkpoint.manifest, portable(recipe)):
                 console.print(printable(f"These changes apply from step {trainer.step + 1} on:\n{listing(changes)}"))
         if group.device.type == "cpu" and not setup.plan.stats.quantized.tensors:
             reuse_freed_memory(however_large=setup.plan.has_room)
         stop.defer()
+        logged = trainer.step - 1 if spec.evaluation_is_pending else trainer.step
         with (
-            tracking(recipe.output.trackers if group.rank == 0 else (), run, trainer.step, console.print),
+            tracking(recipe.output.trackers if group.rank == 0 else (), run, logged, console.print),
             ProgressDisplay(console, trainer.step, spec.total_steps).shown() as display,
         ):
             trainer.train(stop, display)
@@ -187,6 +190,6 @@ def _finish(spec: RunSpec, run: RunFolder, store: CheckpointStore, step: int, co
         console.print(
             f"Step {best.step} was the best, with {best.metric} {best.value:.4g}, and the result is made from it."
         )
-    console.print(f"Finished. The result is in {result}")
+    console.print(f"Finished. The result is in {one_line(result)}")
     flags = ["--quantize", quantize] if (quantize := spec.recipe.model.quantize) else []
-    console.print(printable(f"Chat with it: {finetune_command('chat', '--model', str(run.path), *flags)}"))
+    console.print(one_line(f"Chat with it: {finetune_command('chat', '--model', str(run.path), *flags)}"))

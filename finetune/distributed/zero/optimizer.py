@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
-from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder
+from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder, QuantizerBuilder
 from torch import nn
 
 from finetune.config.schema import TrainSection
@@ -31,12 +31,36 @@ def check_partial_offload(config: dict[str, Any], path: Path, *, cpu_adam: bool)
         )
 
 
+def check_super_offload(config: dict[str, Any], path: Path, *, cpu_adam: bool) -> None:
+    """Raise an error if the file asks for SuperOffload on ranks where it cannot run."""
+    if not config["zero_optimization"].get("offload_optimizer", {}).get("super_offload"):
+        return
+    from deepspeed.runtime.superoffload import superoffload_stage3
+
+    refusal = f"{path}: remove offload_optimizer.super_offload, because"
+    try:
+        superoffload_stage3._validate_superoffload_accelerator()
+    except AssertionError as error:
+        raise UserError(f"{refusal} {error}") from error
+    if not cpu_adam:
+        raise UserError(f"{refusal} DeepSpeed's cpu_adam extension did not build. Or install a C++ compiler.")
+
+
 def require_async_io(group: Group) -> None:
     """Raise an error unless the extension that NVMe offload needs builds on every rank."""
     if not all(group.all_gather_object(_builds(AsyncIOBuilder()))):
         raise UserError(
             "NVMe offload needs DeepSpeed's async_io extension, which did not build. Install a C++ compiler and "
             "libaio-dev (libaio-devel on Red Hat), or offload to host memory with deepspeed=zero3_offload_all.json."
+        )
+
+
+def require_quantizer(keys: list[str], path: Path, group: Group) -> None:
+    """Raise an error if the file has quantizing `keys`, unless the extension that they need builds on every rank."""
+    if keys and not all(group.all_gather_object(_builds(QuantizerBuilder()))):
+        raise UserError(
+            f"{path}: remove {' and '.join(keys)}, because DeepSpeed's quantizer extension did not build. It needs "
+            "GPUs and the CUDA toolkit. To save memory with LoRA, set model.quantize=nf4."
         )
 
 
