@@ -22,7 +22,7 @@ from finetune.config.schema import Quantization
 from finetune.distributed.zero.slices import full_shape
 from finetune.errors import UserError, counted
 from finetune.kernels.linear import Projection, linear
-from finetune.models.fp8.files import Fp8Source, packed_bytes
+from finetune.models.fp8.files import Fp8Source, dequantized_on, packed_bytes
 from finetune.models.fp8.layout import Fp8Layout
 from finetune.models.weights import plain_name
 from finetune.storage.tensors import TensorSource, TensorSpec, first_holding, scratch_tensor
@@ -278,7 +278,7 @@ class QuantizedWeights:
         device: torch.device,
         fp8: Fp8Source | None = None,
     ) -> None:
-        """`layouts` are by the plain name of a tensor. Those in FP8 are not computed, but copied from `fp8`."""
+        """`layouts` are by the plain name of a tensor. `fp8` has the FP8 tensors of the base, the last of `sources`."""
         # A GPU does the work if there is one, because a CPU core would take minutes over a 9B model.
         self._worker = device if device.type == "cuda" else torch.device("cpu")
         self._sources, self.layouts, self._dtype, self._fp8 = sources, layouts, dtype, fp8
@@ -322,4 +322,6 @@ class QuantizedWeights:
     def _reader(self, name: str, index: int) -> Callable[[int, int], torch.Tensor]:
         """Return a function that reads a range of the tensor's matrix at `index`, before it is quantized."""
         source, first = first_holding(self._sources, name), index * self.layouts[name].rows * self.layouts[name].width
+        if self._fp8 and name in self._fp8.layouts and source is self._sources[-1]:
+            return partial(dequantized_on, self._worker, self._fp8, name, index)
         return lambda start, stop: source.read(name, first + start, first + stop)

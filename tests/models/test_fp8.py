@@ -20,7 +20,7 @@ from finetune.config.sampling import Sampling
 from finetune.errors import UserError
 from finetune.models.build import Placement, build_model
 from finetune.models.experts import FusedExperts
-from finetune.models.fp8.files import Dequantized, Fp8Weights
+from finetune.models.fp8.files import Dequantized, Fp8Weights, dequantized_on
 from finetune.models.fp8.layout import decode
 from finetune.models.fp8.scheme import UnknownScheme, read_scheme
 from finetune.models.quantization import QuantizedWeights
@@ -32,8 +32,8 @@ from tests.support.fp8 import BLOCK, FP8, PER_CHANNEL, Fp8Case, dequantized, fp8
 from tests.support.inference import before_last_reply, evaluate, finetune, ids_of, plain_greedy
 from tests.support.native import write_native, write_tokenizer
 from tests.support.oracle import experts_rounded, open_model, plain_curve, rounded_to
-from tests.support.results import assert_curve, tensors_in
-from tests.support.runs import train
+from tests.support.results import assert_curve, metrics, tensors_in
+from tests.support.runs import REFERENCE, reference_settings, train
 
 CPU = torch.device("cpu")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -85,6 +85,8 @@ def test_any_range_is_that_of_a_plain_dequantization(experts, dtype, data):
     parameter, layout = torch.cat(pieces)[1:].view(len(plain), -1), fp8.layouts[FUSED]
     assert torch.equal(layout.dequantize(parameter), plain.to(dtype))
     last = len(plain) - 1
+    start, stop = sorted(data.draw(st.integers(0, plain[last].numel())) for _ in range(2))
+    assert torch.equal(dequantized_on(CPU, fp8, FUSED, last, start, stop), plain[last].view(-1)[start:stop])
     for row in (parameter[last], packed.matrix(FUSED, last), torch.cat(fp8.segments(FUSED, last)).view(dtype)):
         assert torch.equal(layout.dequantize(row), plain[last].to(dtype))
 
@@ -163,6 +165,27 @@ def test_nf4_is_made_from_the_dequantized_weights_and_the_rest_stays_in_fp8(tmp_
     settings = case.settings | {"model.quantize": "nf4", "model.quantize_experts": experts}
     assert text in train(case.run, settings | {"parallel.experts": 2 if experts else 1})
     assert_curve(case.run, curve_of(case, model))
+
+
+def test_a_tuned_weight_is_quantized_from_the_checkpoint_and_not_from_the_fp8_base(tmp_path, capsys):
+    case = Fp8Case(tmp_path, "glm4", sizes={"hidden_size": 64})
+    train(case.run, case.settings | {"tune.language": "full", "train.steps": 1, "train.learning_rate": 0.02}, 1)
+    finetune("export", case.run, "--out", tmp_path / "plain", "--dtype", "fp32")
+    flags = ["--loss-only", "--quantize", "int8"]
+    found = evaluate(capsys, case.run / "checkpoints/step-1", case.settings["data.train"], *flags)
+    wanted = plain_loss(rounded_to("int8", case.load(tmp_path / "plain")), case.rows)
+    assert found["loss"] == pytest.approx(wanted.item(), rel=2e-5)
+
+
+@slow
+def test_a_family_with_our_own_modules_takes_fp8_too(tmp_path):
+    twin = shutil.copytree(REFERENCE / "glm-4v/model", tmp_path / "twin", ignore=shutil.ignore_patterns("model*.safe*"))
+    save_file(tensors_in(REFERENCE / "glm-4v/model"), twin / "model.safetensors")
+    settings = reference_settings("glm-4v", "lora") | {"train.steps": 3}
+    said = train(tmp_path / "run", settings | {"model.path": write_fp8(twin, tmp_path / "fp8", BLOCK)}, by_block=True)
+    train(tmp_path / "plain", settings | {"model.path": twin}, 1)
+    assert "8 linear layers in FP8" in said
+    assert_curve(tmp_path / "run", metrics(tmp_path / "plain"))
 
 
 @pytest.fixture(scope="module")

@@ -234,14 +234,22 @@ def test_quantizing_sends_each_weight_to_the_gpu_once_and_in_16_bits(outcomes):
     assert sent[None] < sent["nf4"] < sent["int8"] <= sent[None] * (16 + 9) / 16
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["h100", "t4"])
 def test_fp8_weights_are_dequantized_on_the_gpu_without_a_sync(tmp_path, gpu):
-    shop, case = Workshop(tmp_path), Fp8Case(tmp_path, "glm4_moe")
+    shop, case = (
+        Workshop(tmp_path),
+        Fp8Case(tmp_path, "glm4_moe", (48, 40), sizes={"hidden_size": 64, "moe_intermediate_size": 64}),
+    )
     settings = case.settings | {"train.steps": STEPS, "lora.experts": True, "model.kernels": "torch"}
     cases = {"fp8": shop.train("a", settings), "twin": shop.train("b", settings | {"model.path": case.base})}
     cases["streamed"] = shop.train("c", settings | {"deepspeed": "zero3_offload_all.json"})
     cases["generate"] = {"load": {"model": case.fp8}, "conversations": ["Hello"]}
+    for name, folder in (("nf4", case.fp8), ("nf4-of-twin", case.base)):
+        cases[name] = {"load": {"model": folder, "quantize": "nf4"}, "conversations": ["Hello"]}
     outcomes = run_cases(tmp_path, cases, "--card", gpu)
+    sent = [outcomes[name].loading["copies.h2d_pageable.bytes"] for name in ("nf4", "nf4-of-twin")]
+    assert sent[0] < sent[1]
     (_, fp8), (_, twin), _ = (trained(outcomes[name]) for name in ("fp8", "twin", "streamed"))
     assert "routed experts in FP8" in outcomes["fp8"].output and "experts streamed from" in outcomes["streamed"].output
     assert fp8["host_syncs"] == twin["host_syncs"] and fp8["kernel_launches"] > twin["kernel_launches"]

@@ -164,3 +164,17 @@ def packed_bytes(source: Fp8Source, name: str, index: int, start: int, stop: int
     if middle < stop:
         content[middle - start :] = layout.after_codes(source.scales(name, index))[middle - size : stop - size]
     return content
+
+
+def dequantized_on(
+    device: torch.device, source: Fp8Source, name: str, index: int, start: int, stop: int
+) -> torch.Tensor:
+    """Return a range of the tensor's flattened matrix at `index` in fp32. It travels to `device` in FP8."""
+    layout = source.layouts[name]
+    (height, breadth), width, offset = layout.block, layout.width, index * layout.code_bytes
+    first, last = start // width, -(-stop // width)
+    codes = source.read(name, offset + first * width, offset + last * width).view(-1, width)
+    rows, part = torch.arange(first, last), layout.rows // layout.parts
+    scales = source.scales(name, index)[rows // part, rows % part // height]
+    values = scale_blocks(decode(codes.to(device), torch.float32), scales.to(device), (1, breadth))
+    return values.view(-1)[start - first * width :][: stop - start]
