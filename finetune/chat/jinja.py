@@ -34,6 +34,8 @@ _REPLY_TAGS = re.compile(f"<{_MARKER}(?=/?(?:think|answer)>)")
 _BOX_TAGS = re.compile(rf"<{_MARKER}(?=\|(?:begin|end)_of_box\|>)")
 # The same goes for /nothink at the end of a user turn, which turns thinking off in models such as GLM-4.5.
 _NO_THINK = re.compile(rf"/{_MARKER}nothink\Z")
+_EFFORT = "reasoning_effort"
+_NO_SUCH_EFFORT = "x" + _MARKER
 
 Turn = dict[str, Any]
 """A turn is a message in the form that templates take: a dict with `role`, `content` and optional keys."""
@@ -52,6 +54,14 @@ def find_template(folder: Path, override: Path | None) -> str | None:
     return template
 
 
+def no_effort_message(effort: str) -> str:
+    """Return the error for a `model.reasoning_effort` with a chat format that has no such thing."""
+    return (
+        f"model.reasoning_effort is {brief(effort)}, but this model's chat format has no reasoning effort. Remove the "
+        "key, or set model.chat_template to a template that reads reasoning_effort, as GLM-5.3's does."
+    )
+
+
 def _at_line(error: Exception) -> str:
     """Return the words that name the template's line at which `error` was raised, if it was raised in the template."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"]
@@ -68,7 +78,8 @@ def _with_text_tools(message: Message) -> Message:
 class Template:
     """A chat template. A conversation goes through `adapt`, `turn`, `render` and `pieces`, in that order."""
 
-    def __init__(self, tokenizer: Tokenizer, source: str, thinking: Thinking) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str, thinking: Thinking, effort: str | None = None) -> None:
+        """`effort` is the template's `reasoning_effort`. One that it would ignore raises a `UserError`."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self._render_jinja = render_jinja_template
@@ -85,6 +96,37 @@ class Template:
         # The longest spelling comes first, in case one begins with another. "(?!)" never matches.
         spellings = "|".join(map(re.escape, sorted(tokenizer.special_tokens, key=len, reverse=True))) or "(?!)"
         self._special_token = re.compile(f"({spellings})")
+        self._variables = tokenizer.template_variables()
+        if effort:
+            self._check_effort(effort)
+            self._variables = self._variables | {_EFFORT: self._escape(effort)}
+
+    def _check_effort(self, effort: str) -> None:
+        """Refuse an effort that the template does not know. Templates silently take their default in its place."""
+        if _EFFORT not in self._source:
+            raise UserError(no_effort_message(effort))
+        fallback = self._with_effort(_NO_SUCH_EFFORT)
+        tags = re.findall(r"\{[%{].*?[%}]\}", self._source, re.DOTALL)
+        named = [word for tag in tags if _EFFORT in tag for word in re.findall(r"""["'](\w+)["']""", tag)]
+
+        def is_known(word: str) -> bool:
+            # The default effort renders like an unknown one, but the template names it, and writes it.
+            is_default = word in named and word in re.findall(r"\w+", fallback.lower())
+            return is_default or self._with_effort(word) not in ("", fallback)
+
+        if not is_known(effort):
+            known = [word for word in dict.fromkeys(named) if is_known(word)]
+            advice = f"Use one of {', '.join(known)}, or remove the key." if known else "Remove the key."
+            raise UserError(
+                f"model.reasoning_effort is {brief(effort)}, which the chat template does not know. {advice}"
+            )
+
+    def _with_effort(self, effort: str) -> str:
+        """Render a short prompt with that effort, or return "" if the template rejects it."""
+        try:
+            return self.render([{"role": "user", "content": "?"}], generation_prompt=True, **{_EFFORT: effort})
+        except RowError:
+            return ""
 
     def adapt(self, messages: Sequence[Message]) -> list[Message]:
         """Return the messages with their reasoning and tool calls in the form that this template reads."""
@@ -139,8 +181,10 @@ class Template:
         # No image follows the last stretch of text.
         return parts[:-1]
 
-    def render(self, turns: list[Turn], *, thinks: bool = True, generation_prompt: bool = False) -> str:
-        """Run the template. The result still has the markers in it, which `pieces` removes."""
+    def render(
+        self, turns: list[Turn], *, thinks: bool = True, generation_prompt: bool = False, **variables: Any
+    ) -> str:
+        """Run the template, with any further `variables`. The result still has markers, which `pieces` removes."""
         tools = [] if self._tools_on_message else [tool for turn in turns for tool in turn.get("tools", ())]
         if tools:
             # A turn that was there only to carry the tools would be rendered as an empty one.
@@ -152,7 +196,7 @@ class Template:
             chat_template=self._source,
             add_generation_prompt=generation_prompt,
             # Thinking is on by default, and a server that leaves it on passes nothing.
-            **self._tokenizer.template_variables() | ({} if thinks else {"enable_thinking": False}),
+            **self._variables | variables | ({} if thinks else {"enable_thinking": False}),
         )
         try:
             rendered, _ = within_cpu_time(RENDER_SECONDS, render)

@@ -76,8 +76,16 @@ class _Excerpt(NamedTuple):
 class TemplateFormat:
     """The `ChatFormat` of a model with a Jinja template. `source` is the template's text."""
 
-    def __init__(self, tokenizer: Tokenizer, source: str, stop_ids: Sequence[int], thinking: Thinking = True) -> None:
-        self._tokenizer, self._template, self._thinking = tokenizer, Template(tokenizer, source, thinking), thinking
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        source: str,
+        stop_ids: Sequence[int],
+        thinking: Thinking = True,
+        effort: str | None = None,
+    ) -> None:
+        self._tokenizer, self._thinking = tokenizer, thinking
+        self._template = Template(tokenizer, source, thinking, effort)
         # A model may also stop at </answer>, as GLM-4.1V does. That must not end a reply's labels, because a server
         # that knows only the usual stop tokens needs the model to write one of those after it.
         self._stop_ids = [token for token in stop_ids if token != tokenizer.special_tokens.get("</answer>")] or stop_ids

@@ -146,6 +146,8 @@ class ModelSection(Section):
     """A Jinja file that replaces the model's chat template, or gives a base model one."""
     thinking: Thinking = True
     """`true` trains on reasoning, and `false` leaves it out. `mixed` turns thinking off for replies without any."""
+    reasoning_effort: Annotated[Text, AfterValidator(str.lower)] | None = None
+    """The chat template's reasoning effort, such as `low`, `high` or `max` in GLM-5.3. Unset, it is its default."""
     max_pixels: Count = 1_254_400
     """With GLM-4.1V and later, a larger image is scaled down to this many pixels. Every 784 pixels cost one token."""
     trust_remote_code: bool = False

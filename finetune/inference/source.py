@@ -31,7 +31,8 @@ from finetune.storage.text import read_json, read_text
 # These say how the model was asked, and may be set on the training sources in place of the `data` section.
 _ASKING = ("columns", "template", "system", "sheet")
 _INHERITED = (
-    *(f"model.{key}" for key in ("family", "quantize_experts", "thinking", "max_pixels", "trust_remote_code")),
+    *(f"model.{key}" for key in ("family", "quantize_experts", "max_pixels", "trust_remote_code")),
+    *(f"model.{key}" for key in ("thinking", "reasoning_effort")),
     *(f"data.{key}" for key in (*_ASKING, "roles", "image_folder", "max_length", "overlong", "supervise")),
 )
 _SETTABLE = {*_INHERITED, "model.chat_template", "data.on_error", "data.packing", "data.feature_cache_gib"}

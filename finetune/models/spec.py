@@ -10,9 +10,12 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from finetune.chat.jinja import no_effort_message
 from finetune.chat.processor import Processor
+from finetune.chat.template import TemplateFormat
 from finetune.config.schema import ModelSection, Part, Quantization, Recipe
 from finetune.distributed.zero.slices import full_shape
+from finetune.errors import UserError
 from finetune.models.adapter import SavedAdapter
 from finetune.models.family import Family
 from finetune.models.frozen_inputs import FrozenModules
@@ -56,6 +59,8 @@ class ModelSpec:
         config = family.load_config(folder)
         context = getattr(config.get_text_config(), "max_position_embeddings", None)
         processor = replace(family.load_processor(folder, config, model), context=context)
+        if model.reasoning_effort and not isinstance(processor.format, TemplateFormat):
+            raise UserError(no_effort_message(model.reasoning_effort))
         return cls(model.path, folder, family, config, processor, adapter, recipe)
 
     def check_tuning(self) -> None:

@@ -40,7 +40,8 @@ def _glm4_processor(folder: Path, config: ChatGLMConfig, section: ModelSection) 
     tokenizer = Glm4Tokenizer(folder)
     stops = _role_stops(folder, config, tokenizer)
     template = find_template(folder, section.chat_template) or _GLM4_TEMPLATE
-    return Processor(tokenizer, TemplateFormat(tokenizer, template, stops, section.thinking), stops)
+    chat_format = TemplateFormat(tokenizer, template, stops, section.thinking, section.reasoning_effort)
+    return Processor(tokenizer, chat_format, stops)
 
 
 def _glm4v_processor(folder: Path, config: ChatGLMConfig, section: ModelSection) -> Processor:

@@ -66,7 +66,9 @@ def _load_processor(folder: Path, config: PreTrainedConfig, section: ModelSectio
     tokenizer = HFTokenizer(folder, template or "")
     if not (stops := stop_ids(folder, config, tokenizer.eos)):
         raise UserError(f"{folder} names no stop token. Set eos_token_id in its generation_config.json.")
-    chat_format = TemplateFormat(tokenizer, template, stops, section.thinking) if template else None
+    chat_format = (
+        TemplateFormat(tokenizer, template, stops, section.thinking, section.reasoning_effort) if template else None
+    )
     return Processor(tokenizer, chat_format, stops)
 
 
