@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.null_speed import CASES as SPEED_CASES
-from benchmarks.null_speed import Case, on_null_gpu, write_case
+from benchmarks.null_speed import FLASH_CUT_DOWN, Case, on_null_gpu, write_case
 from benchmarks.watch import GIB, our_arguments, our_plan, scratch_folder, table
 
 _STEPS = 3
@@ -21,6 +21,11 @@ CASES = {
         "glm4_lora.yaml",
         40,
         Case("", "glm-4-9b", 1, 131_072),
+    ),
+    "GLM-5.3-Flash with 8 layers of 16 experts, one row of 4,096": (
+        "glm5_lora.yaml",
+        24,
+        Case("", FLASH_CUT_DOWN, 1, 4096),
     ),
 }
 

@@ -23,6 +23,7 @@ from benchmarks.watch import ROOT, our_arguments, scratch_folder, table
 _IMAGE_TOKENS = 1602
 _STEPS = 8
 _HOST_COPIES = ("h2d_pinned", "h2d_pageable", "d2h_pinned", "d2h_pageable")
+FLASH_CUT_DOWN = "GLM-5.3-Flash-8-layers-16-experts"
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,9 @@ def write_model(folder: Path, name: str) -> Path:
         return model
     if name == "GLM-4-9B-0414":
         workloads.write_native(model, workloads.GLM_4_9B, "glm4", weights=False)
+    elif name == FLASH_CUT_DOWN:
+        sizes = workloads.GLM_53_FLASH | {"num_hidden_layers": 8, "n_routed_experts": 16}
+        workloads.write_native(model, sizes, "glm5_next", weights=False)
     else:
         encoder = workloads.GLM_4V_ENCODER if name == "glm-4v-9b" else None
         workloads.write_legacy(model, workloads.GLM_4_9B, encoder, weights=False)

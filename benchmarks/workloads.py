@@ -24,6 +24,8 @@ SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 GLM_4_9B = {"num_hidden_layers": 40, "hidden_size": 4096, "intermediate_size": 13_696, "vocab_size": 151_552}
 GLM_4_9B |= {"num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128}
 EXPERTS = {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 512, "first_k_dense_replace": 1}
+# transformers' defaults for `glm5_next` are GLM-5.3-Flash's sizes, except for this one.
+GLM_53_FLASH = {"index_kpool": 4, "hidden_size": 4096}
 SMALL_ENCODER = {"num_hidden_layers": 6, "hidden_size": 224, "intermediate_size": 1920, "num_heads": 2}
 SMALL_ENCODER |= {"patch_size": 14, "image_size": 392, "scaling_factor": 8}
 GLM_4V_ENCODER = {"num_hidden_layers": 63, "hidden_size": 1792, "intermediate_size": 15_360, "num_heads": 16}
@@ -56,6 +58,8 @@ def write_native(folder: Path, sizes: Mapping[str, int], model_type: str = "glm"
     fields = {"dtype": "bfloat16", "pad_token_id": 0, "eos_token_id": stops, **sizes}
     if hasattr(AutoConfig.for_model(model_type), "vision_config"):
         fields = {"dtype": "bfloat16", "text_config": fields, "image_token_id": words.index("<|image|>")}
+        if "hidden_size" in sizes:
+            fields["vision_config"] = {"out_hidden_size": sizes["hidden_size"]}
     (config := AutoConfig.for_model(model_type, **fields)).save_pretrained(folder)
     if weights and "n_routed_experts" in sizes:
         # Files hold the experts apart, and transformers knows how.

@@ -20,7 +20,7 @@ from finetune.config.recipe import to_yaml
 from finetune.distributed.precision import DTYPES
 from finetune.errors import FinetuneError, UserError, explain_read_errors
 from finetune.models.adapter import LORA_TENSOR, NO_TARGETS, PEFT_PREFIX
-from finetune.models.experts import FusedExperts, Piece, piece_of
+from finetune.models.experts import FusedExperts, Piece, convolution_piece_of, piece_of
 from finetune.models.locate import TEMPLATE_FOLDER, WEIGHT_SUFFIXES, is_own_file, model_folder, weight_files
 from finetune.models.weights import StoredWeights
 from finetune.storage.digests import file_digest
@@ -216,8 +216,8 @@ class TunedWeights:
         """Return a tuned tensor by its stored name, in its stored shape."""
         if (name := self._model_names.get(stored_name, stored_name)) in self._changed:
             return self._merge(stored_name, name, None, dtype)
-        # The stored tensor may be one expert's piece of a fused tensor that has changed.
-        piece = piece_of(stored_name)
+        # The stored tensor may be one piece of a fused tensor that has changed.
+        piece = piece_of(stored_name) or convolution_piece_of(stored_name)
         if piece and (name := self._model_names.get(piece.fused, piece.fused)) in self._changed:
             return self._merge(stored_name, name, piece, dtype)
         return read_whole(self._base, stored_name).to(dtype)

@@ -41,6 +41,18 @@ class Fused(NamedTuple):
     probes: Sequence[Probe] = ()
 
 
+class ModuleBytes(NamedTuple):
+    """The activation memory of a module without its children, in bytes for each token."""
+
+    saved: int = 0
+    """What the forward pass saves for the backward pass."""
+    temporary: int = 0
+    """What the backward pass needs on top of that."""
+    in_segment: int = 0
+    """What it needs besides for `segment` tokens at a time, if it works through its input in segments."""
+    segment: int = 0
+
+
 @dataclass(frozen=True)
 class BlockRules:
     """How a family's transformer blocks are fused (`fusion.py`), split (`tensor_parallel.py`) and sized (the planner).
@@ -66,8 +78,18 @@ class BlockRules:
     """Tells whether a module is a mixture of SwiGLU experts with the children that `moe.py` expects."""
     can_split: Callable[[Any], bool] = lambda _block: True
     """For a family that is not `verified`, tells whether those two tables cover a block."""
+    after_split: Callable[[Any], None] = lambda _module: None
+    """Is called with each module of a block that has been split, to correct the sizes that it keeps in attributes."""
     bytes_per_token_pair: Callable[[Any], int] = lambda _block: 0
     """Returns the temporary memory that a block needs for each pair of tokens in a sequence."""
+    module_bytes: Callable[[Any, int], ModuleBytes | None] = lambda _module, _itemsize: None
+    """Takes a module and the bytes of an element. It returns None unless the planner's rules for ordinary attention,
+    MLPs and norms would misjudge the module."""
+    after_attention: tuple[str, ...] = ()
+    """The children of a block that run after its attention, if attention needs much temporary memory. What they save is
+    not held while it does."""
+    residual_streams: Callable[[Any], int] = lambda _block: 1
+    """Returns how many hidden states a block's input has for each token."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +121,8 @@ class Family:
     """Maps patterns of tensor names to parts, the most specific first. What matches none is in the language part."""
     without_gradient: str = _MATCHES_NOTHING
     """A pattern for the tensors that no gradient reaches, and that are therefore never trained."""
+    kept_in_fp32: str = _MATCHES_NOTHING
+    """A pattern for the parameters, besides the routers', that stay in fp32 while they are frozen."""
     gathered_whole: str = _MATCHES_NOTHING
     """A pattern for the modules that do not call each child exactly once. ZeRO-3 gathers them with their children."""
     encoder_stages: Callable[[PreTrainedConfig], Sequence[Stage]] = lambda _config: ()

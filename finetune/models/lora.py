@@ -35,8 +35,8 @@ class Tuning:
 
     full: frozenset[str]
     """The names of the parameters that are tuned in full."""
-    frozen_routers: list[str]
-    """The names of the mixture-of-experts routers that are not trained."""
+    in_fp32: list[str]
+    """The names of the parameters that stay in fp32 unless they are trained, such as a router's weight."""
     adapter_config: dict[str, Any] | None = None
     """The content of `adapter_config.json`, or None if there is no adapter."""
     saved: SavedAdapter | None = None
@@ -53,12 +53,12 @@ class Tuning:
         for layer in model.modules() if self.dropout else ():
             if isinstance(layer, LoraLayer):
                 layer.lora_dropout["default"] = nn.Dropout(self.dropout)
-        for router in map(model.get_submodule, self.frozen_routers):
+        for owner, _, attribute in (name.rpartition(".") for name in self.in_fp32 if name not in self.full):
             # The engine has one precision, and a rounded router picks other experts. As a buffer it stays in fp32.
-            if not isinstance(router, LoraLayer):
-                weight = torch.empty(full_shape(router.weight), dtype=torch.float32)
-                del router.weight
-                router.register_buffer("weight", weight)
+            if not isinstance(module := model.get_submodule(owner), LoraLayer):
+                values = torch.empty(full_shape(getattr(module, attribute)), dtype=torch.float32)
+                delattr(module, attribute)
+                module.register_buffer(attribute, values)
         named = {plain_name(name): parameter for name, parameter in model.named_parameters()}
         for name, parameter in named.items():
             parameter.requires_grad_(name in self.full or bool(LORA_TENSOR.fullmatch(name)))
@@ -113,9 +113,9 @@ def plan_tuning(recipe: Recipe, family: Family, meta_model: PreTrainedModel, sav
         )
     lora_parts = {part for part in present if modes.get(part) == "lora"}
     full = {name for name, part in part_of.items() if modes.get(part) == "full"}
-    routers = [] if "router" in modes else _routers(family, meta_model)
+    in_fp32 = _kept_in_fp32(family, meta_model)
     if not lora_parts and not saved:
-        return Tuning(frozenset(full), routers, notes=notes)
+        return Tuning(frozenset(full), in_fp32, notes=notes)
 
     linears = filter(family.is_trainable, _adaptable(meta_model))
     candidates = [name for name in linears if family.part_of(name) in lora_parts]
@@ -136,13 +136,13 @@ def plan_tuning(recipe: Recipe, family: Family, meta_model: PreTrainedModel, sav
         )
     dropout = recipe.lora.dropout
     config = _adapter_config(meta_model, shape | {"lora_dropout": 0.0 if experts else dropout}, targets, experts, full)
-    return Tuning(frozenset(full), routers, config, saved, notes, dropout)
+    return Tuning(frozenset(full), in_fp32, config, saved, notes, dropout)
 
 
 def tuning_of(saved: SavedAdapter | None, family: Family, meta_model: PreTrainedModel) -> Tuning:
     """Return what was trained to make `saved`, so that inference can arrange the model as that run did."""
     if not saved:
-        return Tuning(frozenset(), _routers(family, meta_model))
+        return Tuning(frozenset(), _kept_in_fp32(family, meta_model))
     _check_saved(saved, meta_model, linears := _adaptable(meta_model), family)
     full = {name for name, _ in meta_model.named_parameters() if name in saved.specs}
     if saved.saved_modules and saved.is_peft_folder:
@@ -150,13 +150,13 @@ def tuning_of(saved: SavedAdapter | None, family: Family, meta_model: PreTrained
         _refuse_misfits(saved, [f"{name} is tied to {own}, but the adapter replaces only that" for name, own in tied])
     targets, shape = [name for name in saved.targets if name in linears], saved.shape | {"lora_dropout": 0.0}
     config = _adapter_config(meta_model, shape, targets, saved.parameters, full) if saved.targets else None
-    routers = [name for name in _routers(family, meta_model) if f"{name}.weight" not in full]
-    return Tuning(frozenset(full), routers, config, saved)
+    return Tuning(frozenset(full), _kept_in_fp32(family, meta_model), config, saved)
 
 
-def _routers(family: Family, meta_model: PreTrainedModel) -> list[str]:
+def _kept_in_fp32(family: Family, meta_model: PreTrainedModel) -> list[str]:
     gates = (name for name, _ in meta_model.named_modules() if name.endswith(".gate"))
-    return [name for name in gates if family.part_of(name) == "router"]
+    routers = [f"{name}.weight" for name in gates if family.part_of(name) == "router"]
+    return routers + [name for name, _ in meta_model.named_parameters() if re.search(family.kept_in_fp32, name)]
 
 
 def _adaptable(meta_model: PreTrainedModel) -> list[str]:

@@ -16,7 +16,6 @@ FAMILIES = {family.name: family for family in (*CHATGLM_FAMILIES, *HF_FAMILIES, 
 _UNSUPPORTED_TYPES = {
     "glm_image": "it generates images. To train a model that reads them, use zai-org/GLM-4.1V-9B-Thinking.",
     "glmasr": "it is a speech model. For text, use zai-org/GLM-4-9B-0414.",
-    "glm5_next": "it has GLM-5.3's linear attention. Use zai-org/GLM-5, or zai-org/GLM-4.5V for images.",
 }
 
 

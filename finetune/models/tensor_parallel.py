@@ -70,7 +70,7 @@ class Splitter:
         heads, kv_heads = _head_counts(model)
         slices = {}
         for block_name, block in self._blocks(model).items():
-            for name, parameter in list(block.named_parameters()):
+            for name, parameter in (*block.named_parameters(), *block.named_buffers()):
                 # An adapter on experts is named after their module. Its `parameter_name` says which tensor it adapts.
                 target = getattr(block.get_submodule(name.rpartition(".lora_")[0]), "parameter_name", "")
                 if own := self._slice(f"{name}.{target}", tuple(parameter.shape), heads, kv_heads):
@@ -81,6 +81,7 @@ class Splitter:
                     module.out_features, module.in_features = module.weight.shape
                 if hasattr(module, "num_key_value_groups"):
                     vars(module)["num_key_value_groups"] = heads // max(kv_heads, self.ranks)
+                self.family.blocks.after_split(module)
         return slices
 
     def summed(self, model: PreTrainedModel) -> list[str]:
@@ -110,6 +111,10 @@ class Splitter:
         if layer in by_input or len(shape) == 1:
             own = self._own_indices(by_output.get(layer) or [by_input[layer]], shape[-1], heads, kv_heads, fewest)
             return TensorSlice((*shape[:-1], len(own)), rows, own)
+        if len(shape) == 3 and shape[1] == 1:
+            # A depthwise convolution is [channels, 1, kernel_size].
+            own = self._own_indices(by_output[layer], shape[0], heads, kv_heads, fewest)
+            return TensorSlice((len(own), *shape[1:]), own, columns)
         own = self._own_indices(by_output[layer], shape[-2], heads, kv_heads, fewest)
         return TensorSlice((*shape[:-2], len(own), shape[-1]), rows.reshape(-1, shape[-2])[:, own].ravel(), columns)
 

@@ -7,7 +7,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from finetune.models.family import Family
+from finetune.models.family import Family, ModuleBytes
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,15 @@ class Activations:
     """The gate and up projections of a fused MLP. They are saved once, and the backward pass needs twice as much."""
     token_pair_bytes: int
     """The temporary memory for each pair of tokens in a sequence. Only sparse attention has any."""
+    segmented: ModuleBytes
+    """The module that works through its input in segments, as linear attention does, or all zeros without one."""
+    after_attention_bytes: int
+    """The part of `saved_bytes` that is known not to be held while attention runs."""
+
+    def attention_bytes(self, tokens: int, longest: int) -> int:
+        """Return what linear or sparse attention needs beyond `saved_bytes`. `longest` is the longest sequence."""
+        linear = self.segmented.temporary * tokens + self.segmented.in_segment * min(tokens, self.segmented.segment)
+        return max(linear, self.token_pair_bytes * longest**2) - self.after_attention_bytes * tokens
 
 
 def activations_of(
@@ -42,13 +51,18 @@ def activations_of(
     `frozen_experts` says that routed experts run through our kernel, whose temporary memory `experts.py` counts.
     """
     hidden_size, rules = _features(next(filter(_is_linear, block.modules())))[0], family.blocks
-    kept = working = gated = 0
+    kept = working = gated = later = 0
+    segmented = ModuleBytes()
     for name, module in block.named_modules():
         own = list(module.parameters(recurse=False))
         layers = [child for child in module.children() if _is_linear(child)]
         if isinstance(module, LoraLayer) or ".lora_" in name:
             continue
-        if "Norm" in type(module).__name__ and own:
+        before = kept
+        if (special := rules.module_bytes(module, itemsize)) is not None:
+            kept, working = kept + special.saved, max(working, special.temporary)
+            segmented = special if special.segment else segmented
+        elif "Norm" in type(module).__name__ and own:
             # torch's norms and ours save only their input. Any other saves it in fp32, and its output too if trained.
             is_lean = type(module).__module__.startswith(("torch.", "finetune."))
             is_lean = is_lean or (fused and rules.is_rms_norm(module))
@@ -62,10 +76,13 @@ def activations_of(
             saved, temporary = _branch_elements(module, layers, is_fused_mlp, varlen)
             kept, working = kept + saved * itemsize, max(working, temporary * itemsize)
             gated = 2 * _features(layers[-1])[0] * itemsize if is_fused_mlp else gated
-            # Fused LoRA dropout saves a mask of one byte an element.
-            dropped = (_features(layer)[0] for layer in layers if _has_dropout(layer))
-            kept += sum(dropped) * (1 if fused else 2 * itemsize)
-    return Activations(hidden_size * itemsize, kept, working, gated, rules.bytes_per_token_pair(block))
+        # Fused LoRA dropout saves a mask of one byte an element.
+        dropped = (_features(layer)[0] for layer in layers if _has_dropout(layer))
+        kept += sum(dropped) * (1 if fused else 2 * itemsize)
+        if name.partition(".")[0] in rules.after_attention:
+            later += kept - before
+    inputs = rules.residual_streams(block) * hidden_size * itemsize
+    return Activations(inputs, kept, working, gated, rules.bytes_per_token_pair(block), segmented, later)
 
 
 def _branch_elements(module: nn.Module, layers: list[nn.Module], is_fused_mlp: bool, varlen: bool) -> tuple[int, int]:

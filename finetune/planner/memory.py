@@ -224,7 +224,7 @@ class MemoryModel:
             tile = min(tokens, own.input_bytes // size) if strategy.offloads_activations else tokens
             at_work = kept - own.gate_up_bytes * (tokens - tile)
             temporary = [own.backward_bytes * tokens, 2 * own.gate_up_bytes * tile]
-            temporary.append(own.token_pair_bytes * shape.longest**2)
+            temporary.append(own.attention_bytes(tokens, shape.longest))
             if block.moe:
                 temporary.append(self._experts.working_bytes(block.moe, tokens, self.expert_home))
             at_work += max(temporary) + 2 * own.input_bytes * tokens

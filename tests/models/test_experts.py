@@ -21,7 +21,7 @@ from tests.support.oracle import experts_rounded, plain_curve, rounded_to
 from tests.support.results import assert_curve, metrics
 from tests.support.runs import train
 
-MOE_TYPES = ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm4v_moe")
+MOE_TYPES = ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm4v_moe", "glm5_next")
 QUICK = {("glm4_moe", True), ("glm4v_moe", False)}
 EXPERTS = ["experts.down_proj", "experts.gate_up_proj"]
 WIDE = {"hidden_size": 64, "moe_intermediate_size": 64}

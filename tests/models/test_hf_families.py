@@ -25,7 +25,7 @@ from tests.support.oracle import open_model
 from tests.support.results import metrics, tensors_in
 from tests.support.runs import needs_libaio, train
 
-QUICK = {("glm4v", "full"), ("glm4v_moe", "lora"), ("glm4_moe", "full"), ("glm_moe_dsa", "lora")}
+QUICK = {("glm4v", "full"), ("glm4v_moe", "lora"), ("glm4_moe", "full"), ("glm_moe_dsa", "lora"), ("glm5_next", "full")}
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_full_projector_and_a_frozen_encoder_beside_lora_at_stage_2(tmp_path):
 
 @pytest.mark.slow
 @needs_libaio
-@pytest.mark.parametrize("model_type", ["glm4v_moe", "glm_moe_dsa"])
+@pytest.mark.parametrize("model_type", ["glm4v_moe", "glm_moe_dsa", "glm5_next"])
 def test_weights_on_nvme_where_blocks_are_not_gathered_whole(tmp_path, model_type):
     case = Case(tmp_path, model_type)
     experts = ["experts.down_proj", "experts.gate_up_proj"]
@@ -78,7 +78,10 @@ def test_weights_on_nvme_where_blocks_are_not_gathered_whole(tmp_path, model_typ
     case.check(model)
 
 
-@pytest.mark.parametrize(("model_type", "tied"), [("glm_ocr", True), ("glm4v_moe", False)])
+@pytest.mark.parametrize(
+    ("model_type", "tied"),
+    [("glm_ocr", True), ("glm4v_moe", False), pytest.param("glm5_next", False, marks=pytest.mark.slow)],
+)
 def test_an_adapter_that_holds_the_whole_decoder(tmp_path, model_type, tied):
     case = Case(tmp_path, model_type, tie_word_embeddings=tied)
     template = write(tmp_path / "own.jinja", "{# Our own. #}" + TEMPLATE)

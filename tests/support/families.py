@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
+from transformers.models.glm5_next.image_processing_pil_glm5_next import Glm5NextImageProcessorPil
 
 from tests.support.native import CONVERSATIONS, labels_for, write_tokenizer
 
@@ -27,6 +28,10 @@ _LATENT |= {"qk_nope_head_dim": 6, "v_head_dim": 8, "mlp_layer_types": ["dense",
 _INDEXER = {"index_topk": 6, "index_head_dim": 8, "index_n_heads": 2, "indexer_types": ["full", "shared"]}
 _ENCODER = {"depth": 2, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 32, "intermediate_size": 24}
 _ENCODER |= {"patch_size": 2, "image_size": 8, "initializer_range": 0.15}
+# The limit of the SwiGLU is low enough to be reached, and the indexer has to choose.
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "qk_rope_head_dim": 0, "qk_nope_head_dim": 8}
+_HYBRID |= {"linear_num_heads": 4, "linear_head_dim": 8, "hc_sinkhorn_iters": 3, "swiglu_limit": 0.7}
+_HYBRID |= {"index_kpool": 2, "index_n_heads": 16, "indexer_types": ["full", "full"]}
 
 
 def _axes(share, sections):
@@ -45,6 +50,7 @@ VISION_TYPES = {
     "glm46v": _axes(0.5, [2, 1, 1]),
     "glm4v_moe": _EXPERTS | {"head_dim": 16} | _axes(0.5, [2, 1, 1]),
     "glm_ocr": _axes(1.0, [2, 3, 3]),
+    "glm5_next": _EXPERTS | _LATENT | _INDEXER | _HYBRID,
 }
 
 
@@ -61,14 +67,13 @@ def write_family(folder, model_type, sizes=None, **fields):
     if model_type in VISION_TYPES:
         start, image, end = tokenizer.convert_tokens_to_ids(IMAGE_TAGS)
         ids = {"image_start_token_id": start, "image_token_id": image, "image_end_token_id": end}
-        config = AutoConfig.for_model(
-            model_type,
-            text_config=text,
-            vision_config=_ENCODER | {"out_hidden_size": text["hidden_size"]},
-            **ids,
-            **fields,
-        )
-        Glm4vImageProcessorPil(patch_size=2, size={"shortest_edge": 64, "longest_edge": 1200}).save_pretrained(folder)
+        encoder = _ENCODER | {"out_hidden_size": text["hidden_size"]}
+        images = Glm4vImageProcessorPil(patch_size=2, size={"shortest_edge": 64, "longest_edge": 1200})
+        if model_type == "glm5_next":
+            encoder |= {"projection_intermediate_size": 40, "swiglu_limit": 0.7}
+            images = Glm5NextImageProcessorPil(patch_size=2, min_image_tokens=2, max_image_tokens=37)
+        config = AutoConfig.for_model(model_type, text_config=text, vision_config=encoder, **ids, **fields)
+        images.save_pretrained(folder)
     else:
         config = AutoConfig.for_model(model_type, **text)
     torch.manual_seed(0)
@@ -76,9 +81,13 @@ def write_family(folder, model_type, sizes=None, **fields):
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.uniform_(-0.1, 0.1)[3] = -9.001
+    for name, parameter in model.named_parameters():
+        # These start as constants, under which a mistake in their names or their order would not show.
+        if re.search(r"A_log|dt_bias|_hc\.(base|scale)|index_kpool", name):
+            parameter.data.add_(0.5 * torch.randn_like(parameter))
     model.generation_config = GenerationConfig(eos_token_id=stops)
     model.save_pretrained(folder)
-    if "moe" in model_type or model_type == "glm_ocr":
+    if "moe" in model_type or model_type in ("glm_ocr", "glm5_next"):
         tensors = load_file(folder / "model.safetensors")
         extra = {re.sub(r"layers\.1\.", "layers.2.", name): t + 1 for name, t in tensors.items() if "layers.1." in name}
         save_file(tensors | extra, folder / "model.safetensors", {"format": "pt"})
@@ -108,7 +117,9 @@ def plain_inputs(folder, tokenizer, messages):
     parts = [part for turn in messages if isinstance(turn["content"], list) for part in turn["content"]]
     inputs = {}
     if images := [Image.open(part["image"]) for part in parts if part["type"] == "image"]:
-        inputs = dict(Glm4vImageProcessorPil.from_pretrained(folder)(images=images, return_tensors="pt"))
+        in_tokens = "max_image_tokens" in (folder / "preprocessor_config.json").read_text()
+        processor = Glm5NextImageProcessorPil if in_tokens else Glm4vImageProcessorPil
+        inputs = dict(processor.from_pretrained(folder)(images=images, return_tensors="pt"))
         image, counts = (
             tokenizer.convert_tokens_to_ids("<|image|>"),
             iter((inputs["image_grid_thw"].prod(1) // 4).tolist()),

@@ -19,7 +19,9 @@ pytestmark = needs_null_gpu
 STEPS = 3
 GPUS = ["h100", pytest.param("t4", marks=pytest.mark.slow)]
 FILES = sorted(path.name for path in (ROOT / "ds_configs").iterdir() if "nvme" not in path.name)
-WITH_EXPERTS = {"glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm4v_moe"}
+WITH_EXPERTS = {"glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm4v_moe", "glm5_next"}
+# The plain delta rule and the hyper-connections take many small kernels.
+MORE_LAUNCHES = {"glm5_next": 2500}
 FULL = {f"tune.{part}": "full" for part in ("language", "projector", "vision")}
 # Each is on glm-4v, whose frozen vision encoder then runs too.
 WAYS = {
@@ -138,7 +140,7 @@ def test_every_family_trains(outcomes, gpu, family):
     step, inside = trained(outcome)
     assert ("bf16" if gpu == "h100" and "chatglm" not in family and family != "codegeex2" else "fp16") in outcome.output
     assert inside["triton_launches"] > 0
-    assert inside["kernel_launches"] <= (1100 if family in WITH_EXPERTS else 400)
+    assert inside["kernel_launches"] <= MORE_LAUNCHES.get(family, 1100 if family in WITH_EXPERTS else 400)
     if family not in WITH_EXPERTS:
         assert inside["host_syncs"] == 0
         assert ("fast attention" in outcome.output) == (gpu == "h100") != ("Ampere or later" in outcome.output)
@@ -201,6 +203,12 @@ def test_a_vision_encoder_stays_on_the_gpu_or_comes_from_pinned_memory(outcomes,
     sent = [outcome.steps[-1]["copies.h2d_pinned.bytes"] for outcome in (resident, streamed)]
     assert sent[1] - sent[0] >= weights
     assert all(outcome.steps[-1]["copies.h2d_pageable.bytes"] < 100 for outcome in (resident, streamed))
+
+
+def test_linear_and_sparse_attention_never_wait_for_the_gpu(outcomes):
+    """The one layer of experts does."""
+    _, inside = trained(outcomes("h100")["glm5_next"])
+    assert inside["host_syncs"] == inside["micro_batches"]
 
 
 def test_the_native_vision_encoders_take_their_shapes_from_the_host(outcomes):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from finetune.models.hf.hybrid import HYBRID_ATTENTION
 from finetune.models.hf.sparse import SPARSE_ATTENTION
 from finetune.models.hf.text import TEXT
 from finetune.models.hf.vision import VISION
@@ -11,6 +12,7 @@ HF_FAMILIES = (
     *(replace(TEXT, name=name, has_prediction_layers=True) for name in ("glm4_moe", "glm4_moe_lite")),
     SPARSE_ATTENTION,
     *(replace(VISION, name=name) for name in ("glm4v", "glm46v", "glm4v_moe", "glm_ocr")),
+    HYBRID_ATTENTION,
 )
 GENERIC_FAMILY = replace(TEXT, name="transformers", verified=False)
 """The family of every other decoder-only text model."""

@@ -16,6 +16,7 @@ from finetune.models.fusion import FusedLinears
 # These are the prefixes of class names, as in `Glm4MoeAttention`.
 _GROUPED_QUERY = ("Glm", "Glm4", "Glm4vText", "GlmOcrText", "Glm4Moe", "Glm4vMoeText")
 _PRE_NORM = (*_GROUPED_QUERY, "Glm4MoeLite")
+# GLM-5.3-Flash's MLP is not among these, because it clamps the inputs of its SwiGLU.
 _GATED_MLP = (*_PRE_NORM, "GlmMoeDsa")
 # transformers gives each rotary angle twice: side by side in these models, and in two halves in the others.
 _INTERLEAVED_ANGLES = ("Glm4vText", "GlmOcrText")
@@ -96,7 +97,7 @@ def _indexer_bytes(block: Any) -> int:
 
 
 BLOCKS = BlockRules(
-    is_rms_norm=lambda module: bool(_prefix(module, "RMSNorm")),
+    is_rms_norm=lambda module: bool(_prefix(module, "RMSNorm")) and hasattr(module, "weight"),
     is_gated_mlp=lambda module: _prefix(module, "MLP") in _GATED_MLP and module.config.hidden_act == "silu",
     fuse_attention=_fuse_attention,
     branches=_branches,

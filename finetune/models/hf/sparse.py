@@ -1,4 +1,4 @@
-"""GLM-5, whose sparse attention (DSA) looks only at the top-k tokens that an indexer picks."""
+"""GLM-5 to GLM-5.3, whose sparse attention (DSA) looks only at the top-k tokens that an indexer picks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,11 +15,11 @@ from finetune.models.hf.text import TEXT, run_decoder
 def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     model = TEXT.construct(config, dtype)
     for layer in model.get_decoder().layers:
-        layer.self_attn.forward = partial(_attend_by_sequence, layer.self_attn.forward, model.config)
+        layer.self_attn.forward = partial(attend_by_sequence, layer.self_attn.forward, model.config)
     return model
 
 
-def _attend_by_sequence(
+def attend_by_sequence(
     forward: Callable[..., Any],
     config: PreTrainedConfig,
     hidden_states: torch.Tensor,
@@ -33,15 +33,16 @@ def _attend_by_sequence(
     for length in sequence_lengths:
         own = slice(start, start := start + length)
         hidden, earlier = hidden_states[:, own], inputs.get("prev_topk_indices")
+        rotary = inputs["position_embeddings"]
         changes = {
-            "position_embeddings": tuple(each[:, own] for each in inputs["position_embeddings"]),
+            "position_embeddings": rotary and tuple(each[:, own] for each in rotary),
             "position_ids": inputs["position_ids"][:, own],
             "prev_topk_indices": None if earlier is None else earlier[:, own],
             "attention_mask": masking_utils.create_compression_mask(config, hidden, None),
         }
         outputs.append(forward(hidden, **inputs | changes))
     attended, _, topk_indices = zip(*outputs, strict=True)
-    return torch.cat(attended, dim=1), None, torch.cat(topk_indices, dim=1)
+    return torch.cat(attended, dim=1), None, None if topk_indices[0] is None else torch.cat(topk_indices, dim=1)
 
 
 def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:

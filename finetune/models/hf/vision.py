@@ -1,6 +1,8 @@
 """GLM-4.1V and the later vision-language models, which transformers implements."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,26 +40,37 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flat.items() if name not in _ROTARY_KEYS} | {"text_config": text}
 
 
-def _load_processor(folder: Path, config: PreTrainedConfig, section: ModelSection) -> Processor:
+def load_processor(
+    folder: Path,
+    config: PreTrainedConfig,
+    section: ModelSection,
+    image_processor: Callable[[Path, PreTrainedConfig, int], Any],
+) -> Processor:
+    """Load a vision model's processor. `image_processor` makes transformers' own, for at most that many pixels."""
     processor = TEXT.load_processor(folder, config, section)
     if config.image_token_id not in processor.tokenizer.special_tokens.values():
         raise UserError(
             f"{folder / 'config.json'} has the image_token_id {config.image_token_id}, which is not one of the "
             "tokenizer's special tokens. Use the tokenizer files that belong to this model."
         )
-    images = GridImages(config.image_token_id, _image_processor(folder, config, section.max_pixels))
+    images = GridImages(config.image_token_id, image_processor(folder, config, section.max_pixels))
     return replace(processor, images=images)
+
+
+def image_settings(folder: Path, config: PreTrainedConfig) -> dict[str, Any]:
+    """Return the settings of the image processor: those in the model's files, or else the vision encoder's sizes."""
+    vision = config.vision_config
+    settings = {"patch_size": vision.patch_size, "temporal_patch_size": vision.temporal_patch_size}
+    settings |= {"merge_size": vision.spatial_merge_size}
+    settings |= read_json(folder / "preprocessor_config.json", optional=True)
+    return settings | read_json(folder / "processor_config.json", optional=True).get("image_processor", {})
 
 
 def _image_processor(folder: Path, config: PreTrainedConfig, max_pixels: int) -> Any:
     """The image processors of these families differ only in their settings. The Pillow one needs no torchvision."""
     from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
 
-    vision = config.vision_config
-    settings = {"patch_size": vision.patch_size, "temporal_patch_size": vision.temporal_patch_size}
-    settings |= {"merge_size": vision.spatial_merge_size, "size": dict(Glm4vImageProcessorPil.size)}
-    settings |= read_json(folder / "preprocessor_config.json", optional=True)
-    settings |= read_json(folder / "processor_config.json", optional=True).get("image_processor", {})
+    settings = {"size": dict(Glm4vImageProcessorPil.size)} | image_settings(folder, config)
     # Despite their names these two are areas, in which a still image counts once for each frame of a patch.
     largest = min(settings["size"]["longest_edge"], max_pixels * settings["temporal_patch_size"])
     settings["size"] = {"shortest_edge": min(settings["size"]["shortest_edge"], largest), "longest_edge": largest}
@@ -90,20 +103,26 @@ def _encode_images(visual: Any, pixels: torch.Tensor, grid_thw: torch.Tensor | N
     return visual(pixels.to(visual.dtype), grid_thw=grid_thw, position_ids=position_ids).pooler_output
 
 
-def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
+def embed_with_images(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
+    """Return the decoder's input, [tokens, hidden_size], with the images' embeddings in their places."""
     decoder = model.model.language_model
     hidden = decoder.embed_tokens(batch.input_ids) if batch.inputs_embeds is None else batch.inputs_embeds
     if batch.pixel_values is not None and batch.image_positions is not None:
         image_embeds = _encode_images(model.model.visual, batch.pixel_values, batch.image_grid_thw)
         # A dummy image takes no position, but stays in the graph, so the vision encoder's gradient is zero.
         hidden = hidden.index_copy(0, batch.image_positions, image_embeds[: len(batch.image_positions)])
+    return hidden
+
+
+def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
+    decoder, hidden = model.model.language_model, embed_with_images(model, batch)
     return run_decoder(decoder, batch, inputs_embeds=hidden[None], position_ids=batch.position_ids[:, None])
 
 
 VISION = replace(
     TEXT,
     load_config=_load_config,
-    load_processor=_load_processor,
+    load_processor=partial(load_processor, image_processor=_image_processor),
     construct=_construct,
     hidden_states=_hidden_states,
     enable_packing=lambda config, max_length: TEXT.enable_packing(config.text_config, max_length),

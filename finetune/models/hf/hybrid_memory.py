@@ -1,0 +1,58 @@
+"""The activation memory of the modules that only GLM-5.3-Flash has, for the planner."""
+
+from typing import Any
+
+from torch import nn
+
+from finetune.models.family import ModuleBytes
+from finetune.models.hf.linear_attention import SEGMENT
+
+_FP32 = 4
+# The backward pass of a segment holds this many fp32 tensors of the size of its keys.
+_SEGMENT_TENSORS = 58
+
+
+def module_bytes(module: Any, itemsize: int) -> ModuleBytes | None:
+    """Return the bytes that a module needs for each token, or None if it is of an ordinary kind."""
+    match type(module).__name__:
+        case "Glm5NextTextLinearAttention":
+            return _linear_attention(module, itemsize)
+        case "Glm5NextTextForgetGate":
+            # These are its sigmoid and its output, and for the decay rate's gradient also the sigmoid's input.
+            return ModuleBytes(saved=(2 + module.A_log.requires_grad) * module.qkv_dim * _FP32)
+        case "Glm5NextTextHyperConnection":
+            return _hyper_connection(module, itemsize)
+        case "Glm5NextTextMLP" | "Glm5NextVisionMLP":
+            # The gate and up projections are saved before and after their clamps, and the gate after its SiLU too.
+            saved = (5 + _is_trained(module.down_proj)) * module.intermediate_size
+            saved += module.hidden_size * _is_trained(module.gate_proj)
+            return ModuleBytes(saved * itemsize, temporary=2 * module.intermediate_size * itemsize)
+        case "Glm5NextTextIndexer" | "Glm5NextTextRMSNormGated":
+            # The first runs without gradients, and the second inside a segment.
+            return ModuleBytes()
+    return None
+
+
+def indexer_bytes(block: Any) -> int:
+    """Return the bytes for each pair of tokens. The indexer holds three fp32 scores for each head and pool of keys."""
+    indexer = getattr(getattr(block, "self_attn", None), "indexer", None)
+    return 3 * _FP32 * indexer.n_heads // indexer.index_kpool if indexer else 0
+
+
+def _linear_attention(module: Any, itemsize: int) -> ModuleBytes:
+    """The queries, keys, values and output gate are saved. Their gradients, the decay's and the output's pile up."""
+    width = module.qkv_dim
+    saved = (4 + _is_trained(module.o_proj)) * width + module.hidden_size * _is_trained(module)
+    return ModuleBytes(saved * itemsize, width * (4 * itemsize + _FP32), _SEGMENT_TENSORS * width * _FP32, SEGMENT)
+
+
+def _hyper_connection(module: Any, itemsize: int) -> ModuleBytes:
+    """The streams are saved as they are and in fp32, and normalized too if their mixing is trained."""
+    streams = module.fn.shape[1]
+    saved = streams * (itemsize + _FP32 * (itemsize < _FP32) + _FP32 * module.fn.requires_grad)
+    branch_output = streams // module.hc_mult * itemsize
+    return ModuleBytes(saved + branch_output, temporary=3 * streams * _FP32)
+
+
+def _is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
