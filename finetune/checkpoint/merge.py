@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 
 from finetune.checkpoint.shards import Checkpoint
-from finetune.models.experts import FusedExperts, Piece, piece_of
+from finetune.models.experts import FusedExperts, Piece, convolution_piece_of, piece_of
 from finetune.models.weights import StoredWeights
 from finetune.storage.tensors import TensorSpec, read_whole, scratch_tensor
 
@@ -81,7 +81,7 @@ class TunedWeights:
     def _place_of(self, stored_name: str) -> tuple[str, Piece | None]:
         """Return the model name of the tensor that a stored one is, or that it is a piece of."""
         name = self._model_names.get(stored_name, stored_name)
-        if name not in self._changed and (piece := piece_of(stored_name)):
+        if name not in self._changed and (piece := piece_of(stored_name) or convolution_piece_of(stored_name)):
             return self._model_names.get(piece.fused, piece.fused), piece
         return name, None
 
