@@ -106,8 +106,9 @@ def test_a_dtype_needs_a_whole_model(tuned, capsys):
     assert "Add --merge" in capsys.readouterr().err and not (tuned.folder / "no").exists()
 
 
-def test_a_full_run_warns_when_rounding_erases_its_update(tmp_path, capsys):
-    case = Fp8Case(tmp_path, "glm4v_moe", nested=True)
+@pytest.mark.parametrize("model_type", ["glm4v_moe", pytest.param("glm5_next", marks=pytest.mark.slow)])
+def test_a_full_run_warns_when_rounding_erases_its_update(tmp_path, capsys, model_type):
+    case = Fp8Case(tmp_path, model_type, nested=True)
     settings = {"tune.language": "full", "train.learning_rate": 1e-4, "train.steps": 1}
     said = " ".join(train(case.run, case.settings | settings, 1).split())
     assert specs_of(tensors_in(case.run / "model")) == specs_of(tensors_in(case.fp8))
@@ -142,6 +143,16 @@ def test_a_dtype_on_a_plain_base_keeps_the_router_in_fp32_and_refuses_an_overflo
     }
     finetune("export", case.run, "--out", tmp_path / "fp16", "--merge", "--dtype", "fp16", status=2)
     assert "too large for fp16" in " ".join(capsys.readouterr().err.split()) and not (tmp_path / "fp16").exists()
+
+
+@pytest.mark.slow
+def test_a_dtype_keeps_in_fp32_what_transformers_does(tmp_path, capsys):
+    case = Fp8Case(tmp_path, "glm5_next")
+    train(case.run, case.settings | {"train.steps": 1}, 1)
+    folder, _ = export(case, capsys, "bf16", "--merge", "--dtype", "bf16")
+    case.load(folder).save_pretrained(tmp_path / "theirs")
+    theirs = specs_of(tensors_in(tmp_path / "theirs"))
+    assert {name: spec for name, spec in specs_of(tensors_in(folder)).items() if name in theirs} == theirs
 
 
 @given(

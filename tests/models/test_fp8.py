@@ -121,6 +121,7 @@ def adapted(case, model, experts):
         pytest.param("glm4v_moe", PER_CHANNEL, False, marks=slow),
         pytest.param("glm4_moe", PER_CHANNEL, True, marks=slow),
         pytest.param("glm4_moe_lite", BLOCK, False, marks=slow),
+        pytest.param("glm5_next", BLOCK, True, marks=slow),
     ],
 )
 def test_lora_follows_the_dequantized_twin_wherever_the_weights_are(tmp_path, model_type, block, experts):
@@ -202,7 +203,9 @@ def test_inference_replies_as_transformers_does(tmp_path, small, ranks):
 
 
 @slow
-@pytest.mark.parametrize(("model_type", "block"), [("glm_moe_dsa", BLOCK), ("glm4v", BLOCK), ("glm4_moe", PER_CHANNEL)])
+@pytest.mark.parametrize(
+    ("model_type", "block"), [("glm_moe_dsa", BLOCK), ("glm4v", BLOCK), ("glm5_next", BLOCK), ("glm4_moe", PER_CHANNEL)]
+)
 def test_tensor_parallelism_gives_the_twins_loss(tmp_path, capsys, model_type, block):
     case = Fp8Case(tmp_path, model_type, block)
     found = evaluate(capsys, case.fp8, case.settings["data.train"], "--loss-only", "--tensor-parallel", 2)

@@ -27,6 +27,7 @@ from tests.chat.test_published_templates import TAGS
 from tests.support.data import prepared, write
 from tests.support.families import IMAGE_TAGS, VISION_TYPES, plain_loss
 from tests.support.family_case import Case
+from tests.support.fp8 import fp8_config
 from tests.support.inference import evaluate, finetune, plain_greedy
 from tests.support.native import write_tokenizer
 from tests.support.oracle import open_model
@@ -185,7 +186,7 @@ PUBLISHED = {
     "GLM-5.3-Flash": ("GLM-5.3-Flash/config.transcribed.json", "glm5_next", 16),
 }
 # Each is the `quantization_config` to give the model, or None for its 16-bit copy.
-QUANTIZATIONS = {"bf16": None}
+QUANTIZATIONS = {"bf16": None, "fp8": fp8_config((128, 128))}
 
 
 @pytest.mark.parametrize("stored", QUANTIZATIONS)
@@ -215,4 +216,6 @@ def test_data_and_plan_take_the_published_config_and_template(published, tmp_pat
     tokens = prepared(settings["data.train"], folder, "data.max_length=4096").train.tokens(0)
     assert [image.num_tokens for image in tokens.images] == [1600] * has_images
     assert tokenizer.decode([label for label in tokens.labels if label != -100]) == "R</think>b<|user|>"
-    assert our_plan(settings, "--ranks", ranks, "--gpu-memory", 80, recipe="glm5_lora.yaml")["fits"]
+    in_fp8 = stored == "fp8"
+    plan = our_plan(settings, "--ranks", ranks // 2 if in_fp8 else ranks, "--gpu-memory", 80, recipe="glm5_lora.yaml")
+    assert plan["fits"] and plan["quantized_experts"] == in_fp8
