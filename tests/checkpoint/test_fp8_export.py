@@ -151,8 +151,16 @@ def test_a_dtype_keeps_in_fp32_what_transformers_does(tmp_path, capsys):
     train(case.run, case.settings | {"train.steps": 1}, 1)
     folder, _ = export(case, capsys, "bf16", "--merge", "--dtype", "bf16")
     case.load(folder).save_pretrained(tmp_path / "theirs")
-    theirs = specs_of(tensors_in(tmp_path / "theirs"))
-    assert {name: spec for name, spec in specs_of(tensors_in(folder)).items() if name in theirs} == theirs
+    ours, theirs = (
+        {name for name, tensor in tensors_in(each).items() if tensor.dtype == torch.float32}
+        for each in (folder, tmp_path / "theirs")
+    )
+    # transformers 5.17 keeps fewer in fp32 than later releases do.
+    assert theirs and theirs <= ours
+    assert {name.removesuffix(".weight").rpartition(".")[2] for name in ours} == {
+        *("gate", "e_score_correction_bias", "q_conv1d", "k_conv1d", "v_conv1d", "dt_bias", "A_log"),
+        *("hc_attn_base", "hc_attn_scale", "hc_ffn_base", "hc_ffn_scale"),
+    }
 
 
 @given(
