@@ -73,7 +73,7 @@ def test_the_weights_take_their_bits_and_nf4_is_the_same_on_two_ranks(tmp_path):
     plain = rounded_to("nf4", AutoModelForCausalLM.from_pretrained(tmp_path))
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)["input_ids"]
     with load(tmp_path, quantize="nf4", tensor_parallel=2) as model:
-        assert model.not_quantized == 0
+        assert model.notes == []
         assert model.generate(["Hi"], Sampling(8))[0].token_ids == plain_greedy(
             plain, {"input_ids": torch.tensor([prompt])}
         )
