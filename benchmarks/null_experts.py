@@ -15,6 +15,7 @@ from benchmarks.watch import GIB, our_arguments, our_plan, scratch_folder, table
 RECIPES = ("glm47_flash_qlora", "glm45_air_qlora", "glm45_air_qlora_offload", "glm5_qlora")
 _TRAFFIC_RECIPE, _TRAFFIC_RANKS = "glm45_air_lora", 8
 _STEPS, _SKEWED_STEP = 3, 2
+_HOST_GIB_PER_RANK = 128
 
 
 def _inputs(recipe: str, folder: Path) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def _run(recipe: str, settings: dict[str, Any], ranks: int, gib: int) -> tuple[d
     plan = our_plan(settings, "--ranks", ranks, "--gpu-memory", gib, recipe=f"{recipe}.yaml")
     script = ["finetune/train.py", *our_arguments(settings | {"output.dir": "{tmp}/run"}, f"{recipe}.yaml")]
     flags = "--ranks", ranks, "--memory-gib", gib, "--steps", _STEPS, "--skewed-step", _SKEWED_STEP
-    return plan, on_null_gpu(script, *flags)
+    return plan, on_null_gpu(script, *flags, "--host-gib", _HOST_GIB_PER_RANK * min(ranks, 8))
 
 
 def memory_row(recipe: str, folder: Path) -> list[Any]:

@@ -46,6 +46,7 @@ def _parse() -> argparse.Namespace:
     )
     parser.add_argument("--card", choices=CARDS, default="h100")
     parser.add_argument("--memory-gib", type=float, metavar="N", help="the GPU's memory (default: the real GPU's)")
+    parser.add_argument("--host-gib", type=int, default=0, metavar="N", help="the host memory that a run plans with")
     parser.add_argument("--driver", type=float, default=13.0, metavar="CUDA", help="the driver's CUDA version")
     parser.add_argument("--ranks", type=int, default=1, metavar="N", help="play rank 0 of N")
     parser.add_argument("--steps", type=int, default=3, metavar="N", help="stop after N steps (default and least: 3)")
@@ -88,6 +89,7 @@ def _environment(arguments: argparse.Namespace, stub: Path, scratch: Path) -> di
         "NULLGPU_CAPABILITY": card.capability,
         "NULLGPU_MULTIPROCESSORS": card.multiprocessors,
         "NULLGPU_BYTES": int(arguments.memory_gib * 2**30) if arguments.memory_gib else card.memory_mib << 20,
+        "NULLGPU_HOST_BYTES": arguments.host_gib << 30,
         "NULLGPU_DRIVER": 1000 * int(arguments.driver) + round(100 * (arguments.driver % 1)),
         "NULLGPU_GPUS": arguments.ranks,
         "NULLGPU_STEPS": arguments.steps,

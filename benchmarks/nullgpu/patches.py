@@ -1,4 +1,4 @@
-"""Patches torch, DeepSpeed, Triton and our routing of tokens for the null GPU.
+"""Patches torch, DeepSpeed, Triton and two of our own modules for the null GPU.
 
 Each patch waits until the script imports its library, because a script may set variables that the import reads.
 """
@@ -51,6 +51,7 @@ def install() -> None:
         "deepspeed.runtime.engine": _mark_engine_steps,
         "triton.backends.nvidia.driver": _charge_triton_kernels,
         "finetune.distributed.expert_parallel": make_up_routing,
+        "finetune.distributed.hardware": _enlarge_host,
     }
     sys.meta_path.insert(0, _AfterImport(patches))
 
@@ -75,6 +76,12 @@ def _lenient(compare: Callable[..., bool]) -> Callable[..., bool]:
         return input.shape == other.shape and any(each.is_cuda or not each.any() for each in (input, other))
 
     return lenient
+
+
+def _enlarge_host(hardware: Any) -> None:
+    """Report the host memory of `--host-gib`. Pinned memory that only the GPU writes takes none of this machine's."""
+    if size := int(os.environ["NULLGPU_HOST_BYTES"]):
+        hardware.host_memory = lambda: size
 
 
 def _meet_nobody(rendezvous: Any) -> None:
