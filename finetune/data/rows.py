@@ -11,13 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import IO, Any
 
 from finetune.chat.messages import Message, RowError
 from finetune.config.paths import TEXT_SUFFIXES
 from finetune.config.schema import ReadOptions
+from finetune.config.template import columns_in
 from finetune.data.formats import Row, read_row
 from finetune.data.formats.image_rows import Surroundings
-from finetune.data.formats.values import parse_json
+from finetune.data.formats.values import WHOLE_TABLE, parse_json
 from finetune.data.images import ImageResolver
 from finetune.data.label_files import images_by_stem, is_label_folder
 from finetune.data.readers import Record, read_file
@@ -103,8 +105,9 @@ def read_chunks(paths: list[Path], limit: int | None, read_options: ReadOptions)
             options = read_options.model_copy(update={"document": "file"})
         records: list[Record] = []
         size = position = 0
+        read = _read_unless_whole_table if is_ordinary and columns_in(options.template) else read_file
         with path.open("rb") as raw:
-            for record in islice(read_file(path, raw, options), remaining):
+            for record in islice(read(path, raw, options), remaining):
                 records.append(record if is_ordinary else record._replace(surroundings=surroundings))
                 size, remaining = size + record.size, remaining - 1
                 if len(records) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
@@ -112,6 +115,25 @@ def read_chunks(paths: list[Path], limit: int | None, read_options: ReadOptions)
                     records, size, position = [], 0, raw.tell()
         if records:
             yield Chunk(index, path.parent, records, path.stat().st_size - position)
+
+
+def _read_unless_whole_table(path: Path, raw: IO[bytes], read_options: ReadOptions) -> Iterator[Record]:
+    """Refuse a file whose only object holds a table column by column. A template would make one row of it all."""
+    records = read_file(path, raw, read_options)
+    first = list(islice(records, 2))
+    if len(first) == 1 and isinstance(text := first[0].value, str) and not first[0].row:
+        with suppress(RowError):
+            columns = list(row.values()) if isinstance(row := parse_json(text), dict) else []
+            sizes = {len(column) if _is_column(column) else 0 for column in columns}
+            if len(columns) > 1 and len(sizes) == 1 and min(sizes) > 1:
+                problem = f"it has one row, with {min(sizes):,} values under each key. {WHOLE_TABLE}"
+                first = [first[0]._replace(problem=problem, fatal=True)]
+    yield from first
+    yield from records
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, dict) and all(key.isdecimal() for key in value))
 
 
 def _surroundings(paths: list[Path], read_options: ReadOptions) -> list[Surroundings]:

@@ -37,6 +37,8 @@ from finetune.data.formats.unread import (
     is_other_image,
     refuse_bad_verdict,
     refuse_boxes,
+    refuse_loss_switch,
+    refuse_media,
     refuse_row_weight,
     unread_image,
 )
@@ -210,8 +212,13 @@ def _use_or_refuse(row: Row, values: dict[str, Any], read_options: ReadOptions, 
         if row.format != "text" and not row.rejected:
             reply_column = normalize_name(read_options.named_columns.get("response", ""))
             is_named = bool(reply_column) and reply_column not in usual_names("response")
-            refuse_bad_verdict(unread, replies[-1].content if replies else "", may_be_class=is_named)
+            reply = replies[-1].content if replies else ""
+            # A class is no sentence, unless a template has made one of it.
+            is_sentence = FILLED not in reply_column and reply.rstrip().endswith(tuple(".!?。！？"))
+            refuse_bad_verdict(unread, reply, may_be_class=is_named and not is_sentence)
         refuse_row_weight(unread)
+        refuse_loss_switch(unread)
+        refuse_media(unread)
         if has_images:
             refuse_boxes(unread)
     return row

@@ -48,6 +48,8 @@ _CONVERSATION_PARTS: tuple[Column, ...] = ("system", "tools", "images")
 # Columns that only number the rows are neither read nor reported.
 _ROW_NUMBERS = ("id", "idx", "index", "column_1", "unnamed:_0", "__index_level_0__")
 _REPLIES = ("response", "reasoning", "chosen", "rejected")
+CAPTIONS = ("text", "caption", "description", "label", "ground_truth", "additional_feature")
+"""An image that has no response is described by the first of these columns."""
 FILLED = "data.template."
 """The columns that a template adds to a row are named by this prefix and their field."""
 
@@ -112,10 +114,23 @@ def is_known_format(names: Iterable[str], read_options: ReadOptions, *, or_text:
         or "rejected" in template
         or ("text" in template and or_text)
         or (len(present) > 1 and "file_name" in present and or_text)
+        or is_captioned_image(present, read_options)
         or (len(present) > 1 and not rejected.isdisjoint(present))
         or (or_text and "text" in fields)
         or (("response" in fields or not read_options.needs_reply) and bool(fields & {"prompt", "input"}))
     )
+
+
+def is_captioned_image(keys: Collection[str], read_options: ReadOptions) -> bool:
+    """Return whether these normalized keys name an image and its caption, and no question or reply."""
+    if all(name not in keys for name in CAPTIONS) or read_options.columns.get("images", "") is None:
+        return False
+    if all(name not in keys for name in (column_for("images", read_options), *_NAMES["images"])):
+        return False
+    if read_options.named_columns.keys() - {"images", "system"} or columns_in(read_options.template):
+        return False
+    others = (*_NAMES["messages"], *_NAMES["prompt"], *_NAMES["input"], *_NAMES["response"])
+    return {*others, *_LAST_RESORTS["response"], *SIDES["chosen"]}.isdisjoint(keys)
 
 
 def known_columns(read_options: ReadOptions) -> set[str]:

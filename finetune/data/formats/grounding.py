@@ -19,6 +19,7 @@ _REF, _BOX = "<ref-object>", "<bbox>"
 _PLACEHOLDER = re.compile(f"{_REF}|{_BOX}")
 # What a whole side of the image measures under each `bbox_type`. Under `real`, coordinates are pixels.
 _SCALES = {"real": None, "norm1": 1, "norm1000": 1000}
+_LAYOUT_KEYS = ("bbox_format", "box_format", "bbox_mode", "format")
 _EXAMPLE = '"objects": {"ref": ["a cat"], "bbox": [[x1, y1, x2, y2]]}'
 
 
@@ -67,6 +68,10 @@ def _fill(message: Message, remaining: dict[str, Iterator[str]]) -> Message:
 def _read_objects(objects: Any) -> tuple[list[str], list[_Box]]:
     """Read an object of lists, or the list of `{"caption": ..., "bbox": ...}` that earlier ms-swift wrote."""
     objects = as_structure(objects, '"objects"')
+    for each in objects if isinstance(objects, list) else [objects]:
+        for key in _LAYOUT_KEYS if isinstance(each, dict) else ():
+            if "wh" in str(each.get(key)).lower():
+                raise RowError(f'"{key}" is {brief(each[key])}. Give two corners, [x1, y1, x2, y2], and remove it.')
     if isinstance(objects, list) and all(isinstance(each, dict) for each in objects):
         names = [each.get("caption") or each.get("ref") for each in objects]
         boxes = [_Box(each.get("bbox"), each.get("bbox_type"), each.get("image")) for each in objects]
@@ -92,6 +97,10 @@ def _write_box(box: _Box, images: list[Path]) -> str:
         raise RowError(f'"bbox_type" is {brief(box.kind)}. Use real for pixels, norm1 or norm1000.')
     if not isinstance(index, int) or not 0 <= index < len(images):
         raise RowError(f'a box is in image {brief(index)}, counted from 0, of {len(images)}. Check "images".')
+    if not box.kind and max(numbers) <= 1 and any(number % 1 for number in numbers):
+        raise RowError(
+            f'the box {brief(numbers)} is read as pixels, and lies within one. Add "bbox_type": "norm1" to "objects".'
+        )
     scale = _SCALES[kind]
     width, height = (scale, scale) if scale else image_size(images[index])
     sides = list(zip(numbers, (width, height) * 2, strict=False))

@@ -14,7 +14,14 @@ from typing import Any
 from finetune.chat.messages import TEXT_TOOL, Call, RowError
 from finetune.config.schema import ReadOptions, Role
 from finetune.data.formats.columns import Fields, column_for, find_fields, normalize_keys, normalize_name
-from finetune.data.formats.unread import is_second_image, refuse_bad_verdict, refuse_boxes, unread_image
+from finetune.data.formats.unread import (
+    is_second_image,
+    refuse_bad_verdict,
+    refuse_boxes,
+    refuse_loss_switch,
+    refuse_media,
+    unread_image,
+)
 from finetune.data.formats.values import (
     as_json,
     as_list,
@@ -133,7 +140,9 @@ def _check_unread_keys(unread: dict[str, Any], turn: Turn, place: str, read_opti
             )
     if read_options.needs_reply:
         refuse_boxes(unread, place)
+        refuse_media(unread, place)
         if turn.supervised:
+            refuse_loss_switch(unread, place)
             refuse_bad_verdict(unread, turn.content, place)
 
 

@@ -18,12 +18,26 @@ IMAGE_NAME = re.compile(r"\.(?:png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic)(?:\?
 """This finds the ending of an image's file name or URL."""
 
 _VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "is_desirable", "thumbs_up", "is_good")
-_BAD = ("false", "0", "0.0", "-1", "-1.0", "bad", "undesirable", "rejected", "thumbs_down")
-_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale", "loss_mask")
-_NEUTRAL_WEIGHT = re.compile(r"1(\.0*)?|true|default")
-_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|false")
-_BOXES = ("objects", "bbox", "bboxes", "box", "boxes", "bounding_box", "bounding_boxes")
+_BAD = ("false", "[false]", "0", "0.0", "-1", "-1.0", "bad", "undesirable", "rejected", "thumbs_down")
+# These keys and words are as often a class, which the reply is meant to give.
+_POSSIBLE_VERDICTS = ("labels", "标签", "is_correct", "correct", "chosen", "is_chosen", "preferred", "is_preferred")
+_POSSIBLY_BAD = ("no", "wrong", "incorrect", "否")
+_WEIGHT_KEY = re.compile(r"(?:(?:sample|example|instance|row|loss)_?)?weights?|loss_?(?:scale|mask)s?")
+# This matches `key=value` where that switches the loss off.
+_NO_LOSS = re.compile(
+    r"(?:trainable|learn|(?:train|use|with|has|compute|calculate|calc)_loss|\w+_loss_mask)=false"
+    r"|(?:trainable|learn|\w+_loss_mask|(?:sample|example|turn|message)_weight)=0(?:\.0)?"
+    r"|(?:mask|masked|ignore|(?:ignore|no|mask|skip)_loss)=true"
+)
+_MEDIA_KEY = re.compile(r"(?:video|audio)s?(?:_(?:path|file|url)s?)?")
+_MEDIA_NAME = re.compile(r"\.(?:wav|mp3|flac|ogg|m4a|mp4|avi|mov|mkv|webm)\b", re.IGNORECASE)
+_NEUTRAL_WEIGHT = re.compile(r"1([.,]0*)?|100%|true|default")
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+|%)?|false")
+_BOX_KEY = re.compile(r"objects|x_?min|(?:(?:gt_)?box|(?:\w+_)?(?:bbox|bndbox|bounding_box))(?:es)?(?:_2d)?")
+# A PNG, JPEG, GIF or WebP file begins so in Base64.
+_BASE64_IMAGE = re.compile(r"data:image/|(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/]{40}")
 _IMAGE_KEY = re.compile(r"(?:\A|_)(?:image|img|picture|pic|photo|screenshot)s?(?![a-z])|图片|图像")
+_BARE_IMAGE_KEYS = ("img", "imgs", "img_url", "image_urls", "picture", "photo", "screenshot", "图片", "图像")
 # Beside its image, a row often has the name or the address that the image came from. A numbered key is another image.
 _ORIGIN_KEY = re.compile(r"\D*(?:name|id|url|uri|link|path|file|source|src|orig|名|链接)\D*")
 
@@ -40,7 +54,13 @@ def refuse_bad_verdict(unread: Mapping[str, Any], reply: str, place: str = "it",
     for key, value in unread.items():
         if may_be_class and key == "label" and _spelling(value).lstrip("-")[:1].isdigit():
             continue
-        if key in _VERDICTS and _spelling(value) in _BAD and _spelling(value) != _spelling(reply):
+        if key not in _VERDICTS and key not in _POSSIBLE_VERDICTS:
+            continue
+        if key in _VERDICTS and _spelling(value) in _BAD:
+            is_bad = _spelling(value) != _spelling(reply)
+        else:
+            is_bad = not may_be_class and _is_possibly_bad(key, _spelling(value), reply)
+        if is_bad:
             raise RowError(
                 f'{place} is marked as a bad answer ("{key}" is {brief(value)}), which supervised tuning would teach. '
                 "Such rows are for KTO-style training (kto), which this release does not have. To keep only the good "
@@ -48,14 +68,43 @@ def refuse_bad_verdict(unread: Mapping[str, Any], reply: str, place: str = "it",
             )
 
 
+def _is_possibly_bad(key: str, spelling: str, reply: str) -> bool:
+    """Return whether a key or a word that may be a class is a verdict. A reply that says the same gives the class."""
+    is_negative = spelling in ("false", "[false]") or (key in _VERDICTS and spelling in _POSSIBLY_BAD)
+    return is_negative and not re.search(r"(?i)\b(?:no|not|false|wrong|incorrect)\b|\A\s*0\s*\Z|[否不错]", reply)
+
+
+def refuse_loss_switch(unread: Mapping[str, Any], place: str = "it") -> None:
+    """Refuse a key that asks for no loss, under a name or in a place where it is not read."""
+    for key, value in unread.items():
+        if isinstance(value, str | int | float) and _NO_LOSS.fullmatch(f"{key}={_spelling(value)}"):
+            raise RowError(
+                f'{place} has "{key}": {brief(value)}, but would get loss all the same. To mask a reply, give its turn '
+                f'"weight": 0. If "{key}" means something else, rename it.'
+            )
+
+
+def refuse_media(unread: Mapping[str, Any], place: str = "it") -> None:
+    """Refuse a video or a recording that the text is about."""
+    for key, value in unread.items():
+        if _MEDIA_KEY.fullmatch(key) and _MEDIA_NAME.search(str(value)):
+            raise RowError(
+                f'{place} has "{key}", and only text and images can be trained on. Remove the row. '
+                f'If the text is complete without it, remove "{key}".'
+            )
+
+
 def refuse_row_weight(unread: Mapping[str, Any]) -> None:
     """Refuse a weight on a whole row, unless it is 1. A plain `weight` that is no number, such as `2 kg`, is none."""
     for key, value in unread.items():
-        if key not in _WEIGHTS and key != "loss":
+        if key != "loss" and not _WEIGHT_KEY.fullmatch(key):
             continue
-        spelling = _spelling(value)
-        is_weight = spelling == "false" if key == "loss" else key != "weight" or _NUMBER.fullmatch(spelling)
-        if is_weight and not _NEUTRAL_WEIGHT.fullmatch(spelling):
+        spellings = [_spelling(each) for each in (value if isinstance(value, list) else [value])]
+        if key == "loss":
+            is_weight = "false" in spellings
+        else:
+            is_weight = key not in ("weight", "weights") or all(map(_NUMBER.fullmatch, spellings))
+        if is_weight and not all(map(_NEUTRAL_WEIGHT.fullmatch, spellings)):
             raise RowError(
                 f'its "{key}" is {brief(value)}, but all rows of a source weigh the same. Put such rows into a source '
                 f'with a weight of its own, or mask a reply with "weight": 0 on its turn. If "{key}" means something '
@@ -66,7 +115,10 @@ def refuse_row_weight(unread: Mapping[str, Any]) -> None:
 def refuse_boxes(unread: Mapping[str, Any], place: str = "it") -> None:
     """Refuse boxes that no text refers to."""
     for key, value in unread.items():
-        if key in _BOXES and re.search(r"\d", str(value)):
+        # COCO lists an image's boxes under `annotations`.
+        first = value[0] if isinstance(value, list) and value else value
+        named = {key: value} | (first if isinstance(first, dict) and key.startswith("annotation") else {})
+        if any(_BOX_KEY.fullmatch(name) and re.search(r"\d", str(boxes)) for name, boxes in named.items()):
             raise RowError(
                 f'{place} has boxes in "{key}", which would not be learnt. Write <bbox> where each belongs, and give '
                 f'the row "objects": {{"bbox": [[x1, y1, x2, y2]]}}. If the text needs no boxes, remove "{key}".'
@@ -81,10 +133,10 @@ def unread_image(unread: Mapping[str, Any], is_image_file: Callable[[str], bool]
             return key
         if not isinstance(first, str):
             continue
-        if first.startswith("data:image/"):
+        if _BASE64_IMAGE.match(first) or (key in _BARE_IMAGE_KEYS and first.startswith(("http://", "https://"))):
             return key
-        # A table's cell holds a list as JSON text.
-        name = first.strip('[]" ')
+        # A table's cell holds a list as JSON or Python writes it.
+        name = first.strip("[]\"' ")
         if IMAGE_NAME.search(name[-200:]) and (_IMAGE_KEY.search(key) or is_image_file(name)):
             return key
     return None

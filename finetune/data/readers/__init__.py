@@ -126,6 +126,10 @@ def _detect_kind(head: str, suffix: str, read_options: ReadOptions) -> Kind:
         return "csv"
     if suffix in (".json", ".jsonl", ".ndjson"):
         return "json"
+    if head.lstrip().startswith("<"):
+        raise UnreadableFile(
+            "it is HTML or XML. Save a table as CSV UTF-8 or .xlsx. To train on the markup, set data.format=text."
+        )
     raise UnreadableFile("neither its content nor its name tells its format. Set data.format to json, csv or text.")
 
 
@@ -135,7 +139,7 @@ def _detect_kind_of_plain(head: str, suffix: str, read_options: ReadOptions) -> 
         return "text"
     if _PLAINLY_JSON.match(head):
         return "json"
-    if (header := find_header(head, read_options, suffix, required=False)) and is_regular(head, header):
+    if (header := find_header(head, read_options, suffix, required=False)) and is_regular(head, header, read_options):
         return "csv"
     lines = [line for line in head.split("\n")[:-1] if line.strip()]
     tabs = [line.strip().count("\t") for line in lines]

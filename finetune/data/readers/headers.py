@@ -199,13 +199,16 @@ def _is_row(way: Header, splits: list[Header], read_options: ReadOptions) -> boo
     return any(other.line < way.line and all(other.names) and _are_names(other.names) for other in alike)
 
 
-def is_regular(head: str, header: Header) -> bool:
+def is_regular(head: str, header: Header, read_options: ReadOptions) -> bool:
     """Return whether the header opens the text, and most rows below it have the same number of cells.
 
-    Only a table with tabs, as in a spreadsheet's text export, may have a title.
+    Only a table with tabs, as in a spreadsheet's text export, may have a title, or one whose header has several
+    of the columns that the recipe names.
     """
     lines = head.split("\n")[: -1 if head.count("\n") > MAX_TITLE_LINES else None]
     title = _filled(lines[: max(header.line - 1, 0)])
     rows = [row for row in csv.reader(lines[header.end :], delimiter=header.delimiter) if row]
     fitting = sum(len(row) == len(header.names) for row in rows)
-    return len(title) <= (_TITLE_LINES if header.delimiter == "\t" else 0) and fitting > 0.8 * len(rows)
+    named = {*map(normalize_name, wanted_columns(read_options))} & {*map(normalize_name, header.names)}
+    may_have_title = header.delimiter == "\t" or len(named) > 1
+    return len(title) <= (_TITLE_LINES if may_have_title else 0) and fitting > 0.8 * len(rows)

@@ -1,15 +1,18 @@
 """This reader takes CSV and TSV files. Every cell stays text, exactly as it was written."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 from finetune.config.schema import ReadOptions
-from finetune.data.formats.columns import known_columns, normalize_name
+from finetune.data.formats.columns import known_columns, normalize_name, usual_names, wanted_columns
 from finetune.data.limits import ROW_CHARACTERS, ROW_TOO_LARGE, VALUES
 from finetune.data.readers.headers import Header
 from finetune.data.readers.records import Record, UnreadableFile, bounded_lines
 from finetune.errors import brief, counted
+
+_MARKDOWN_RULE = re.compile(r"\|? *:?-+:? *(?:\| *:?-+:? *)+\|?")
 
 
 class TableRow(NamedTuple):
@@ -38,7 +41,11 @@ def table_records(
 ) -> Iterator[Record]:
     """Name the cells of the rows under a header. `container` is the type of file, for the report."""
     names = _column_names(header, read_options)
-    remark = ""
+    system, remark = _overriding_system(names, read_options), ""
+    system_remark = (
+        f"the column {brief(system)} is the system prompt, in place of data.system "
+        "(if it means something else, set data.columns.system=null)"
+    )
     if header.line > 1:
         remark = f"the table begins, under a header on line {header.line}; the lines above that are not read"
     elif header.end and not header.line:
@@ -51,12 +58,25 @@ def table_records(
             fix = "Give each column a name." if container == "Excel" else quote
             problem = f"it has {len(cells)} cells under {counted(len(names), 'column')}: {brief(cells, 100)}. {fix}"
             yield Record(line=line, problem=problem)
+        elif header.delimiter == "|" and line == header.end + 1 and _MARKDOWN_RULE.fullmatch("|".join(cells)):
+            problem = "it is a Markdown table, whose cells are padded and escaped. Save it as CSV or .xlsx."
+            raise UnreadableFile(problem, line)
         # Joining tables leaves their headers in the middle.
         elif any(cell.strip() for cell in cells) and [cell.lstrip("\ufeff") for cell in cells] != header.names:
             row: dict[str, Any] = dict.fromkeys(names) | dict(zip(names, cells, strict=False))
             remarks = tuple(filter(None, (remark, own_remark, _remark(cells, header))))
+            if system and row[system] and row[system].strip():
+                remarks += (system_remark,)
             yield Record(container, line, 0, row, sum(map(len, cells)), remarks)
             remark = ""
+
+
+def _overriding_system(names: list[str], read_options: ReadOptions) -> str | None:
+    """Return the column that only its name makes the system prompt, although the recipe gives one of its own."""
+    if not read_options.system or "system" in read_options.columns or "system" in read_options.template:
+        return None
+    wanted = {*map(normalize_name, wanted_columns(read_options))}
+    return next((name for name in names if normalize_name(name) in {*usual_names("system")} - wanted), None)
 
 
 def _column_names(header: Header, read_options: ReadOptions) -> list[str]:
