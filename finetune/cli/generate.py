@@ -43,6 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
             note(f"{output} has {done:,} of the {counted(len(requests), 'row')} already.")
         if answers.is_misnamed:
             note(f"{output} was begun as JSON Lines, and stays so. For a table, add --overwrite or name another file.")
+        if output.suffix.lower() in (".xlsx", ".xls", ".ods", ".tsv"):
+            note(f"{output} will hold JSON Lines, despite its name. For a spreadsheet, end the name in .csv.")
         try:
             with progress_bar(plain_console(sys.stderr), "Writing") as progress:
                 for request, reply in _replies(model_arguments, requests, done, arguments.batch_size):

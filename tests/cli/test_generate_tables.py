@@ -217,3 +217,8 @@ def test_a_stopped_job_does_not_advise_overwriting_its_rows(tmp_path, data, caps
     monkeypatch.setattr(OutputFile, "write", interrupt)
     run(tmp_path / "out.csv", data, "--overwrite", status=130)
     assert "Repeat the command without --overwrite" in capsys.readouterr().err
+
+
+def test_a_spreadsheet_format_that_is_not_written_gets_a_note(tmp_path, data, capsys):
+    assert lines_of(run(tmp_path / "replies.XLSX", data))
+    assert "end the name in .csv" in capsys.readouterr().err
