@@ -68,7 +68,8 @@ class RowReader:
             raise RowError(
                 f"several images have this file's stem: {brief(images, 400)}. Keep one, or name it in the row."
             )
-        row = self._read(record, record.surroundings)
+        # Without its image, a caption is no row of any format, which would hide the cause.
+        row = self._read(record, record.surroundings) if images or isinstance(record.value, str) else None
         if not images:
             raise RowError("no image has this file's stem, unlike the files around it. Add it, or move the file away.")
         return row

@@ -7,6 +7,7 @@ import pytest
 
 from finetune.chat.messages import RowError
 from finetune.data.report import notes
+from tests.data.test_cases import parsed
 from tests.data.test_table_cases import CASES, TICKETS, rows_of
 from tests.support.data import TEXT_MODEL, chat, prepared, write
 
@@ -130,3 +131,31 @@ def test_a_column_that_displaces_the_system_prompt_gets_a_note():
     settings = (*TEMPLATE, "data.system=Sort.")
     assert "in place of data.system" in notes(prepared(TICKETS, TEXT_MODEL, *settings))[0]
     assert "data.system" not in str(notes(prepared(TICKETS, TEXT_MODEL, *settings, "data.columns.system=null")))
+
+
+def test_a_title_that_names_the_columns_with_another_delimiter(tmp_path):
+    path = write(tmp_path / "a.csv", "Question, Answer\nquestion;answer\na, b;c\nd, e;f\n")
+    assert rows_of(path) == [[("user", "a, b"), ("assistant", "c")], [("user", "d, e"), ("assistant", "f")]]
+
+
+@pytest.mark.parametrize("name", ["history", "tools"])
+def test_a_column_that_has_a_usual_name_by_chance_can_be_turned_off(tmp_path, name):
+    path = write(tmp_path / "a.csv", f"Subject,Body,Category,{name.title()}\na,b,c,some words\n")
+    with pytest.raises(RowError, match=f"data.columns.{name}=null"):
+        rows_of(path, *TEMPLATE)
+    assert rows_of(path, *TEMPLATE, f"data.columns.{name}=null") == [[("user", "a\nb"), ("assistant", "c")]]
+
+
+@pytest.mark.parametrize("before", ["", "<think>R</think>\n", "[1] says so.\n"])
+def test_calls_may_each_be_on_a_line(before):
+    calls = [json.dumps({"name": name, "arguments": {}}) for name in "tu"]
+    turns = [{"from": "human", "value": "q"}, {"from": "function_call", "value": before + "\n".join(calls)}]
+    assert [call.name for call in parsed({"conversations": turns}).messages[1].calls] == ["t", "u"]
+
+
+def test_a_caption_without_its_image_is_named_as_that(tmp_path):
+    write(tmp_path / "a.png", RED)
+    for stem in "ab":
+        write(tmp_path / f"{stem}.txt", "Red.")
+    with pytest.raises(RowError, match="no image has this file's stem"):
+        rows_of(tmp_path, DESCRIBE)

@@ -32,6 +32,7 @@ from finetune.data.formats.turns import (
     read_prompt_and_response,
     read_tools,
     read_turns,
+    refuse_prose,
 )
 from finetune.data.formats.unread import (
     is_other_image,
@@ -165,6 +166,7 @@ def _to_messages(turns: list[Turn], fields: Fields, read_options: ReadOptions, f
     """Check the turns, add the row's own system text, tools and images to them, and return the messages."""
     if len(turns) > MESSAGES:
         raise RowError(f"it has {len(turns):,} messages, over the limit of {MESSAGES:,}. Split the row.")
+    refuse_prose(fields, "tools")
     system, tools = as_text(fields.get("system"), '"system"'), read_tools(fields.get("tools"), '"tools"')
     reads_tags = read_options.columns.get("images", "") is not None
     place_images(turns, image_list(fields.get("images"), "the row"), find_image, reads_tags=reads_tags)

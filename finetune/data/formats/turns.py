@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from finetune.chat.messages import TEXT_TOOL, Call, RowError
 from finetune.config.schema import ReadOptions, Role
@@ -47,6 +47,7 @@ _BUILT_IN_TOOLS = ("python", "simple_browser", "cogview")
 _IMAGE_PART_KEYS = {"type", "image", "image_url", "url", "path", "source", "data", "mimeType"}
 _TAGGED_CALL = re.compile(r"<(tool_call|function_call)>(.*?)</\1>", re.DOTALL)
 _CALL_START = re.compile(r'(?:```(?:json)?\s*)?((?:\[\s*)?\{\s*"(?:name|arguments|parameters|type|id|function)")')
+_JSON_START = re.compile(r"""\s*(?:\{|\[\s*[{"'\]])""")
 _PYTHON_MESSAGES = re.compile(r"\[?\{'(role|from)': |\[\{'content': ")
 
 
@@ -148,8 +149,11 @@ def _check_unread_keys(unread: dict[str, Any], turn: Turn, place: str, read_opti
 
 def _read_call_turn(turn: Turn, content: Any, place: str) -> None:
     """Fill in a `function_call` turn. Reasoning and text may come before its calls, which may be in tags or a fence."""
-    if not isinstance(content, str) or content.lstrip().startswith(("{", "[")):
+    if not isinstance(content, str):
         turn.add_calls(content, place)
+        return
+    if _JSON_START.match(content):
+        _add_calls_in_a_row(turn, content, place)
         return
     thought, tag, rest = content.partition("</think>")
     turn.reasoning, text = (thought.strip().removeprefix("<think>").strip(), rest) if tag else ("", content)
@@ -160,6 +164,14 @@ def _read_call_turn(turn: Turn, content: Any, place: str) -> None:
     else:
         calls = [text]
     for call in calls:
+        _add_calls_in_a_row(turn, call, place)
+
+
+def _add_calls_in_a_row(turn: Turn, text: str, place: str) -> None:
+    """Append the calls in JSON text. Parallel calls may follow each other, each on a line of its own."""
+    lines = [line for line in text.split("\n") if line.strip()]
+    is_one_on_each = all(_CALL_START.match(line) and line.rstrip().endswith("}") for line in lines)
+    for call in lines if is_one_on_each else [text]:
         turn.add_calls(call, place)
 
 
@@ -301,12 +313,26 @@ def read_prompt(fields: Fields, read_options: ReadOptions, unused: list[str]) ->
     """Read a row's history and prompt. A line break joins the `prompt` and the `input`."""
     if is_absent(fields.get("prompt")) and is_absent(fields.get("input")):
         raise _missing("prompt", fields, unused)
+    refuse_prose(fields, "history")
     turns = read_turns(fields.get("history"), read_options, unused, "history entry")
     if _holds_messages(prompt := fields.get("prompt"), read_options):
         # The response is given apart, so it alone gets loss: assistant turns inside the prompt are masked.
         return [replace(turn, has_loss=False) for turn in turns + read_turns(prompt, read_options, unused)]
     texts = (as_text(prompt, "the prompt"), as_text(fields.get("input"), "the input"))
     return [*turns, Turn("user", "\n".join(text for text in texts if text.strip()))]
+
+
+def refuse_prose(fields: Fields, name: Literal["history", "tools"]) -> None:
+    """Refuse plain words in a field that takes a list. A table's column may have that name by chance."""
+    if (
+        isinstance(text := fields.get(name), str)
+        and text.strip()[:1].isalnum()
+        and text.strip() not in ("null", "None")
+    ):
+        raise RowError(
+            f'its "{name}" is {brief(text)}, which is not valid JSON. Write it as a list. '
+            f"If that column means something else, set data.columns.{name}=null."
+        )
 
 
 def read_reply(value: Any, read_options: ReadOptions, unused: list[str], reasoning: str = "") -> list[Turn]:

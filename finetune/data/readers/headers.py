@@ -180,7 +180,7 @@ def _is_title(way: Header, below: list[str], delimiters: str) -> bool:
     under = _split(below, way.delimiter, padded=True)
     # pandas gives its index no name. In a sheet that starts in column B, the first column is empty all the way down.
     has_index = not way.names[0].strip() and any(row[0].strip() for row in under)
-    if has_index or (count > 1 and _mostly_fit(under, way.names)):
+    if has_index or (count > 1 and _mostly_fit(under, way.names) and len(under[0]) > 1):
         return False
     for delimiter in delimiters:
         rows = list(dropwhile(lambda row: len(_filled(row)) < 2, (every := _split(below, delimiter))))
