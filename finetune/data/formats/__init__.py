@@ -32,11 +32,14 @@ from finetune.data.formats.turns import (
     read_prompt_and_response,
     read_tools,
     read_turns,
+    refuse_prose,
 )
 from finetune.data.formats.unread import (
     is_other_image,
     refuse_bad_verdict,
     refuse_boxes,
+    refuse_loss_switch,
+    refuse_media,
     refuse_row_weight,
     unread_image,
 )
@@ -163,6 +166,7 @@ def _to_messages(turns: list[Turn], fields: Fields, read_options: ReadOptions, f
     """Check the turns, add the row's own system text, tools and images to them, and return the messages."""
     if len(turns) > MESSAGES:
         raise RowError(f"it has {len(turns):,} messages, over the limit of {MESSAGES:,}. Split the row.")
+    refuse_prose(fields, "tools")
     system, tools = as_text(fields.get("system"), '"system"'), read_tools(fields.get("tools"), '"tools"')
     reads_tags = read_options.columns.get("images", "") is not None
     place_images(turns, image_list(fields.get("images"), "the row"), find_image, reads_tags=reads_tags)
@@ -210,8 +214,13 @@ def _use_or_refuse(row: Row, values: dict[str, Any], read_options: ReadOptions, 
         if row.format != "text" and not row.rejected:
             reply_column = normalize_name(read_options.named_columns.get("response", ""))
             is_named = bool(reply_column) and reply_column not in usual_names("response")
-            refuse_bad_verdict(unread, replies[-1].content if replies else "", may_be_class=is_named)
+            reply = replies[-1].content if replies else ""
+            # A class is no sentence, unless a template has made one of it.
+            is_sentence = FILLED not in reply_column and reply.rstrip().endswith(tuple(".!?。！？"))
+            refuse_bad_verdict(unread, reply, may_be_class=is_named and not is_sentence)
         refuse_row_weight(unread)
+        refuse_loss_switch(unread)
+        refuse_media(unread)
         if has_images:
             refuse_boxes(unread)
     return row
