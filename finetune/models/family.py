@@ -122,7 +122,7 @@ class Family:
     without_gradient: str = _MATCHES_NOTHING
     """A pattern for the tensors that no gradient reaches, and that are therefore never trained."""
     kept_in_fp32: str = _MATCHES_NOTHING
-    """A pattern for the parameters, besides the routers', that stay in fp32 while they are frozen."""
+    """A pattern for the tensors, besides the routers' weights, that stay in fp32 while they are frozen."""
     gathered_whole: str = _MATCHES_NOTHING
     """A pattern for the modules that do not call each child exactly once. ZeRO-3 gathers them with their children."""
     encoder_stages: Callable[[PreTrainedConfig], Sequence[Stage]] = lambda _config: ()

@@ -36,7 +36,7 @@ class Tuning:
     full: frozenset[str]
     """The names of the parameters that are tuned in full."""
     in_fp32: list[str]
-    """The names of the parameters that stay in fp32 unless they are trained, such as a router's weight."""
+    """The names of the tensors that stay in fp32 unless they are trained, such as a router's weight."""
     adapter_config: dict[str, Any] | None = None
     """The content of `adapter_config.json`, or None if there is no adapter."""
     saved: SavedAdapter | None = None
@@ -156,7 +156,7 @@ def tuning_of(saved: SavedAdapter | None, family: Family, meta_model: PreTrained
 def _kept_in_fp32(family: Family, meta_model: PreTrainedModel) -> list[str]:
     gates = (name for name, _ in meta_model.named_modules() if name.endswith(".gate"))
     routers = [f"{name}.weight" for name in gates if family.part_of(name) == "router"]
-    return routers + [name for name, _ in meta_model.named_parameters() if re.search(family.kept_in_fp32, name)]
+    return routers + [name for name in meta_model.state_dict() if re.search(family.kept_in_fp32, name)]
 
 
 def _adaptable(meta_model: PreTrainedModel) -> list[str]:

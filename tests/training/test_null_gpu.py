@@ -21,7 +21,7 @@ GPUS = ["h100", pytest.param("t4", marks=pytest.mark.slow)]
 FILES = sorted(path.name for path in (ROOT / "ds_configs").iterdir() if "nvme" not in path.name)
 WITH_EXPERTS = {"glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm4v_moe", "glm5_next"}
 # The plain delta rule and the hyper-connections take many small kernels.
-MORE_LAUNCHES = {"glm5_next": 2500}
+MORE_LAUNCHES = {"glm5_next": 1900}
 FULL = {f"tune.{part}": "full" for part in ("language", "projector", "vision")}
 # Each is on glm-4v, whose frozen vision encoder then runs too.
 WAYS = {

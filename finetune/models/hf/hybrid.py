@@ -88,6 +88,7 @@ HYBRID_ATTENTION = replace(
     without_gradient=SPARSE_ATTENTION.without_gradient,
     # Linear attention also reads its convolution's weight without calling it.
     gathered_whole=SPARSE_ATTENTION.gathered_whole,
-    kept_in_fp32=r"\.(conv1d\.weight|dt_bias|A_log|(attn|ffn)_hc\.(base|scale))$",
+    # Older releases of transformers construct this model's routing bias in the run's dtype.
+    kept_in_fp32=r"\.(conv1d\.weight|dt_bias|A_log|e_score_correction_bias|(attn|ffn)_hc\.(base|scale))$",
     supports_batched_generation=False,
 )
