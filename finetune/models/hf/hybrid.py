@@ -12,6 +12,7 @@ from finetune.data.batch import MicroBatch
 from finetune.errors import UserError
 from finetune.models.hf.blocks import BLOCKS
 from finetune.models.hf.hybrid_memory import indexer_bytes, module_bytes
+from finetune.models.hf.hyper_connections import mix_streams
 from finetune.models.hf.linear_attention import attend_linearly
 from finetune.models.hf.sparse import SPARSE_ATTENTION, attend_by_sequence
 from finetune.models.hf.text import read_config, run_decoder
@@ -35,8 +36,10 @@ def _is_linear_attention(module: Any) -> bool:
 
 def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     model = VISION.construct(config, dtype)
-    for attention in (layer.self_attn for layer in model.model.language_model.layers):
-        if _is_linear_attention(attention):
+    for layer in model.model.language_model.layers:
+        for connection in (layer.attn_hc, layer.ffn_hc):
+            connection.forward = partial(mix_streams, connection)
+        if _is_linear_attention(attention := layer.self_attn):
             attention.forward = partial(attend_linearly, attention, attention.forward)
         else:
             attention.forward = partial(attend_by_sequence, attention.forward, model.config.text_config)

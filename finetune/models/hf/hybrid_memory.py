@@ -27,6 +27,9 @@ def module_bytes(module: Any, itemsize: int) -> ModuleBytes | None:
             saved = (5 + _is_trained(module.down_proj)) * module.intermediate_size
             saved += module.hidden_size * _is_trained(module.gate_proj)
             return ModuleBytes(saved * itemsize, temporary=2 * module.intermediate_size * itemsize)
+        case "Glm5NextTextTopkRouter":
+            # ZeRO-3's linear function saves its input, here in fp32, even if the weight is frozen.
+            return ModuleBytes(saved=module.hidden_dim * _FP32)
         case "Glm5NextTextIndexer" | "Glm5NextTextRMSNormGated":
             # The first runs without gradients, and the second inside a segment.
             return ModuleBytes()
@@ -47,11 +50,11 @@ def _linear_attention(module: Any, itemsize: int) -> ModuleBytes:
 
 
 def _hyper_connection(module: Any, itemsize: int) -> ModuleBytes:
-    """The streams are saved as they are and in fp32, and normalized too if their mixing is trained."""
+    """The streams and the branch's output are saved. The backward pass normalizes the streams again, in fp32."""
     streams = module.fn.shape[1]
-    saved = streams * (itemsize + _FP32 * (itemsize < _FP32) + _FP32 * module.fn.requires_grad)
-    branch_output = streams // module.hc_mult * itemsize
-    return ModuleBytes(saved + branch_output, temporary=3 * streams * _FP32)
+    # Each half of a Sinkhorn iteration saves the matrix and its sums.
+    sinkhorn = 2 * module.hc_sinkhorn_iters * module.hc_mult * (module.hc_mult + 1) * _FP32
+    return ModuleBytes((streams + streams // module.hc_mult) * itemsize + sinkhorn, temporary=4 * streams * _FP32)
 
 
 def _is_trained(module: nn.Module) -> bool:
