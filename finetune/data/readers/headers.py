@@ -180,7 +180,7 @@ def _is_title(way: Header, below: list[str], delimiters: str) -> bool:
     under = _split(below, way.delimiter, padded=True)
     # pandas gives its index no name. In a sheet that starts in column B, the first column is empty all the way down.
     has_index = not way.names[0].strip() and any(row[0].strip() for row in under)
-    if has_index or (count > 1 and _mostly_fit(under, way.names)):
+    if has_index or (count > 1 and _mostly_fit(under, way.names) and len(under[0]) > 1):
         return False
     for delimiter in delimiters:
         rows = list(dropwhile(lambda row: len(_filled(row)) < 2, (every := _split(below, delimiter))))
@@ -199,13 +199,16 @@ def _is_row(way: Header, splits: list[Header], read_options: ReadOptions) -> boo
     return any(other.line < way.line and all(other.names) and _are_names(other.names) for other in alike)
 
 
-def is_regular(head: str, header: Header) -> bool:
+def is_regular(head: str, header: Header, read_options: ReadOptions) -> bool:
     """Return whether the header opens the text, and most rows below it have the same number of cells.
 
-    Only a table with tabs, as in a spreadsheet's text export, may have a title.
+    Only a table with tabs, as in a spreadsheet's text export, may have a title, or one whose header has several
+    of the columns that the recipe names.
     """
     lines = head.split("\n")[: -1 if head.count("\n") > MAX_TITLE_LINES else None]
     title = _filled(lines[: max(header.line - 1, 0)])
     rows = [row for row in csv.reader(lines[header.end :], delimiter=header.delimiter) if row]
     fitting = sum(len(row) == len(header.names) for row in rows)
-    return len(title) <= (_TITLE_LINES if header.delimiter == "\t" else 0) and fitting > 0.8 * len(rows)
+    named = {*map(normalize_name, wanted_columns(read_options))} & {*map(normalize_name, header.names)}
+    may_have_title = header.delimiter == "\t" or len(named) > 1
+    return len(title) <= (_TITLE_LINES if may_have_title else 0) and fitting > 0.8 * len(rows)
