@@ -55,7 +55,7 @@ class CheckpointStore:
         The result is None only if there is no checkpoint at all. With a `group`, every rank must call this, and each
         verifies a share of the files.
         """
-        rank, ranks = (group.rank, group.dims.world_size) if group else (0, 1)
+        rank, ranks = (group.rank, group.size) if group else (0, 1)
 
         def verify(folder: Path) -> Checkpoint:
             return Checkpoint.open(folder).verify(rank, ranks)

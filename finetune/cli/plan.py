@@ -51,7 +51,6 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
     from finetune.console import plain_console, progress_bar
     from finetune.distributed.hardware import GIB, Hardware
     from finetune.distributed.launcher import choose_ranks
-    from finetune.distributed.parallel_dims import ParallelDims
     from finetune.distributed.precision import DTYPES, choose_precision, has_bf16
     from finetune.distributed.zero.engine import check_config
     from finetune.kernels.selection import offered_kernels
@@ -60,13 +59,13 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
 
     if arguments.gpu_memory:
         ranks, gpu_bytes = arguments.ranks or 1, max(int(arguments.gpu_memory * GIB), 1)
-        hardware = Hardware(ParallelDims(ranks), min(ranks, _MAX_LOCAL_GPUS), gpu_bytes, None)
+        hardware = Hardware(ranks, min(ranks, _MAX_LOCAL_GPUS), gpu_bytes, None)
     else:
         hardware = Hardware.here(choose_ranks(arguments.ranks))
     with progress_bar(plain_console(sys.stderr), "Tokenizing") as progress:
         spec = RunSpec.open(recipe, zero, progress=progress)
     spec.model.has_files = False
-    zero.check_counts(recipe, hardware.dims.data, spec.total_steps)
+    zero.check_counts(recipe, hardware.ranks, spec.total_steps)
     device, stored = torch.device("cuda" if hardware.gpu_bytes else "cpu"), spec.model.stated_dtype
     precision = choose_precision(zero.allowed(recipe), stored, device, bool(arguments.gpu_memory) or has_bf16(device))
     # GPUs that are known only by their memory are taken to be recent ones.
@@ -94,9 +93,11 @@ def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
         "quantized_layers": len(plan.stats.quantized.linears),
         "quantized_experts": bool(plan.stats.quantized.experts),
         "expert_ranks": strategy.expert_ranks,
-        "micro_batch_tokens": strategy.micro_batch_tokens if plan.model.packs else plan.workload.longest,
+        "micro_batch_tokens": strategy.micro_batch_tokens,
         "recomputed_blocks": strategy.recomputed,
         "offloads_activations": strategy.offloads_activations,
+        "tiles": strategy.tiles,
+        "sequence_ranks": strategy.sequence_ranks,
         "keeps_gathered": strategy.keeps_gathered,
         "keeps_vision_encoder": strategy.keeps_encoder,
         "warnings": plan_warnings(plan),
@@ -115,6 +116,7 @@ def _as_text(plan: "Plan", advice: "Advice | None") -> str:
         precision_text,
         quantization_notes,
         ranks_text,
+        shorter_steps_texts,
         steps_text,
     )
 
@@ -123,6 +125,7 @@ def _as_text(plan: "Plan", advice: "Advice | None") -> str:
         ("model", f"{model.path} ({model.family.name}, {precision_text(plan)})"),
         ("steps", steps_text(plan)),
         ("ranks", ranks_text(plan)),
+        *(("shorter", text) for text in shorter_steps_texts(plan)),
         ("memory", memory_text(plan)),
         *(("", f"{gib(size):>10}  {part}") for part, size in memory.device.items()),
         ("mapped", f"{gib(memory.mapped_bytes)} of weights stay in the model's files"),

@@ -284,8 +284,10 @@ class DataSection(ReadOptions, _Selection):
 
 
 class ParallelSection(Section):
-    """The `parallel` section says how the ranks divide the model. None of it changes the loss curve."""
+    """The `parallel` section says how the ranks divide sequences and experts. It does not change the loss curve."""
 
+    sequence: Literal["auto"] | Count = "auto"
+    """The number of ranks that share each sequence. `auto` shares only those that are too long for one GPU."""
     experts: Literal["auto"] | Count = "auto"
     """The number of ranks over which frozen routed experts are spread. With 1 they are gathered like other weights."""
 

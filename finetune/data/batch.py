@@ -15,6 +15,7 @@ import torch
 from finetune.chat.images import ImageFile, ImageInput, Pixels
 from finetune.chat.messages import IGNORE_INDEX, PlacedImage, Tokens
 from finetune.data.dataset import Dataset
+from finetune.distributed.parallel_dims import ParallelDims
 from finetune.distributed.transfers import all_to_device, to_device
 
 # A rank without data runs this one masked token, so that it still takes part in every collective.
@@ -29,11 +30,18 @@ class PackedSequences(NamedTuple):
     """Their offsets, on the device. Without them, attention runs one sequence at a time."""
     kv_caches: Sequence[Any] = ()
     """In generation, the `KVCache` of each sequence."""
+    ranks: int = 1
+    """The number of ranks that each hold an equal slice of the tokens."""
+    few_heads: bool = False
+    """Whether attention saves memory by taking a few heads at a time."""
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The input of one forward pass on one rank: sequences packed end to end, with no padding."""
+    """The input of one forward pass on one rank: sequences packed end to end, with no padding.
+
+    Under sequence parallelism, `sharing.py` leaves only this rank's slice of the tokens, and of what indexes them.
+    """
 
     input_ids: torch.Tensor
     """The token ids, [tokens]."""
@@ -57,10 +65,20 @@ class MicroBatch:
     """The images, concatenated. If a frozen vision encoder has already run, these are its features instead."""
     pixel_rows: Sequence[int] = ()
     """The number of rows that each image has in `pixel_values`."""
+    image_lengths: Sequence[int] = ()
+    """The number of embeddings that each image gives."""
     image_grid_thw: torch.Tensor | None = None
     """Each image's size in patches, [images, 3]. It stays on the host, where the encoder's shapes are computed."""
     image_positions: torch.Tensor | None = None
     """The positions that image embeddings replace. It is empty if the only image is a dummy."""
+    first_image_embedding: int = 0
+    """The first image's embeddings before this one belong to another rank's slice."""
+    sequence_ranks: int = 1
+    """The number of ranks that share the micro-batch."""
+    first_target: int = 0
+    """The index in `targets` of the first of `logits_to_keep`."""
+    tier: int = 0
+    """Which of the plan's strategies runs it. The first is for the longest sequences, and so is safe for any."""
     has_frozen_inputs: bool = False
     """Whether the micro-batch has been through `FrozenInputs`, as it must before the model runs it."""
     cache_slots: Sequence[int] = ()
@@ -73,7 +91,16 @@ class MicroBatch:
     @property
     def sequences(self) -> PackedSequences:
         """The micro-batch as attention sees it."""
-        return PackedSequences(self.lengths, self.cu_seqlens, self.kv_caches)
+        return PackedSequences(self.lengths, self.cu_seqlens, self.kv_caches, self.sequence_ranks)
+
+    def with_image_embeddings(self, hidden: torch.Tensor, embeddings: torch.Tensor) -> torch.Tensor:
+        """Put the images' embeddings, [embeddings, hidden_size], into their places in [tokens, hidden_size].
+
+        A dummy image takes no position, but stays in the graph, so the vision encoder's gradient is zero.
+        """
+        assert self.image_positions is not None
+        own = embeddings.narrow(0, self.first_image_embedding, len(self.image_positions))
+        return hidden.index_copy(0, self.image_positions, own)
 
     def with_cu_seqlens(self) -> "MicroBatch":
         """Return the micro-batch with the offsets of its sequences, on the device that holds its ids."""
@@ -110,6 +137,8 @@ class GlobalBatch:
     supervised_tokens: int
     splits_conversations: bool
     """Whether the sequences of some conversation are in different micro-batches."""
+    dims: ParallelDims
+    """How the ranks divide this step."""
     changed_input: str | None = None
     """If an image of this rank has changed, a sentence that says so. The batch must then be used for no update."""
 
@@ -153,7 +182,8 @@ def collate(
         logits_to_keep=torch.from_numpy(logits_to_keep),
         targets=torch.from_numpy(next_labels[logits_to_keep]),
     )
-    return _with_images(batch, pixels, image_positions) if pixels else batch
+    lengths = [image.num_tokens + 2 * margin for tokens in sequences for image in tokens.images]
+    return replace(_with_images(batch, pixels, image_positions), image_lengths=lengths) if pixels else batch
 
 
 def with_dummy_image(batch: MicroBatch, images: ImageInput | None) -> MicroBatch:

@@ -6,37 +6,11 @@ sum. Compared with a message for each choice, that saves a third of the traffic 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from finetune.distributed.parallel_dims import COLLECTIVE_TIMEOUT
-
-
-@dataclass(frozen=True)
-class ExpertGroup:
-    """Adjacent ranks that together hold one copy of the experts. The default is a rank that holds them all."""
-
-    size: int = 1
-    rank: int = 0
-    process_group: Any = None
-    """This is None if the group is the whole job."""
-
-    def owned(self, experts: int) -> range:
-        """Return this rank's experts. If the count does not divide, some ranks have one more than others."""
-        return range(-(-experts * self.rank // self.size), -(-experts * (self.rank + 1) // self.size))
-
-
-@cache
-def join_expert_group(size: int) -> ExpertGroup:
-    """Divide the job into groups of that size, and return this rank's. All ranks must call this together."""
-    if size == 1:
-        return ExpertGroup()
-    # Sharing ZeRO's communicator, where that is possible, saves NCCL's buffers.
-    group = None if size == dist.get_world_size() else dist.new_subgroups(size, timeout=COLLECTIVE_TIMEOUT)[0]
-    return ExpertGroup(size, dist.get_rank() % size, group)
+from finetune.distributed.subgroups import Subgroup
 
 
 def count_choices(choices: torch.Tensor, experts: int, ranks: int) -> torch.Tensor:
@@ -66,15 +40,13 @@ class Counts:
     received: Sequence[int] = ()
 
     @classmethod
-    def exchange(cls, choices: torch.Tensor, experts: int, group: ExpertGroup) -> "Counts":
+    def exchange(cls, choices: torch.Tensor, experts: int, group: Subgroup) -> "Counts":
         """Share all ranks' counts. This is the one place where the experts wait for the GPU."""
         own = count_choices(choices, experts, group.size)
         if group.size == 1:
             return cls(own.tolist())
-        gathered = own.new_empty(group.size * len(own))
-        dist.all_gather_into_tensor(gathered, own, group=group.process_group)
-        by_expert, by_rank = gathered.cpu().view(group.size, -1).split([experts, group.size], dim=1)
-        owned = group.owned(experts)
+        by_expert, by_rank = group.all_gather(own[None]).cpu().split([experts, group.size], dim=1)
+        owned = group.share(experts)
         totals = by_expert[:, owned.start : owned.stop].sum(0)
         return cls(totals.tolist(), by_rank[group.rank].tolist(), by_rank[:, group.rank].tolist())
 
@@ -82,7 +54,7 @@ class Counts:
 class Dispatcher:
     """Carries one micro-batch's tokens to the owners of their experts, and the results back."""
 
-    def __init__(self, choices: torch.Tensor, experts: int, group: ExpertGroup, counts: Counts) -> None:
+    def __init__(self, choices: torch.Tensor, experts: int, group: Subgroup, counts: Counts) -> None:
         self._group, self._counts, self._tokens = group, counts, len(choices)
         if group.size > 1:
             wanted = _destinations(choices, experts, group.size).flatten()

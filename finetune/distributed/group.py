@@ -26,34 +26,28 @@ class Group:
     """This rank's view of the job. Every method that communicates must be called by all ranks, in the same order."""
 
     rank: int
-    dims: ParallelDims
+    size: int
     device: torch.device
-
-    @property
-    def data_rank(self) -> int:
-        """The index of this rank's data-parallel group, which decides what data it gets."""
-        return self.dims.data_rank(self.rank)
 
     def all_gather_object(self, value: T) -> list[T]:
         """Return every rank's value, in rank order."""
-        values: list[Any] = [None] * self.dims.world_size
+        values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
 
-    def gather_over_data(self, value: T) -> list[T]:
-        """Return one value for each data-parallel group."""
-        return self.all_gather_object(value)[:: self.dims.sequence]
-
-    def sum_over_data(self, values: torch.Tensor) -> torch.Tensor:
-        """Sum a tensor over the data-parallel groups. The result is on this rank's device."""
-        # Ranks that share their micro-batches hold equal values, which must count once.
-        total = values.to(self.device) / self.dims.sequence
+    def all_reduce_sum(self, values: torch.Tensor) -> torch.Tensor:
+        """Sum a tensor over all ranks. The result is on this rank's device."""
+        total = values.to(self.device, copy=True)
         dist.all_reduce(total)
         return total
 
+    def sum_over_data(self, values: torch.Tensor, dims: ParallelDims) -> torch.Tensor:
+        """Sum a tensor over the data-parallel groups. The ranks of a group hold equal values, which count once."""
+        return self.all_reduce_sum(values if self.rank % dims.sequence == 0 else torch.zeros_like(values))
+
     def all_reduce_max(self, numbers: Sequence[int]) -> list[int]:
         """Return the maximum of each number over all ranks."""
-        if self.dims.world_size == 1:
+        if self.size == 1:
             return list(map(int, numbers))
         row = torch.tensor(numbers, dtype=torch.int64, device=self.device)
         dist.all_reduce(row, dist.ReduceOp.MAX)
@@ -119,4 +113,4 @@ class Group:
         gpu = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else 0
         own = socket.gethostname(), gpu, host_memory(), cpu_adam_writes_bf16()
         names, gpus, hosts, write_bf16 = zip(*self.all_gather_object(own), strict=True)
-        return Hardware(self.dims, max(map(names.count, names)), min(gpus) or None, min(hosts), any(write_bf16))
+        return Hardware(self.size, max(map(names.count, names)), min(gpus) or None, min(hosts), any(write_bf16))

@@ -10,7 +10,6 @@ from pathlib import Path
 import psutil
 
 from finetune.distributed.cuda_support import require_usable_gpus
-from finetune.distributed.parallel_dims import ParallelDims
 from finetune.errors import FinetuneError
 
 GIB = 1 << 30
@@ -33,7 +32,7 @@ def cpu_adam_writes_bf16() -> bool:
 class Hardware:
     """What the planner plans for. Sizes are totals and not what is free now, so one command always gets one plan."""
 
-    dims: ParallelDims
+    ranks: int
     local_ranks: int
     """The most ranks on one machine."""
     gpu_bytes: int | None
@@ -42,19 +41,14 @@ class Hardware:
     """The memory of one machine, or None when planning for a machine other than this one."""
     cpu_adam_writes_bf16: bool = field(default_factory=cpu_adam_writes_bf16)
 
-    @property
-    def ranks(self) -> int:
-        """The number of ranks, over all of which ZeRO partitions."""
-        return self.dims.world_size
-
     @classmethod
     def here(cls, ranks: int) -> "Hardware":
-        """Describe this machine, with that many data-parallel ranks."""
+        """Describe this machine, with that many ranks."""
         import torch
 
         require_usable_gpus(range(ranks))
         gpus = [torch.cuda.get_device_properties(index).total_memory for index in range(visible_gpus())[:ranks]]
-        return cls(ParallelDims(ranks), ranks, min(gpus, default=None), host_memory())
+        return cls(ranks, ranks, min(gpus, default=None), host_memory())
 
 
 def visible_gpus() -> int:

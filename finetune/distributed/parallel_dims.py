@@ -11,14 +11,14 @@ COLLECTIVE_TIMEOUT = timedelta(hours=2)
 class ParallelDims:
     """The degree of each kind of parallelism. ZeRO partitions weights and optimizer state over all ranks regardless.
 
-    Ranks form a [data, sequence] grid, in row-major order. Code that splits data, sums a metric or seeds dropout asks
-    for `data` and `data_rank`, and never uses the world size or the global rank.
+    Ranks form a [data, sequence] grid, in row-major order. The grid may differ from step to step, so a `GlobalBatch`
+    has its own. Code that splits a step's data or sums its metrics must ask that, and not the world size.
     """
 
     data: int
     """The number of data-parallel groups. Each gets micro-batches of its own."""
     sequence: int = 1
-    """The number of adjacent ranks that get the same micro-batches. Each of them computes all of their tokens."""
+    """The number of adjacent ranks that share each micro-batch. Each of them holds a slice of its tokens."""
     experts: int = 1
     """The number of adjacent ranks over which frozen routed experts are spread. This is no further axis."""
 

@@ -26,7 +26,7 @@ _PATIENCE_SECONDS = 120.0
 class _Watchdog:
     def __init__(self, group: Group, folder: Path, say: Callable[[str], None]) -> None:
         self._rank, self._say = group.rank, say
-        self.files = [folder / f".rank-{rank}.beat" for rank in range(group.dims.world_size)]
+        self.files = [folder / f".rank-{rank}.beat" for rank in range(group.size)]
         self._beats: dict[int, tuple[list[Any], float]] = {}
         """Each rank's latest beat, and when it was first seen. Only this machine's clock is used."""
         self._collectives, self._since, self._patience = -1, 0.0, _PATIENCE_SECONDS
@@ -81,7 +81,7 @@ def watching_for_stalls(group: Group, folder: Path, say: Callable[[str], None]) 
             with suppress(OSError):
                 watchdog.beat()
 
-    if group.dims.world_size > 1:
+    if group.size > 1:
         threading.Thread(target=watch, daemon=True).start()
     try:
         yield

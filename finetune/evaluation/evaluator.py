@@ -16,7 +16,7 @@ class Evaluator:
     """Runs a model on held-out data, and accumulates the metrics of its tokens, its replies and an objective."""
 
     def __init__(self, forward: Forward, *, generates: bool, group: Group | None = None) -> None:
-        """With `group`, each data-parallel rank adds its own share of the data, and all get the same metrics."""
+        """With `group`, each rank adds its own share of the data, and all get the same metrics."""
         self._forward, self._generates, self._group = forward, generates, group
         self.sums = MetricAccumulator()
         self._objective_sums, self._normalizer = defaultdict[str, float](float), 0
@@ -32,10 +32,14 @@ class Evaluator:
 
     def add_batch(self, batch: GlobalBatch, objective: Objective) -> None:
         """Score a batch that the objective has prepared, and add the objective's own metrics too."""
-        outputs = list(map(self.add_micro_batch, batch.micro_batches))
+        # Ranks that share their micro-batches get the same outputs, and only the first of them adds those.
+        adds = not self._group or self._group.rank % batch.dims.sequence == 0
+        outputs = [
+            self.add_micro_batch(each) if adds else self._forward(each, "tokens") for each in batch.micro_batches
+        ]
         if self._group and objective.is_sequence_level and batch.splits_conversations:
             batch = batch.with_columns(total_log_probs=total_log_probs(batch, outputs, self._group))
-        for metrics in map(objective.loss, outputs, batch.micro_batches):
+        for metrics in map(objective.loss, outputs, batch.micro_batches) if adds else ():
             for name, value in metrics.items():
                 self._objective_sums[name] += value.item()
         self._normalizer += objective.normalizer(batch)
@@ -47,7 +51,8 @@ class Evaluator:
     def metrics(self) -> dict[str, float | None]:
         """Return all metrics by name. `loss` is the objective's if there was one, and otherwise the cross-entropy."""
         own = (self.sums, self._objective_sums)
-        sums, objective_sums = zip(*(self._group.gather_over_data(own) if self._group else [own]), strict=True)
+        sums, objective_sums = zip(*(self._group.all_gather_object(own) if self._group else [own]), strict=True)
         total = MetricAccumulator(sums)
-        of_objective = {name: sum(each[name] for each in objective_sums) / self._normalizer for name in own[1]}
+        names = objective_sums[0]
+        of_objective = {name: sum(each[name] for each in objective_sums) / self._normalizer for name in names}
         return total.token_metrics() | of_objective | (total.reply_metrics() if self._generates else {})

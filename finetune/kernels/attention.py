@@ -63,6 +63,15 @@ def attention_by_sequence(
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
+def masked_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, scale: float | None, dropout: float
+) -> torch.Tensor:
+    """Let each query attend to the keys that `mask`, [tokens, kv_tokens], marks. Every head has its own keys."""
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    with sdpa_kernel(_BACKENDS):
+        return scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale).transpose(1, 2)
+
+
 def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
     """Attend within one sequence, with the shapes that `attention_by_sequence` describes."""
     heads, kv_heads = query.shape[2], key.shape[2]

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from finetune.distributed.expert_parallel import Counts, Dispatcher, ExpertGroup
+from finetune.distributed.expert_parallel import Counts, Dispatcher
+from finetune.distributed.subgroups import Subgroup
 from finetune.kernels.grouped import GroupedLinear, LoraGradients, Piece, StackedLora, cut_into_pieces
 from finetune.kernels.swiglu import swiglu, swiglu_backward
 
@@ -45,7 +46,7 @@ class ExpertLayer:
     at_once: int
     copies: bool
     """Whether an expert's matrices must be made before they are used, which is then done only if it has a token."""
-    group: ExpertGroup
+    group: Subgroup
     swiglu_limit: float | None = None
     """If this is set, the gate is clamped from above, and the up projection from both sides."""
     fast_swiglu: bool = False
@@ -119,14 +120,14 @@ class _Call:
         if layer.group.size > 1:
             choices, weights = dispatcher.send(torch.cat([choices.float(), weights.float()], dim=1)).chunk(2, dim=1)
             # This puts the rank's own experts first.
-            choices = (choices - layer.group.owned(layer.experts).start) % layer.experts
+            choices = (choices - layer.group.share(layer.experts).start) % layer.experts
         slots = choices.flatten().argsort(stable=True)[: sum(self._counts.by_expert)]
         return _Pairs(slots, slots // top_k, weights.flatten().index_select(0, slots)[:, None], top_k)
 
     def _pieces(self, device: torch.device) -> tuple[list[Piece], Callable[[Piece], list[GroupedLinear]]]:
         """Return the pieces, and a function that gives the two projections of each, to be called in their order."""
         layer = self._layer
-        counts = dict(zip(layer.group.owned(layer.experts), self._counts.by_expert, strict=True))
+        counts = dict(zip(layer.group.share(layer.experts), self._counts.by_expert, strict=True))
         pieces = cut_into_pieces(counts, layer.at_once, PIECE_ROWS, device, skips_unused=layer.copies)
         upcoming = [matrices([piece.experts for piece in pieces]) for matrices in layer.matrices]
         random: Any = torch.Generator(device).manual_seed(self._seed) if self._dropout else None

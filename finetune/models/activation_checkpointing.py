@@ -1,11 +1,11 @@
 """Activation checkpointing, which recomputes a block in the backward pass, and offloading of its saved input."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,21 +13,48 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from finetune.distributed.transfers import CopyStream, Transfer, pinned_empty
+from finetune.models.family import Forward
+
+PREFETCHED_BYTES = 1 << 28
+"""A larger offloaded input is not fetched ahead. Its copy is brief beside its block's work, and its memory is dear."""
 
 
-def recompute_in_backward(blocks: Iterable[nn.Module], offload_from: torch.device | None = None) -> None:
-    """Make each block save only its input. If `offload_from` is a GPU, that input is offloaded to pinned host memory.
+class Recomputation(NamedTuple):
+    """How the blocks of a micro-batch trade time for memory."""
+
+    blocks: frozenset[str] = frozenset()
+    """The names of the blocks that save only their input."""
+    tiles: bool = False
+    """Whether those that can do so run in tiles."""
+    offloads: bool = False
+    """Whether the saved inputs wait in pinned host memory, if they are on a GPU."""
+
+
+class BlockRunner:
+    """Runs a model's blocks in one of several ways, of which each micro-batch chooses one by setting `tier`.
 
     Only `forward` is wrapped, so ZeRO's hooks do not run again in the recomputation, and nothing is gathered twice.
     """
-    offloader = _Offloader(offload_from) if offload_from and offload_from.type == "cuda" else None
-    for block in blocks:
-        block.forward = partial(_checkpointed, block.forward, offloader)
+
+    def __init__(self, blocks: Mapping[str, nn.Module], tiers: Sequence[Recomputation], device: torch.device) -> None:
+        self.tier, self._tiers = 0, tiers
+        offloads = device.type == "cuda" and any(each.offloads for each in tiers)
+        self._offloader = _Offloader(device) if offloads else None
+        for name, block in blocks.items():
+            if any(name in each.blocks or each.tiles for each in tiers):
+                block.forward = partial(
+                    self._run, name, block.forward, vars(block).get("forward_in_tiles", block.forward)
+                )
+
+    def _run(self, name: str, whole: Forward, in_tiles: Forward, /, *inputs: Any, **options: Any) -> Any:
+        way = self._tiers[self.tier]
+        forward = in_tiles if way.tiles else whole
+        if name not in way.blocks or not torch.is_grad_enabled():
+            return forward(*inputs, **options)
+        return _checkpointed(forward, self._offloader if way.offloads else None, *inputs, **options)
 
 
-def _checkpointed(forward: Callable[..., Any], offloader: "_Offloader | None", /, *inputs: Any, **options: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*inputs, **options)
+def _checkpointed(forward: Forward, offloader: "_Offloader | None", /, *inputs: Any, **options: Any) -> Any:
     if not inputs and "hidden_states" in options:
         inputs = (options.pop("hidden_states"),)
     with offloader.offloading(inputs[0]) if offloader and inputs else nullcontext():
@@ -79,7 +106,7 @@ class _Offloader:
         while (top := self._stack.pop()) is not slot:
             self._take(top)
         tensor = self._take(slot)
-        if self._stack:
+        if self._stack and tensor.nbytes <= PREFETCHED_BYTES:
             self._stack[-1].fetching = self._stream.fetch(self._stack[-1].on_host)
         return tensor
 

@@ -14,11 +14,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from finetune.config.schema import Quantization
-from finetune.distributed.expert_parallel import join_expert_group
 from finetune.distributed.parallel_dims import ParallelDims
+from finetune.distributed.subgroups import join_subgroup
 from finetune.distributed.zero.slices import fill, fill_together, lend
 from finetune.kernels import FastKernels
-from finetune.models.activation_checkpointing import recompute_in_backward
+from finetune.models.activation_checkpointing import BlockRunner, Recomputation
 from finetune.models.adapter import LORA_TENSOR
 from finetune.models.causal_lm import CausalLM, TrainedWeights
 from finetune.models.family import Family
@@ -55,9 +55,8 @@ class TrainingLayout:
     """Where this rank keeps the frozen routed experts that it owns, or None if they are held like other weights."""
     blocks: Sequence[str]
     """The names of the transformer blocks that run inside the model."""
-    recomputed: Sequence[str]
-    """The names of those that have activation checkpointing."""
-    offloads_activations: bool
+    tiers: Sequence[Recomputation]
+    """How they run for the longest sequences, and then for ever shorter ones."""
 
 
 @dataclass(frozen=True)
@@ -128,12 +127,13 @@ def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource 
             lambda part: first_holding(sources, part.name).read(part.name, part.start, part.stop)
         )
     expert_load = _prepare_experts(model, spec, placement, quantized, packed)
+    runner = None
     if layout:
         inputs.encoder.weights_on = layout.encoder_weights
-        _prepare_for_training(model, spec, placement, layout)
+        runner = _prepare_for_training(model, spec, placement, layout)
     built = CausalLM(model, spec.family, placement.fast).train(layout is not None)
     built.frozen_inputs, built.trained, built.sources = inputs, weights, sources
-    built.quantized, built.expert_load = quantized, expert_load
+    built.quantized, built.expert_load, built.block_runner = quantized, expert_load, runner
     return built
 
 
@@ -206,7 +206,7 @@ def _prepare_experts(
     home = layout.expert_home if layout else None
     runner = ExpertRunner(
         layouts=quantized.experts,
-        group=join_expert_group(layout.dims.experts if layout else 1),
+        group=join_subgroup(layout.dims.experts if layout else 1),
         loader=ExpertLoader(spec.weights, packed, home, placement.dtype, device) if home else None,
         streams=home not in (None, "device"),
         device=device,
@@ -220,7 +220,7 @@ def _prepare_experts(
 
 def _prepare_for_training(
     model: PreTrainedModel, spec: ModelSpec, placement: Placement, layout: TrainingLayout
-) -> None:
+) -> BlockRunner:
     """Fuse the blocks, tell ZeRO-3 which modules to gather as one, and turn on activation checkpointing."""
     from finetune.distributed.zero.construction import check_materialized
     from finetune.distributed.zero.gather import gather_by_block
@@ -230,7 +230,7 @@ def _prepare_for_training(
     # From NVMe, each tensor in flight takes one of a few large pinned buffers, and a block has too many. So it is not
     # gathered as one, which fused modules depend on.
     if not layout.on_nvme:
-        fusion = Fusion(spec.family, placement.fast, spec.packs, tiles_mlp=layout.offloads_activations)
+        fusion = Fusion(spec.family, placement.fast, spec.has_packed_attention, spreads_experts=layout.dims.experts > 1)
         fusion.apply(model, spec.frozen_modules.holds)
     if layout.gathers_by_block:
         units, adapted = {} if layout.on_nvme else dict(blocks), adapted_parameters(model)
@@ -239,5 +239,4 @@ def _prepare_for_training(
             if is_unit and not name.startswith(tuple(f"{unit}." for unit in units)):
                 units[name] = module
         gather_by_block(units.values())
-    offloads_from = placement.device if layout.offloads_activations else None
-    recompute_in_backward((blocks[name] for name in layout.recomputed), offloads_from)
+    return BlockRunner(blocks, layout.tiers, placement.device)

@@ -11,9 +11,12 @@ from transformers import PreTrainedModel
 
 from finetune.chat.messages import Tokens
 from finetune.data.batch import MicroBatch, collate
+from finetune.distributed.sequence_parallel import join_slices
+from finetune.distributed.subgroups import join_subgroup
 from finetune.errors import UserError
 from finetune.kernels import FastKernels
 from finetune.kernels.cross_entropy import LogitRule
+from finetune.models.activation_checkpointing import BlockRunner
 from finetune.models.family import Family
 from finetune.models.frozen_inputs import FrozenInputs
 from finetune.models.kv_cache import KVCache
@@ -60,6 +63,7 @@ class CausalLM(nn.Module):
     quantized: QuantPlan
     expert_load: ExpertLoad | None = None
     """In training, this counts the tokens of each routed expert, if the model has any."""
+    block_runner: BlockRunner | None = None
 
     def __init__(self, model: PreTrainedModel, family: Family, fast: FastKernels = frozenset()) -> None:
         super().__init__()
@@ -73,6 +77,8 @@ class CausalLM(nn.Module):
 
     def forward(self, *, batch: MicroBatch, output: Output = "tokens") -> TokenOutputs | torch.Tensor:
         """Run a micro-batch that is on the model's device."""
+        if self.block_runner:
+            self.block_runner.tier = batch.tier
         if self._remote_logits:
             return _from_logits(self._remote_logits(self.model, batch), batch, output)
         if output == "stock_tokens":
@@ -85,7 +91,13 @@ class CausalLM(nn.Module):
         is_learning = torch.is_grad_enabled() and len(batch.targets) > 0
         with self.expert_load.counting() if self.expert_load and is_learning else nullcontext():
             hidden = self._hidden_states(self.model, batch).index_select(0, batch.logits_to_keep)
-        return self.head(hidden, None if output == "logits" else batch.targets)
+        if batch.sequence_ranks == 1:
+            return self.head(hidden, None if output == "logits" else batch.targets)
+        # Each rank scores the targets in its slice, and an objective sees those of the whole micro-batch.
+        own = self.head(hidden, batch.targets.narrow(0, batch.first_target, len(hidden)))
+        both = torch.stack([own.log_probs, own.is_top1.float()], dim=1)
+        whole = join_slices(both, batch.first_target, len(batch.targets), join_subgroup(batch.sequence_ranks))
+        return TokenOutputs(whole[:, 0], whole[:, 1] > 0)
 
     def _stock_logits(self, batch: MicroBatch) -> torch.Tensor:
         config = self.model.config

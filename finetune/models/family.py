@@ -34,11 +34,45 @@ class Stage(NamedTuple):
     """Calls the module on one image's pixels or on the previous stage's output, with the image's grid, [1, 3]."""
 
 
-class Fused(NamedTuple):
-    """A replacement for a module's forward method, with a probe for each call that it makes to a fast kernel."""
+class AttentionStages(NamedTuple):
+    """A module's attention over packed sequences, in stages. All but `attend` work on each token alone."""
 
-    forward: Forward
+    tables: Callable[[Mapping[str, Any]], Sequence[torch.Tensor]]
+    """Takes the block's keyword inputs, and returns the rotary tables, each [batch, tokens, ...]."""
+    project: Callable[..., Sequence[torch.Tensor]]
+    """Takes the hidden states and the tables, and returns the queries, the keys, the values and perhaps more."""
+    attend: Callable[[Sequence[torch.Tensor], Mapping[str, Any]], tuple[torch.Tensor, Any]]
+    """Takes those and the keyword inputs. Returns [batch, tokens, heads, head_dim], and what the next block gets."""
+    output: Forward
+    """The output projection."""
     probes: Sequence[Probe] = ()
+    """A probe for each call that the stages make to a fast kernel."""
+
+
+class BlockParts(NamedTuple):
+    """The parts of a pre-norm block, besides its `input_layernorm` and its `post_attention_layernorm`."""
+
+    attention: Any
+    mlp: Forward
+    """All from the second norm up to the residual add."""
+    after_attention: Forward = lambda hidden: hidden
+    """Anything between attention and its residual add."""
+    result: Callable[[torch.Tensor, Any], Any] = lambda hidden, _carried: hidden
+    """Puts the hidden states, and what attention carries to the next block, into the form that the decoder expects."""
+
+
+class SparseBytes(NamedTuple):
+    """The memory of selecting tokens for sparse attention, in bytes for a micro-batch."""
+
+    saved: int = 0
+    """The selection, as attention saves it."""
+    carried: int = 0
+    """The selection, if later layers use it too."""
+    temporary: int = 0
+
+
+SparseMemory = Callable[[int, int, int, int], SparseBytes]
+"""Takes a rank's tokens, the longest sequence, the ranks that share it, and the heads that are taken at once."""
 
 
 class ModuleBytes(NamedTuple):
@@ -64,12 +98,10 @@ class BlockRules:
     """Tells whether a module is a plain RMS norm, with a `weight` and a `variance_epsilon`."""
     is_gated_mlp: Callable[[Any], bool]
     """Tells whether a module is a SwiGLU MLP whose linear layers come in the order gate, up, down."""
-    fuse_attention: Callable[[Any, bool, bool], Fused | None]
-    """Takes a module, whether sequences are packed, and whether to use the fast rotary kernel. It returns None for
-    anything but an attention module that can be fused."""
-    branches: Callable[[Any], tuple[Forward, Forward] | None]
-    """For a pre-norm block, returns what follows its `input_layernorm` and what follows its `post_attention_layernorm`,
-    each up to the residual add. It returns None for any other module."""
+    block_parts: Callable[[Any], BlockParts | None]
+    """Returns the parts of a pre-norm block, and None for any other module."""
+    attention_stages: Callable[[Any, bool], AttentionStages]
+    """Takes the attention module of such a block, and whether to use the fast rotary kernel."""
     column_parallel: Mapping[str, tuple[Segment, ...]]
     """The names of the layers whose output features are split, each with the segments of those features in order."""
     row_parallel: Mapping[str, Segment]
@@ -85,9 +117,15 @@ class BlockRules:
     module_bytes: Callable[[Any, int], ModuleBytes | None] = lambda _module, _itemsize: None
     """Takes a module and the bytes of an element. It returns None unless the planner's rules for ordinary attention,
     MLPs and norms would misjudge the module."""
-    after_attention: tuple[str, ...] = ()
-    """The children of a block that run after its attention, if attention needs much temporary memory. What they save is
-    not held while it does."""
+    sparse_memory: Callable[[Any, int], SparseMemory] = lambda _block, _itemsize: lambda *_sizes: SparseBytes()
+    """Takes a block and the bytes of an element, and describes its sparse attention, if that works in blocks."""
+    after_attention: tuple[str, ...] = (
+        "post_self_attn_layernorm",
+        "post_attention_layernorm",
+        "mlp",
+        "post_mlp_layernorm",
+    )
+    """The children of a block that run after its attention. What they save is not held while its backward pass runs."""
     residual_streams: Callable[[Any], int] = lambda _block: 1
     """Returns how many hidden states a block's input has for each token."""
 
@@ -134,6 +172,8 @@ class Family:
     """Tells whether a model can use a KV cache. If not, each new token runs the whole sequence again."""
     supports_batched_generation: bool = True
     """Whether several sequences in one micro-batch can each have a KV cache. A family may pack without that."""
+    unshareable: str | None = None
+    """If ranks cannot share a sequence although the family packs, the reason, as a clause about the model."""
     remote_logits: Callable[[PreTrainedModel, MicroBatch], torch.Tensor] | None = None
     """Remote code may do anything after its decoder, so this replaces `hidden_states`: [tokens, vocab_size]."""
     verified: bool = True

@@ -24,6 +24,9 @@ from finetune.storage.digests import json_digest
 from finetune.storage.tensor_cache import TensorCache
 from finetune.storage.tensors import raw_bytes
 
+WAITING_BYTES = 1 << 30
+"""A step's embeddings are looked up ahead of it only up to this size. Larger ones are, one micro-batch at a time."""
+
 
 class _Placeholder(nn.Identity):
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
@@ -113,7 +116,13 @@ class FrozenInputs:
 
         def load(conversations: Sequence[int]) -> tuple[GlobalBatch, list[tuple[MicroBatch, list[_Image]]]]:
             batch = loader.load(conversations)
-            return replace(batch, micro_batches=[]), list(map(self._look_up, batch.micro_batches))
+            own, tokens = batch.micro_batches, sum(len(each.input_ids) for each in batch.micro_batches)
+            if (
+                self._embedding is not None
+                and tokens * self._embedding.shape[1] * self._dtype.itemsize <= WAITING_BYTES
+            ):
+                own = list(map(self._embed, own))
+            return replace(batch, micro_batches=[]), list(map(self._look_up, own))
 
         for batch, looked_up in prefetch(load, steps):
             yield replace(batch, micro_batches=self._encode_images(looked_up))
@@ -123,17 +132,20 @@ class FrozenInputs:
         if not batch.has_frozen_inputs:
             (batch,) = self._encode_images([self._look_up(batch)])
             self.finish_writing()
-        return batch
+        return self._embed(batch)
 
     def finish_writing(self) -> None:
         """Wait until the cache has all the features that have been computed."""
         while self._writes:
             self._writes.pop().result()
 
+    def _embed(self, batch: MicroBatch) -> MicroBatch:
+        if self._embedding is None or batch.inputs_embeds is not None:
+            return batch
+        return replace(batch, inputs_embeds=self._embedding.index_select(0, batch.input_ids).to(self._dtype))
+
     def _look_up(self, batch: MicroBatch) -> tuple[MicroBatch, list[_Image]]:
-        """Look up the tokens in the embedding, and the images in the feature cache."""
-        if self._embedding is not None:
-            batch = replace(batch, inputs_embeds=self._embedding.index_select(0, batch.input_ids).to(self._dtype))
+        """Look up the images in the feature cache."""
         images = []
         if self.encoder.stages and batch.pixel_values is not None and batch.image_grid_thw is not None:
             by_image = batch.pixel_values.split(list(batch.pixel_rows))

@@ -7,12 +7,11 @@ ZeRO-3 must gather its block as a whole.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from finetune.kernels import FastKernels
@@ -21,8 +20,17 @@ from finetune.kernels.cross_entropy import LogitRule
 from finetune.kernels.linear import Projection, linear
 from finetune.kernels.probes import Probe
 from finetune.kernels.rms_norm import add_rms_norm, rms_norm
-from finetune.models.family import Family, Forward, Fused, find_blocks
+from finetune.models.decoder_block import DecoderBlock
+from finetune.models.family import BlockParts, Family, Forward, find_blocks
 from finetune.models.moe import find_moe_blocks
+
+
+class Fused(NamedTuple):
+    """A replacement for a module's forward method, with a probe for each call that it makes to a fast kernel."""
+
+    forward: Forward
+    probes: Sequence[Probe] = ()
+    forward_in_tiles: Forward | None = None
 
 
 @dataclass(frozen=True)
@@ -34,13 +42,18 @@ class Fusion:
     """The kernels to run in their fast version. The others run as plain torch operations."""
     packs: bool = True
     """Whether attention is given packed sequences."""
-    tiles_mlp: bool = False
-    """Whether an MLP takes a long input in tiles, and recomputes each tile in the backward pass."""
+    spreads_experts: bool = False
+    """Whether routed experts exchange tokens with other ranks."""
 
     def apply(self, model: nn.Module, skip: Callable[[str], bool] = lambda _name: False) -> None:
-        """Replace the forward method of each module that has a fused one, unless `skip` is true of its name."""
+        """Replace the forward method of each module that has a fused one, unless `skip` is true of its name.
+
+        A decoder block also gets a method `forward_in_tiles`.
+        """
         for module, fused in self._fused_modules(model, skip):
             module.forward = fused.forward
+            if fused.forward_in_tiles:
+                vars(module)["forward_in_tiles"] = fused.forward_in_tiles
 
     def probes(self, model: PreTrainedModel, skip: Callable[[str], bool] = lambda _name: False) -> list[Probe]:
         """Return a probe for each distinct kernel call that training will make. The model may be on the meta device.
@@ -75,15 +88,28 @@ class Fusion:
         if rules.is_gated_mlp(module):
             *gate_up, down = filter(_is_linear, module.children())
             mlp = partial(_gated_mlp, FusedLinears(gate_up), FusedLinears([down]), "swiglu" in self.fast)
-            return Fused(partial(_in_tiles, mlp) if self.tiles_mlp else mlp, [Probe("swiglu", (down.in_features,))])
-        # An unknown model may call a block of a known class with other arguments.
-        if self.family.is_known and (branches := rules.branches(module)):
-            norms = (module.input_layernorm, module.post_attention_layernorm)
-            return Fused(partial(_pre_norm_block, [self._bind_norm(add_rms_norm, norm) for norm in norms], *branches))
-        return rules.fuse_attention(module, self.packs, "rotary" in self.fast)
+            return Fused(mlp, [Probe("swiglu", (down.in_features,))])
+        if not (parts := block_parts(self.family, module, packs=self.packs)):
+            return None
+        norms = [self._bind_norm(add_rms_norm, n) for n in (module.input_layernorm, module.post_attention_layernorm)]
+        stages = rules.attention_stages(parts.attention, "rotary" in self.fast)
+        tiles_mlp = not (self.spreads_experts and rules.is_moe(module.mlp))
+        block = DecoderBlock(module, norms, stages, parts, tiles_mlp)
+        plain, tiled = (partial(if_packed, ours, module.forward) for ours in (block.forward, block.forward_in_tiles))
+        return Fused(plain, stages.probes, tiled)
 
     def _bind_norm(self, kernel: Forward, norm: Any) -> Forward:
         return partial(kernel, weight=norm.weight, eps=norm.variance_epsilon, fast="rms_norm" in self.fast)
+
+
+def block_parts(family: Family, module: nn.Module, *, packs: bool) -> BlockParts | None:
+    """Return the parts of a block that can be fused. An unknown model may call a known block with other arguments."""
+    return family.blocks.block_parts(module) if family.is_known and packs else None
+
+
+def if_packed(ours: Forward, stock: Forward, /, *arguments: Any, **inputs: Any) -> Any:
+    """Call `ours` if there are packed sequences. Without them, transformers keeps a cache that only `stock` knows."""
+    return (ours if "sequences" in inputs else stock)(*arguments, **inputs)
 
 
 def _is_linear(module: Any) -> bool:
@@ -116,20 +142,3 @@ class FusedLinears:
 
 def _gated_mlp(gate_up: FusedLinears, down: FusedLinears, fast: bool, hidden: torch.Tensor) -> torch.Tensor:
     return down(gate_up(hidden), gated=True, fast_swiglu=fast)
-
-
-def _in_tiles(forward: Forward, hidden: torch.Tensor) -> torch.Tensor:
-    """Run `forward` on `hidden_size` tokens at a time, whose activations are about as large as the MLP's weights."""
-    if len(tiles := hidden.split(hidden.shape[-1], dim=-2)) == 1:
-        return forward(hidden)
-    return torch.cat([checkpoint(forward, tile, use_reentrant=False) for tile in tiles], dim=-2)
-
-
-def _pre_norm_block(
-    norms: Sequence[Forward], attention: Forward, mlp: Forward, /, hidden_states: torch.Tensor, **inputs: Any
-) -> torch.Tensor:
-    """Run a decoder block in which each norm shares a kernel with a residual add, in the forward or backward pass."""
-    hidden, residual = norms[0](hidden_states, None)
-    hidden = attention(hidden, **inputs)
-    hidden, residual = norms[1](hidden, residual)
-    return residual + mlp(hidden)

@@ -66,7 +66,8 @@ class _TargetLogProbs(torch.autograd.Function):
         targets, max_logits, sum_exp, *terms = ctx.saved_tensors
         count, grad_output = len(terms) // 2, grad_output[:, None]
         inputs, weights = terms[:count], terms[count:]
-        grads = {i: torch.mul(grad, grad_output, out=torch.empty_like(grad)) for i, grad in ctx.input_grads.items()}
+        # The node lives until the whole backward pass is over, and must not keep these that long.
+        grads = {index: grad.mul_(grad_output) for index, grad in vars(ctx).pop("input_grads").items()}
         trained = [index for index in range(count) if weights[index].requires_grad]
         grads.update({count + index: torch.empty_like(weights[index]) for index in trained})
         # Cut along the vocabulary, each piece of a weight's gradient is one product, and nothing is summed in 16 bits.

@@ -14,7 +14,7 @@ import torch
 from peft.tuners.lora import ParamWrapper
 from torch import nn
 
-from finetune.distributed.expert_parallel import ExpertGroup
+from finetune.distributed.subgroups import Subgroup
 from finetune.kernels.experts import ExpertLayer, Matrices, experts_at_once, routed_experts
 from finetune.kernels.grouped import StackedLora
 from finetune.models.family import Family
@@ -140,7 +140,7 @@ class ExpertRunner:
 
     layouts: Mapping[str, Layout]
     """The layout of one expert's matrix, by the name of each fused tensor that is quantized."""
-    group: ExpertGroup
+    group: Subgroup
     loader: ExpertLoader | None
     """If the rank owns its experts, this loads them. Otherwise they are parameters of the model."""
     streams: bool
@@ -172,7 +172,7 @@ class ExpertRunner:
     def _matrices(self, block: MoeBlock, attribute: str) -> Matrices:
         name = block.tensors[attribute]
         if self.loader:
-            stored = self.loader.load(name, self.group.owned(block.count))
+            stored = self.loader.load(name, self.group.share(block.count))
         else:
             stored = on_device(getattr(block.experts, attribute))
         layout = self.layouts.get(name)

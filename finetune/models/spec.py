@@ -50,6 +50,8 @@ class ModelSpec:
     """For training, the recipe, which says what is tuned. Without one, the model is arranged as `adapter` was."""
     packs: bool = False
     """Whether a micro-batch may hold several sequences. `enable_packing` sets it."""
+    has_packed_attention: bool = False
+    """Whether attention is ours, which is given `PackedSequences`. `enable_packing` sets this too."""
     has_files: bool = True
     """Whether the weight files may be opened. `finetune plan` does without them."""
 
@@ -73,7 +75,7 @@ class ModelSpec:
 
     def enable_packing(self, max_length: int) -> None:
         """Turn packing on, if the architecture can pack sequences of up to that length."""
-        self.packs = self.family.enable_packing(self.config, max_length)
+        self.packs = self.has_packed_attention = self.family.enable_packing(self.config, max_length)
 
     @property
     def stated_dtype(self) -> torch.dtype:

@@ -73,4 +73,4 @@ def total_log_probs(batch: GlobalBatch, outputs: Sequence[TokenOutputs], group: 
     total = torch.zeros(len(batch.conversations) * batch.dataset.samples_per_conversation, dtype=torch.float64)
     for micro_batch, each in zip(batch.micro_batches, outputs, strict=True):
         total[micro_batch.columns["sample_index"]] += sample_log_probs(each.cpu(), micro_batch)
-    return group.sum_over_data(total).cpu()
+    return group.sum_over_data(total, batch.dims).cpu()

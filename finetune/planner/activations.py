@@ -75,6 +75,8 @@ def activations_of(
             is_fused_mlp = fused and rules.is_gated_mlp(module)
             saved, temporary = _branch_elements(module, layers, is_fused_mlp, varlen)
             kept, working = kept + saved * itemsize, max(working, temporary * itemsize)
+            # Latent attention gives every head a copy of the rotary key.
+            kept += getattr(module, "qk_rope_head_dim", 0) * getattr(module, "num_heads", 0) * itemsize
             gated = 2 * _features(layers[-1])[0] * itemsize if is_fused_mlp else gated
         # Fused LoRA dropout saves a mask of one byte an element.
         dropped = (_features(layer)[0] for layer in layers if _has_dropout(layer))

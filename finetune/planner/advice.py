@@ -6,7 +6,6 @@ from typing import Any
 
 from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.distributed.hardware import GIB, gib
-from finetune.distributed.parallel_dims import ParallelDims
 from finetune.errors import counted
 from finetune.planner.plan import Plan
 from finetune.planner.summary import memory_text
@@ -56,8 +55,7 @@ def _sizes(plan: Plan) -> list[Overrides]:
     """List each way to set sizes that the recipe fixes back to `auto`. The last sets back all of them."""
     keys = ("micro_batch_tokens", "activation_checkpointing")
     fixed = [f"train.{key}" for key in keys if getattr(plan.recipe.train, key) != "auto"]
-    if plan.recipe.parallel.experts != "auto":
-        fixed.append("parallel.experts")
+    fixed += [f"parallel.{key}" for key, value in plan.recipe.parallel if value != "auto"]
     return [dict.fromkeys(some, "auto") for count in range(len(fixed) + 1) for some in combinations(fixed, count)]
 
 
@@ -108,6 +106,6 @@ def _changed(plan: Plan, overrides: Overrides, ranks: int | None = None) -> Plan
         change = {section: getattr(recipe, section).model_copy(update={name: value})} if section else {name: value}
         recipe = recipe.model_copy(update=change)
     zero = load_deepspeed_file(recipe) if "deepspeed" in overrides else plan.zero
-    hardware = replace(plan.hardware, dims=ParallelDims(ranks)) if ranks else plan.hardware
+    hardware = replace(plan.hardware, ranks=ranks) if ranks else plan.hardware
     precision = overrides.get("model.dtype", plan.precision)
     return replace(plan, recipe=recipe, zero=zero, hardware=hardware, precision=precision)

@@ -5,7 +5,7 @@ from finetune.config.schema import Recipe
 from finetune.distributed.hardware import Hardware
 from finetune.errors import UserError, counted
 from finetune.kernels.experts import PIECE_ROWS
-from finetune.models.moe import MoeBlock, find_moe_blocks
+from finetune.models.moe import find_moe_blocks
 from finetune.models.owned_experts import ExpertHome
 from finetune.models.spec import ModelSpec
 from finetune.planner.model_stats import ModelStats
@@ -74,8 +74,9 @@ class ExpertMemory:
             return "files"
         return "host" if self._on_gpu else "device"
 
-    def working_bytes(self, block: MoeBlock, tokens: int, home: ExpertHome | None) -> int:
+    def working_bytes(self, tokens: int, home: ExpertHome | None) -> int:
         """Return the temporary memory of the backward pass, if all ranks' tokens choose this rank's experts."""
+        block = self._stats.frozen_moe[0]
         stats, size, hidden, width = self._stats, self._stats.itemsize, block.hidden_size, block.intermediate_size
         received, is_spread = tokens * self._ranks, self._ranks > 1
         # The received inputs and gradients, and the fp32 sum of the results.

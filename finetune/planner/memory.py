@@ -3,13 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from finetune.distributed.hardware import GIB, Hardware
+from finetune.distributed.parallel_dims import ParallelDims
 from finetune.kernels import FastKernels
 from finetune.kernels.cross_entropy import FP32_PIECES
 from finetune.models.frozen_encoder import SWEEP_IMAGES, EncoderWeights
+from finetune.models.frozen_inputs import WAITING_BYTES
 from finetune.models.lm_head import chunk_elements
+from finetune.planner.block_memory import BlockMemory, BlockRun, block_memory
 from finetune.planner.experts import ExpertMemory
 from finetune.planner.model_stats import Block, ModelStats
 from finetune.planner.workload import MicroBatchShape
@@ -29,15 +33,29 @@ class MemoryStrategy:
     """The choices that trade memory for time."""
 
     micro_batch_tokens: int
+    """The most tokens of a micro-batch on one rank."""
     recomputed: int
     """How many blocks have activation checkpointing, counted from the first that has a backward pass."""
-    offloads_activations: bool
+    sequence_ranks: int
+    """The number of ranks that share each micro-batch."""
     keeps_gathered: bool
     """Whether each rank keeps the frozen weights whole, although the stage is 3."""
-    keeps_encoder: bool = False
-    """Whether a frozen vision encoder stays on the GPU."""
-    expert_ranks: int = 1
+    expert_ranks: int
     """The number of ranks over which the frozen routed experts are spread."""
+    keeps_encoder: bool
+    """Whether a frozen vision encoder stays on the GPU."""
+    tiles: bool = False
+    """Whether blocks run in tiles, and their attention a few heads at a time."""
+    offloads_activations: bool = False
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether it spends time on saving activation memory."""
+        return bool(self.recomputed) or self.sequence_ranks > 1
+
+    def dims(self, ranks: int) -> ParallelDims:
+        """Return how a job of that many ranks divides a step."""
+        return ParallelDims(ranks // self.sequence_ranks, self.sequence_ranks, self.expert_ranks)
 
 
 @dataclass(frozen=True)
@@ -79,7 +97,7 @@ class MemoryModel:
         is_stored_dtype: bool,
     ) -> None:
         """`is_stored_dtype` says that the files hold the weights in the dtype of the run."""
-        self._stats, self._hardware, self._fast, self._size = stats, hardware, fast, stats.itemsize
+        self.stats, self._hardware, self._fast, self._size = stats, hardware, fast, stats.itemsize
         self._zero, ranks = engine_config["zero_optimization"], hardware.ranks
         self._on_gpu, self._gathers = hardware.gpu_bytes is not None, stats.zero.stage == 3 and not keeps_gathered
         self._offloads_weights, self._offloads_optimizer = stats.zero.offload("param"), stats.zero.offload("optimizer")
@@ -94,6 +112,8 @@ class MemoryModel:
         has_room = self._pins("param") and (pinned_share + self._experts.owned_bytes) * hardware.local_ranks < pinnable
         self.expert_home = self._experts.home(can_pin=has_room, is_stored_dtype=is_stored_dtype)
         """Where a rank keeps the frozen routed experts that it owns, or None if ZeRO holds them."""
+        self._expert_ranks = expert_ranks
+        self._experts_bytes = cache(partial(self._experts.working_bytes, home=self.expert_home))
         pinned_share += self._experts.owned_bytes * (self.expert_home == "pinned")
         encoder = sum(stats.stages) * self._size
         self._pins_encoder = self._on_gpu and (encoder + pinned_share) * hardware.local_ranks < pinnable
@@ -110,7 +130,7 @@ class MemoryModel:
         self._place_optimizer()
 
     def _place_weights(self, keeps_gathered: bool) -> None:
-        stats, size, ranks = self._stats, self._size, self._hardware.ranks
+        stats, size, ranks = self.stats, self._size, self._hardware.ranks
         trained, frozen = int(stats.trained.sum()) * size, int(stats.frozen.sum()) * size
         flat = stats.flat * size
         if not self._gathers:
@@ -142,13 +162,13 @@ class MemoryModel:
     def _place_experts(self) -> None:
         owned = self._experts.owned_bytes
         if self.expert_home == "files":
-            self._mapped += self._stats.routed * self._size
+            self._mapped += self.stats.routed * self._size
         else:
             (self._device if self.expert_home == "device" else self._host)["weights"] += owned
             self._pinned += owned * (self.expert_home == "pinned")
 
     def _place_optimizer(self) -> None:
-        share, offload = int(self._stats.trained.sum()) // self._hardware.ranks, self._offloads_optimizer
+        share, offload = int(self.stats.trained.sum()) // self._hardware.ranks, self._offloads_optimizer
         place = self._host if offload else self._device
         group = min(share, int(self._zero.get("sub_group_size", share)))
         place["optimizer"] += 3 * _FP32 * (group if offload == "nvme" else share)
@@ -163,7 +183,7 @@ class MemoryModel:
                 self._host["buffers"] += _ADAM_STAGING
                 self._pinned += _ADAM_STAGING
         # Each rank sums the flat adapters' gradients whole.
-        self._device["gradients"] += self._stats.flat * _FP32
+        self._device["gradients"] += self.stats.flat * _FP32
         self._device["buffers"] += int(self._zero["reduce_bucket_size"]) * self._size
 
     def _pin(self, size: int, times: float = 1) -> None:
@@ -188,10 +208,11 @@ class MemoryModel:
 
     def predict(self, strategy: MemoryStrategy, shape: MicroBatchShape) -> Memory:
         """Return the peak memory of a step whose fullest micro-batch has that shape."""
-        stats, size = self._stats, self._size
+        stats, size = self.stats, self._size
         peak = max(self._moments(strategy, shape), key=Counter.total)
-        # The input embeddings of this step and of the next one wait on the host.
-        waiting = 2 * shape.step_tokens * stats.hidden_size * size * bool(stats.spec.frozen_modules.modules)
+        # The input embeddings of this step and of the next one wait on the host, unless they are too large for that.
+        embedding = stats.hidden_size * size * bool(stats.spec.frozen_modules.modules)
+        waiting = 2 * min(shape.step_tokens * embedding, max(WAITING_BYTES, shape.tokens * embedding // 2))
         offloaded = sum(self._input_of(block, shape) for block in stats.blocks if block.has_backward)
         device = {part: int(self._device[part] + peak[part]) for part in PARTS}
         encoder = Counter({self.encoder_weights(strategy): sum(stats.stages) * size * bool(shape.step_images)})
@@ -199,9 +220,7 @@ class MemoryModel:
         pinned = 0
         if self._on_gpu:
             # A micro-batch's input embeddings go through a pinned buffer.
-            staged = (
-                (shape.tokens + shape.image_tokens) * stats.hidden_size * size * bool(stats.spec.frozen_modules.modules)
-            )
+            staged = (shape.tokens + shape.image_tokens) * embedding
             pinned = _rounded(staged) + encoder["pinned"] + offloaded * strategy.offloads_activations
             rank = 3 * GIB + self._host.total() + waiting + pinned
         else:
@@ -212,37 +231,34 @@ class MemoryModel:
 
     def _moments(self, strategy: MemoryStrategy, shape: MicroBatchShape) -> Iterator[Bytes]:
         """Yield what comes on top of the lasting tensors, at each moment that could be the fullest."""
-        stats, size = self._stats, self._size
+        stats, size = self.stats, self._size
         stream = shape.tokens * stats.hidden_size * size
-        saved = shape.image_tokens * stats.projector_activations * size + stream * self._on_gpu
+        # In tiles, the input embeddings are counted as the first block's input, or are freed with the forward pass.
+        embeddings = stream * self._on_gpu
+        saved = shape.image_tokens * stats.projector_activations * size + embeddings * (not strategy.tiles)
         held, recomputed = 0, set(stats.recomputable[: strategy.recomputed])
         # Gradients come in from the top, and are sent whenever they fill the bucket.
         arrived = sum(block.trained for block in stats.blocks) + stats.head.numel() * stats.head.requires_grad
         for block in stats.blocks:
-            own, tokens = block.activations, self._tokens_in(block, shape)
-            kept = own.saved_bytes * tokens * block.has_backward
-            tile = min(tokens, own.input_bytes // size) if strategy.offloads_activations else tokens
-            at_work = kept - own.gate_up_bytes * (tokens - tile)
-            temporary = [own.backward_bytes * tokens, 2 * own.gate_up_bytes * tile]
-            temporary.append(own.attention_bytes(tokens, shape.longest))
-            if block.moe:
-                temporary.append(self._experts.working_bytes(block.moe, tokens, self.expert_home))
-            at_work += max(temporary) + 2 * own.input_bytes * tokens
+            tokens, ranks = self._tokens_in(block, shape), 1 if block.in_vision_encoder else strategy.sequence_ranks
+            run = BlockRun(tokens, shape.longest, ranks, strategy.tiles, strategy.offloads_activations, self._on_gpu)
+            own = self._block_memory(block, run)
             # These run in transformers. peft adds an adapter to a copy of them, and needs that copy's gradient.
             stock_experts = 0 if block.moe else block.experts * size
             buffers = held + 3 * stock_experts * stats.adapts_experts + self._gathered(block.weights)
             buffers += stats.largest_quantized * size
             gradients = self._reducing(block.trained, sends=arrived > self._zero["reduce_bucket_size"])
-            yield Counter(activations=saved + at_work, buffers=buffers, gradients=gradients)
+            yield Counter(activations=saved + own.at_work, buffers=buffers, gradients=gradients)
             arrived -= block.trained
+            saved += own.carried
             if block.name in recomputed:
-                saved += own.input_bytes * tokens * (not (strategy.offloads_activations and self._on_gpu))
+                saved += self._input_of(block, shape) * (not (strategy.offloads_activations and self._on_gpu))
             elif block.has_backward:
-                saved += kept
+                saved += own.saved
                 # Autograd keeps views of the gathered experts. The last block's are gathered for the head anyway.
                 stays = self._copies_to_gather and block is not stats.blocks[-1]
                 held += stock_experts * (stays + stats.adapts_experts)
-        yield from self._at_the_head(shape, saved + stream, held)
+        yield from self._at_the_head(shape, saved + stream + embeddings * strategy.tiles, held)
         table = 0 if stats.spec.frozen_modules.embedding else stats.embedding.numel()
         reducing = self._reducing(table * stats.embedding.requires_grad, sends=True)
         yield Counter(activations=stream, buffers=self._gathered(table), gradients=reducing)
@@ -254,8 +270,14 @@ class MemoryModel:
             share = int(stats.trained.sum()) // self._hardware.ranks
             yield Counter(gradients=_FP32 * min(share, int(self._zero.get("sub_group_size", share))))
 
+    def _block_memory(self, block: Block, run: BlockRun) -> BlockMemory:
+        tiles_mlp = not (block.moe and self._expert_ranks > 1)
+        routed = min(run.tokens, block.tile) if run.tiles and block.can_tile and tiles_mlp else run.tokens
+        experts = self._experts_bytes(routed) if block.moe else 0
+        return block_memory(block, run, self._size, experts, tiles_mlp=tiles_mlp)
+
     def _at_the_head(self, shape: MicroBatchShape, saved: int, held: int) -> Iterator[Bytes]:
-        stats, size = self._stats, self._size
+        stats, size = self.stats, self._size
         elements, vocab_size = stats.head.numel(), len(stats.head)
         saved += 2 * shape.supervised * stats.hidden_size * size
         most = chunk_elements(*stats.head.shape)
@@ -273,11 +295,11 @@ class MemoryModel:
             yield Counter(activations=saved, buffers=buffers, gradients=self._reducing(elements, sends=is_large))
 
     def _in_the_vision_encoder(self, strategy: MemoryStrategy, shape: MicroBatchShape) -> Bytes:
-        own, images = self._stats.streamed[0].activations, min(shape.step_images, SWEEP_IMAGES)
+        own, images = self.stats.streamed[0].activations, min(shape.step_images, SWEEP_IMAGES)
         patches = _PATCHES * shape.largest_image
-        features = shape.largest_image * self._stats.hidden_size * self._size
+        features = shape.largest_image * self.stats.hidden_size * self._size
         activations = images * max(patches * own.input_bytes, features) + patches * (own.saved_bytes + own.input_bytes)
-        stages = sorted(self._stats.stages, reverse=True)
+        stages = sorted(self.stats.stages, reverse=True)
         present = {"device": 0, "pinned": 2, "files": int(self._on_gpu)}[self.encoder_weights(strategy)]
         return Counter(activations=activations, buffers=sum(stages[:present]) * self._size)
 
@@ -285,7 +307,7 @@ class MemoryModel:
         """Count a gathered module of that size, its all-gather message, and the neighbours that are held with it."""
         if not self._copies_to_gather:
             return 0
-        stats, ranks = self._stats, self._hardware.ranks
+        stats, ranks = self.stats, self._hardware.ranks
         block = self._largest_block
         near = max(self._zero["stage3_max_live_parameters"] - block, self._zero["stage3_max_reuse_distance"])
         others = min(near + self._overshoot, stats.elements - elements)

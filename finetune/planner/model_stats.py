@@ -9,6 +9,7 @@ from finetune.config.deepspeed_file import DeepSpeedFile, ModelSizes
 from finetune.config.schema import Recipe
 from finetune.models.experts import expert_parameters
 from finetune.models.family import find_blocks
+from finetune.models.fusion import block_parts
 from finetune.models.lora import adapted_parameters
 from finetune.models.moe import find_moe_blocks, frozen_experts
 from finetune.models.quantization import plan_quantization
@@ -41,6 +42,11 @@ class Block:
         sizes = stats.itemsize, stats.experts_per_token
         ways = {"fused": stats.is_fused, "varlen": stats.varlen_attention, "frozen_experts": bool(self.moe)}
         self.activations = activations_of(family, module, *sizes, **ways)
+        self.attention_shape = None if self.in_vision_encoder else stats.attention_shape
+        self.sparse_bytes = family.blocks.sparse_memory(module, stats.itemsize)
+        self.can_tile = stats.is_fused and bool(block_parts(family, module, packs=stats.spec.has_packed_attention))
+        self.tile = stats.hidden_size
+        """The tokens in a tile."""
 
 
 class ModelStats:
@@ -53,7 +59,7 @@ class ModelStats:
 
         With `owns_experts`, the frozen routed experts are outside the engine, and only `routed` counts them.
         """
-        self.spec, self.itemsize, self.varlen_attention = spec, itemsize, varlen and spec.packs
+        self.spec, self.itemsize, self.varlen_attention = spec, itemsize, varlen and spec.has_packed_attention
         self.zero, self.is_fused = zero, zero.offload("param") != "nvme"
         model, is_outside = spec.meta_model, spec.frozen_modules.holds
         self.frozen_moe = [block for block in find_moe_blocks(spec.family, model) if block.is_frozen]
@@ -87,6 +93,8 @@ class ModelStats:
         self.hidden_size: int = self.embedding.shape[1]
         self.adapts_experts = bool(adapted_parameters(model))
         self.experts_per_token = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+        text = model.config.get_text_config()
+        self.attention_shape = spec.family.attention_shape(text) if spec.has_packed_attention else None
         blocks = find_blocks(model)
         self.streamed = [Block(self, name, block) for name, block in blocks.items() if is_outside(name)]
         """The blocks of a frozen vision encoder that runs outside the model."""
@@ -99,6 +107,7 @@ class ModelStats:
             )
             self.blocks.append(Block(self, name, blocks[name], below or any(each.has_backward for each in self.blocks)))
         self.recomputable = [block.name for block in self.blocks if block.has_backward]
+        self.can_tile = any(block.can_tile for block in self.blocks)
         self.has_experts = any(block.experts for block in self.blocks)
 
     def stored_elements(self, parameter: nn.Parameter) -> int:

@@ -2,6 +2,7 @@
 
 from finetune.distributed.hardware import gib
 from finetune.errors import counted, one_line
+from finetune.planner.memory import MemoryStrategy
 from finetune.planner.plan import Plan
 
 _STREAMED_FROM = {"pinned": "pinned memory", "host": "the host", "files": "their files"}
@@ -39,26 +40,31 @@ def quantization_notes(plan: Plan) -> list[str]:
 
 def plan_warnings(plan: Plan) -> list[str]:
     """Say if some ranks will have nothing to train on."""
-    ranks, batch_size = plan.hardware.dims.data, plan.recipe.train.batch_size
+    ranks, batch_size = plan.strategy.dims(plan.hardware.ranks).data, plan.recipe.train.batch_size
     if ranks <= (in_a_step := min(batch_size, len(plan.dataset))):
         return []
     advice = f"Raise train.batch_size to at least {ranks}, or use" if in_a_step == batch_size else "Use"
+    groups = "ranks" if plan.strategy.sequence_ranks == 1 else "groups of ranks"
     return [
-        f"There are {ranks} ranks, but a step has only {counted(in_a_step, plan.dataset.unit)}, so some ranks have "
+        f"There are {ranks} {groups}, but a step has only {counted(in_a_step, plan.dataset.unit)}, so some ranks have "
         f"none to train on. {advice} fewer ranks if the model fits them."
     ]
 
 
 def steps_text(plan: Plan) -> str:
     """Give the number of steps, the batch size and the size of a micro-batch."""
-    packed = f"packed into micro-batches of {plan.strategy.micro_batch_tokens:,} tokens"
     batch = counted(plan.recipe.train.batch_size, plan.dataset.unit)
-    return f"{plan.workload.total_steps:,}, each with up to {batch}, {packed if plan.model.packs else 'one at a time'}"
+    return f"{plan.workload.total_steps:,}, each with up to {batch}, {_packing_text(plan, plan.strategy)}"
+
+
+def _packing_text(plan: Plan, strategy: MemoryStrategy) -> str:
+    tokens = strategy.micro_batch_tokens * strategy.sequence_ranks
+    return f"packed into micro-batches of {tokens:,} tokens" if plan.model.packs else "one at a time"
 
 
 def ranks_text(plan: Plan) -> str:
     """Give the ranks, the ZeRO stage, what is offloaded, and the memory strategy."""
-    zero, strategy, blocks = plan.zero, plan.strategy, len(plan.stats.recomputable)
+    zero, strategy = plan.zero, plan.strategy
     facts = [f"{plan.hardware.ranks} on {'cuda' if plan.hardware.gpu_bytes else 'cpu'}", f"ZeRO-{zero.stage}"]
     for what, name in (("optimizer", "optimizer"), ("param", "weights")):
         if device := zero.offload(what):
@@ -71,10 +77,28 @@ def ranks_text(plan: Plan) -> str:
         facts.append(f"experts streamed from {place}")
     if plan.hardware.gpu_bytes and plan.stats.stages and plan.workload.step_images:
         facts.append("vision encoder " + ("on the GPU" if strategy.keeps_encoder else "streamed from the host"))
+    return ", ".join([*facts, *_activation_facts(plan, strategy)])
+
+
+def _activation_facts(plan: Plan, strategy: MemoryStrategy) -> list[str]:
+    facts, blocks = [], len(plan.stats.recomputable)
+    if strategy.sequence_ranks > 1:
+        facts.append(f"each sequence shared by {strategy.sequence_ranks} ranks")
     if strategy.recomputed:
         some = f" in {strategy.recomputed} of {blocks} blocks" if strategy.recomputed < blocks else ""
         facts.append(f"activation checkpointing{some}{' with offload' if strategy.offloads_activations else ''}")
-    return ", ".join(facts)
+    if strategy.tiles and plan.stats.can_tile:
+        facts.append("blocks in tiles")
+    return facts
+
+
+def shorter_steps_texts(plan: Plan) -> list[str]:
+    """Describe each cheaper strategy that the steps without a long conversation get."""
+    return [
+        f"steps with no {plan.dataset.unit} over {longest:,} tokens: "
+        + ", ".join([_packing_text(plan, strategy), *(_activation_facts(plan, strategy) or ["no recomputation"])])
+        for longest, strategy in plan.tiers[1:]
+    ]
 
 
 def memory_text(plan: Plan) -> str:

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from finetune.chat.messages import UNLIMITED
 from finetune.config.schema import TrainSection
 from finetune.data.dataset import Dataset
 from finetune.data.packing import Packer
 from finetune.data.sampler import Sampler
+from finetune.distributed.parallel_dims import ParallelDims
 from finetune.planner.model_stats import ModelStats
 
 _TYPICAL_STEPS = 16
@@ -19,6 +21,8 @@ _FULLEST_CONVERSATIONS = 8192
 _EPOCHS_SEARCHED = 10
 # A step that splits its pairs over micro-batches runs one more forward pass.
 _SPLIT_COST = 1.4
+# Steps get a strategy of their own if their conversations are this many times shorter, and they are this share of all.
+_SHORTER, _FAIR_SHARE = 4, 0.05
 
 
 class MicroBatchShape(NamedTuple):
@@ -27,7 +31,7 @@ class MicroBatchShape(NamedTuple):
     tokens: int
     supervised: int
     longest: int
-    """The length of its longest sequence."""
+    """The length of its longest sequence, with the slices that other ranks hold."""
     image_tokens: int
     step_tokens: int
     """The tokens in all of the rank's micro-batches of that step."""
@@ -35,26 +39,54 @@ class MicroBatchShape(NamedTuple):
     """The number of images in them."""
     largest_image: int
 
+    def shared_by(self, ranks: int) -> "MicroBatchShape":
+        """Return the shape of the fullest slice, if that many ranks share the micro-batch."""
+        tokens = -(-self.tokens // ranks)
+        # An image at either end of the slice is encoded whole.
+        images = min(self.image_tokens, tokens + 2 * self.largest_image)
+        own = {"supervised": min(self.supervised, tokens), "step_tokens": -(-self.step_tokens // ranks)}
+        return self._replace(tokens=tokens, image_tokens=images, **own)
+
 
 class Workload:
-    """A training dataset, as it is sampled and packed for some number of data-parallel ranks."""
+    """A training dataset, as it is sampled and packed for one grid of ranks. Shapes are those on one rank."""
 
-    def __init__(self, stats: ModelStats, dataset: Dataset, train: TrainSection, data_ranks: int) -> None:
-        """Find `step_tokens` and `step_images`: the most that one rank can get in a step, in any order of the data."""
-        self._stats, self._dataset, self._data_ranks = stats, dataset, data_ranks
+    def __init__(
+        self, stats: ModelStats, dataset: Dataset, train: TrainSection, dims: ParallelDims, limit: int = UNLIMITED
+    ) -> None:
+        """Find `step_tokens` and `step_images`: the most that a data-parallel group can get in a step, in any order.
+
+        Conversations with more than `limit` tokens are left out.
+        """
+        self._stats, self._dataset, self._dims, self.packs = stats, dataset, dims, stats.spec.packs
         self._sampler = Sampler.of(dataset, train)
-        self.total_steps, self.longest = self._sampler.total_steps(train), int(dataset.lengths.max())
-        largest = (np.sort(dataset.by_conversation(n))[-train.batch_size :] for n in (dataset.lengths, dataset.images))
-        self.step_tokens, self.step_images = (int(min(n.sum(), n.sum() // data_ranks + n[-1])) for n in largest)
+        self._tokens = dataset.by_conversation(dataset.lengths)
+        self._is_within = self._tokens <= limit
+        sequences = np.repeat(self._is_within, dataset.by_conversation(np.ones_like(dataset.lengths)))
+        self.total_steps, self.longest = self._sampler.total_steps(train), int(dataset.lengths[sequences].max())
+        counts = (self._tokens, dataset.by_conversation(dataset.images))
+        largest = (np.sort(each[self._is_within])[-train.batch_size :] for each in counts)
+        self.step_tokens, self.step_images = (int(min(n.sum(), n.sum() // dims.data + n[-1])) for n in largest)
         self.typical, self.fullest = cache(self._typical), cache(self._fullest)
 
+    def shorter_limit(self) -> int | None:
+        """Return a much lower limit that a fair share of the steps are within, if there is one."""
+        shorter = self._tokens[self._tokens <= self._tokens[self._is_within].max() // _SHORTER]
+        chance = (len(shorter) / len(self._tokens)) ** min(self._sampler.batch_size, len(self._tokens))
+        return int(shorter.max()) if chance >= _FAIR_SHARE and len(shorter) >= self._sampler.batch_size else None
+
     def packer(self, dataset: Dataset, max_tokens: int) -> Packer:
-        """Return a packer that knows what attention and the head cost in this model."""
+        """Return a packer that knows what attention and the head cost in this model. `max_tokens` is for one rank."""
         stats = self._stats
         layers = sum(not block.in_vision_encoder for block in stats.blocks)
         # Causal attention has 7 operations for each pair of tokens and channel, and a frozen weight 4 for a token.
         attention_cost = 7 / 4 * layers * stats.hidden_size / stats.active_weights
-        return Packer(dataset, self._data_ranks, max_tokens, attention_cost, stats.head.numel() / stats.active_weights)
+        head_cost = stats.head.numel() / stats.active_weights
+        return Packer(dataset, self._dims.data, self._shared_limit(max_tokens), attention_cost, head_cost)
+
+    def _shared_limit(self, max_tokens: int) -> int:
+        """Return the most tokens in a micro-batch. With a limit of 1, every sequence runs alone."""
+        return max_tokens * self._dims.sequence if self.packs else 1
 
     @cached_property
     def largest_image(self) -> int:
@@ -69,10 +101,13 @@ class Workload:
 
         It does not depend on the number of steps, so extending a run changes none of its choices, and no rounding.
         """
-        tokens = max(self.longest, min(max_tokens, self.step_tokens))
+        tokens = max(self.longest, min(self._shared_limit(max_tokens), self.step_tokens))
         image_tokens = min(tokens, self.step_images * self.largest_image)
         of_step = self.step_tokens, self.step_images, self.largest_image
-        return MicroBatchShape(tokens, tokens, self.longest, image_tokens, *of_step)
+        return MicroBatchShape(tokens, tokens, self.longest, image_tokens, *of_step).shared_by(self._dims.sequence)
+
+    def _conversations_of(self, step: int) -> list[int]:
+        return [each for each in self._sampler.conversations_of(step) if self._is_within[each]]
 
     def _steps_holding(self, conversations: int) -> int:
         return -(-conversations // min(self._sampler.batch_size, self._sampler.conversations))
@@ -80,15 +115,14 @@ class Workload:
     @cached_property
     def _fullest_steps(self) -> list[list[int]]:
         """The conversations of those steps of the run that have the most tokens or the longest conversations."""
-        dataset, sampler = self._dataset, self._sampler
-        lengths = dataset.by_conversation(dataset.lengths)
+        sampler, lengths = self._sampler, self._tokens * self._is_within
         epochs = range(min(-(-self.total_steps // sampler.steps_per_epoch), _EPOCHS_SEARCHED))
         steps: set[int] = set()
         count = min(_FULLEST_STEPS, self._steps_holding(_FULLEST_CONVERSATIONS))
         for counts in (lengths, lengths.astype(float) ** 8):
             totals = np.concatenate([sampler.totals(counts, epoch) for epoch in epochs])[: self.total_steps]
             steps.update(np.argsort(-totals)[:count] + 1)
-        return [sampler.conversations_of(step) for step in sorted(steps)]
+        return list(filter(None, map(self._conversations_of, sorted(steps))))
 
     @cached_property
     def floor(self) -> MicroBatchShape:
@@ -96,7 +130,7 @@ class Workload:
         dataset = self._dataset
         sequences = [index for step in self._fullest_steps for each in step for index in dataset.sequences_of(each)]
         longest = int(dataset.lengths[sequences].max())
-        return MicroBatchShape(longest, 0, longest, 0, longest, 0, 0)
+        return MicroBatchShape(longest, 0, longest, 0, longest, 0, 0).shared_by(self._dims.sequence)
 
     def _fullest(self, max_tokens: int) -> list[MicroBatchShape]:
         """Return the micro-batches of the fullest steps."""
@@ -110,14 +144,14 @@ class Workload:
                     image_tokens = min(sum(map(dataset.images.item, own)) * self.largest_image, tokens - supervised)
                     longest = max(map(dataset.lengths.item, own), default=0)
                     shapes.append(MicroBatchShape(tokens, supervised, longest, image_tokens, *of_step))
-        return shapes
+        return [shape.shared_by(self._dims.sequence) for shape in shapes]
 
     def _typical(self, max_tokens: int) -> tuple[float, float]:
         """Return the number of micro-batches in an average step, and the sum of their slowest ranks' costs."""
         packer = self.packer(self._dataset, max_tokens)
         steps = range(1, min(_TYPICAL_STEPS, self._steps_holding(_TYPICAL_CONVERSATIONS)) + 1)
         costs: list[float] = []
-        for step in map(self._sampler.conversations_of, steps):
+        for step in filter(None, map(self._conversations_of, steps)):
             factor = _SPLIT_COST if packer.splits_pairs(step) else 1
             costs += (max(sum(map(packer.cost, own)) for own in by_rank) * factor for by_rank in packer.assign(step))
-        return len(costs) / len(steps), sum(costs) / len(steps)
+        return len(costs) / len(steps), sum(costs) / len(steps) / self._dims.sequence

@@ -57,7 +57,7 @@ def eval_requests(spec: RunSpec, group: Group) -> RequestSpool | None:
 
 
 def _read_share(spec: RunSpec, dataset: Dataset, group: Group) -> Iterator[Request]:
-    pool, data, rows = dataset.pool, spec.recipe.data, dataset.rows[group.data_rank :: group.dims.data]
+    pool, data, rows = dataset.pool, spec.recipe.data, dataset.rows[group.rank :: group.size]
     places = np.stack([column_of(pool.table, name)[pool.row_starts[rows]] for name in RowLocation._fields], axis=1)
     for index, (source, part) in enumerate(zip(data.eval or data.train, pool.parts, strict=True)):
         own = set(map(tuple, places[pool.part_of_row[rows] == index].tolist()))

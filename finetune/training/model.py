@@ -31,7 +31,7 @@ from finetune.planner.plan import Plan
 from finetune.storage.tensors import first_holding
 from finetune.training.setup import RunSetup
 
-# Evaluation has no steps, so it packs this many conversations for each data-parallel rank at a time.
+# Evaluation has no steps, so it packs this many conversations for each rank at a time.
 _EVAL_CONVERSATIONS = 32
 
 
@@ -46,7 +46,11 @@ class TrainingModel:
 
     def forward(self, micro_batch: MicroBatch, output: Output = "tokens") -> Any:
         """Run a micro-batch, and return its `TokenOutputs` or its logits, [len(logits_to_keep), vocab_size]."""
-        return self.engine(batch=self.causal_lm.frozen_inputs.apply(micro_batch).to(self.group.device), output=output)
+        return self.engine(batch=self.on_device(micro_batch), output=output)
+
+    def on_device(self, micro_batch: MicroBatch) -> MicroBatch:
+        """Return a micro-batch with its frozen inputs, on this rank's device."""
+        return self.causal_lm.frozen_inputs.apply(micro_batch).to(self.group.device)
 
     def infer(self, micro_batch: MicroBatch, output: Output = "tokens") -> Any:
         """Run a micro-batch without gradients or dropout."""
@@ -60,7 +64,7 @@ class TrainingModel:
 
     def eval_batches(self, dataset: Dataset, conversations: Sequence[int]) -> Iterator[GlobalBatch]:
         """Yield the conversations in batches. Until the last has been used, the model has no gradients or dropout."""
-        size = _EVAL_CONVERSATIONS * self.group.dims.data
+        size = _EVAL_CONVERSATIONS * self.group.size
         with self.engine.evaluating():
             pieces = (conversations[start : start + size] for start in range(0, len(conversations), size))
             self.check_inputs()
@@ -80,10 +84,8 @@ class TrainingModel:
             raise InputChanged(next(filter(None, self.group.all_gather_object(problem))))
 
     def _batches(self, dataset: Dataset, steps: Iterable[Sequence[int]], dummy: DummyImages) -> Iterator[GlobalBatch]:
-        spec, packer = self.plan.model, self.plan.workload.packer(dataset, self.plan.strategy.micro_batch_tokens)
-        loader = DataLoader(
-            packer, spec.processor.images, self.group.data_rank, dummy if spec.trains_vision else "never"
-        )
+        spec, layouts = self.plan.model, self.plan.step_layouts(dataset)
+        loader = DataLoader(layouts, spec.processor.images, self.group.rank, dummy if spec.trains_vision else "never")
         return self.causal_lm.frozen_inputs.global_batches(loader, steps)
 
     def replies(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:
@@ -108,7 +110,7 @@ def training_model(setup: RunSetup, group: Group, checkpoint: Checkpoint | None)
         optimized = [*trained.values(), *(adapters.parameters() if adapters else ())]
         optimizer = make_adamw(optimized, plan.recipe.train, cpu_adam=setup.cpu_adam)
         config, by_block = plan.engine_config(), plan.gathers_by_block
-        engine = Engine(causal_lm, trained, adapters, optimizer, config, group.dims, gathers_by_block=by_block)
+        engine = Engine(causal_lm, trained, adapters, optimizer, config, gathers_by_block=by_block)
         with closing(engine):
             model, ids = TrainingModel(causal_lm, engine, plan, group), plan.dataset.tokens(0).input_ids
             group.on_all_ranks(lambda: _load_optimizer_state(model, checkpoint))

@@ -53,8 +53,10 @@ class RunSpec:
             recipe = _with_model(recipe, thinking=False)
             model.processor = ModelSpec.open(recipe.model).processor
             notes.append(_THINKING_OFF)
-        if recipe.data.packing:
+        # Our own attention serves a known architecture even if each micro-batch has a single sequence.
+        if recipe.data.packing or model.family.is_known:
             model.enable_packing(data.max_length + recipe.train.eval_max_new_tokens * recipe.train.eval_generate)
+            model.packs &= recipe.data.packing
         return cls(recipe, zero, model, data, checkpoint, notes)
 
     @property

@@ -33,7 +33,7 @@ class RunSetup:
 def choose_setup(spec: RunSpec, group: Group) -> RunSetup:
     """Make the choices. All ranks call this together, and get the same result."""
     recipe, zero, stored = spec.recipe, spec.zero, spec.model.weights.stored.dtype
-    zero.check_counts(recipe, group.dims.data, spec.total_steps)
+    zero.check_counts(recipe, group.size, spec.total_steps)
     if (hardware := group.hardware()).local_ranks == hardware.ranks:
         zero = zero.on_one_machine()
     require_quantizer(zero.quantizing_keys(), zero.path, group)
@@ -56,6 +56,6 @@ def checked_kernels(spec: RunSpec, dtype: torch.dtype, group: Group) -> KernelCh
         return KernelChoice()
     model, on_nvme = spec.model, spec.zero.offload("param") == "nvme"
     # No block is fused when its weights come from NVMe, so only the head and the attention are left to check.
-    fusion = Fusion(model.family, packs=model.packs)
+    fusion = Fusion(model.family, packs=model.has_packed_attention)
     probes = fusion.probes(model.meta_model, lambda name: on_nvme or model.frozen_modules.holds(name))
     return choose_kernels(probes, dtype, group)

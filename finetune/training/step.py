@@ -27,7 +27,7 @@ def train_step(
         if model.plan.reads_files_in_a_step:
             model.check_inputs(batch)
         grad_norm = engine.step(learning_rate)
-        sums = model.group.sum_over_data(torch.stack([*local.values()]).double()).tolist()
+        sums = model.group.sum_over_data(torch.stack([*local.values()]).double(), batch.dims).tolist()
         metrics = {name: total / objective.normalizer(batch) for name, total in zip(local, sums, strict=True)}
         # An fp16 overflow lowers the loss scale. The step is then repeated and not skipped, so no data is lost.
         if grad_norm is not None or not math.isfinite(metrics["loss"]) or engine.loss_scale >= loss_scale:
@@ -39,13 +39,13 @@ def accumulate_gradients(model: TrainingModel, objective: Objective, batch: Glob
 
     This is where the loss is normalized. The objective returns a sum over the micro-batch. It is divided by a count
     over the whole global batch, on all ranks: the pairs for DPO, and for SFT the supervised tokens, which transformers
-    calls `num_items_in_batch`. `Engine.backward` then sums the gradients of all micro-batches and data-parallel ranks,
-    for which it undoes DeepSpeed's averaging. So each token or pair has the same weight however the batch was packed,
+    calls `num_items_in_batch`. `Engine.backward` then sums the gradients of all micro-batches and ranks, for
+    which it undoes DeepSpeed's averaging. So each token or pair has the same weight however the batch was packed,
     which a mean of the micro-batches' means would not give.
     """
     normalizer, totals = objective.normalizer(batch), Metrics()
     for on_host in batch.micro_batches:
-        micro_batch = on_host.to(model.group.device)
+        micro_batch = model.on_device(on_host)
         sums = objective.loss(model.forward(micro_batch), micro_batch)
         # Otherwise its embeddings would stay on the GPU even when activations are offloaded.
         del micro_batch

@@ -19,6 +19,7 @@ from finetune.planner.summary import (
     precision_text,
     quantization_notes,
     ranks_text,
+    shorter_steps_texts,
     steps_text,
 )
 from finetune.training.run_spec import RunSpec
@@ -41,6 +42,7 @@ def summary(spec: RunSpec, setup: RunSetup) -> str:
         beta = f", with beta {recipe.train.beta_value:g}" if recipe.train.objective_spec.beta else ""
         rows.append(("objective", recipe.train.objective + beta))
     rows += [("steps", steps_text(plan)), ("ranks", ranks_text(plan))]
+    rows += [("shorter", text) for text in shorter_steps_texts(plan)]
     if plan.hardware.gpu_bytes or setup.kernels.seconds:
         rows.append(("kernels", _kernels(spec, setup.kernels)))
     rows += [("memory", memory_text(plan)), ("output", str(recipe.output.dir))]

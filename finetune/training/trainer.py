@@ -125,13 +125,13 @@ class Trainer:
 
     def _advance(self, batch: GlobalBatch, learning_rate: float, began: float) -> dict[str, Any]:
         """Take one optimizer step, and return its line of `metrics.jsonl`."""
-        # Dropout follows from the step and the data-parallel rank, so no checkpoint needs a generator's state.
-        (seed,) = np.random.SeedSequence(
-            [self.spec.recipe.train.seed, self.step + 1, self.group.data_rank]
-        ).generate_state(1)
+        # Dropout follows from the step and the rank, so no checkpoint needs a generator's state.
+        (seed,) = np.random.SeedSequence([self.spec.recipe.train.seed, self.step + 1, self.group.rank]).generate_state(
+            1
+        )
         metrics, grad_norm = train_step(self.model, self.objective, batch, learning_rate, int(seed))
         if load := self.model.causal_lm.expert_load:
-            metrics |= load.take_metrics(self.group.sum_over_data)
+            metrics |= load.take_metrics(self.group.all_reduce_sum)
         self.step += 1
         line: dict[str, Any] = {"step": self.step} | {name: finite(value) for name, value in metrics.items()}
         line |= {"grad_norm": grad_norm, "lr": learning_rate, "tokens": batch.tokens}

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from torch.nn.functional import silu
 from torch.utils.checkpoint import checkpoint
 
-from finetune.distributed.expert_parallel import Counts, ExpertGroup, count_choices
+from finetune.distributed.expert_parallel import Counts, count_choices
+from finetune.distributed.subgroups import Subgroup
 from finetune.kernels import experts as kernel
 from finetune.kernels import grouped
 from finetune.kernels.experts import ExpertLayer, routed_experts
@@ -39,7 +40,7 @@ class Layer:
 
     def ours(self, at_once=2, copies=True, limit=None, dropout=0.0, hidden=None):
         matrices = tuple(map(on_device, self.weights))
-        layer = ExpertLayer(self.count, matrices, tuple(self.lora), at_once, copies, ExpertGroup(), limit)
+        layer = ExpertLayer(self.count, matrices, tuple(self.lora), at_once, copies, Subgroup(), limit)
         return routed_experts(self.hidden if hidden is None else hidden, self.choices, self.routing, layer, dropout)
 
     def plain(self, limit=None):
@@ -136,7 +137,7 @@ def test_pieces_cover_every_row_once_and_stay_bounded(counts, max_experts, max_r
 @given(st.integers(2, 40), st.integers(2, 40))
 def test_each_expert_has_one_owner_to_which_its_tokens_go(experts, ranks):
     ranks = min(ranks, experts)
-    owned = [ExpertGroup(ranks, rank).owned(experts) for rank in range(ranks)]
+    owned = [Subgroup(ranks, rank).share(experts) for rank in range(ranks)]
     assert [expert for each in owned for expert in each] == list(range(experts))
     assert len(owned[0]) == max(map(len, owned)) <= min(map(len, owned)) + 1
     counts = count_choices(torch.arange(experts)[:, None], experts, ranks).tolist()

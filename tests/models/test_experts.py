@@ -18,7 +18,7 @@ from tests.support.families import plain_loss, write_data
 from tests.support.family_case import RATE, Case
 from tests.support.inference import before_last_reply, evaluate, finetune, ids_of, plain_greedy
 from tests.support.oracle import experts_rounded, plain_curve, rounded_to
-from tests.support.results import assert_curve, metrics
+from tests.support.results import assert_curve, metrics, repeatable_metrics
 from tests.support.runs import train
 
 MOE_TYPES = ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm4v_moe", "glm5_next")
@@ -34,10 +34,6 @@ def adapted(case, model, experts):
 
 def curve_of(case, model, steps=4):
     return plain_curve(model, lambda each: plain_loss(each, case.rows), steps, RATE)
-
-
-def repeatable(line):
-    return {key: value for key, value in line.items() if value is not None and not re.match("seconds|peak", key)}
 
 
 def spread(ranks):
@@ -75,7 +71,7 @@ def test_a_rank_that_gets_no_token_in_training_evaluation_and_generation(tmp_pat
     for name, (ranks, changes) in layouts.items():
         said = train(tmp_path / name, settings | changes, ranks, by_block=ranks > 1)
         assert ("There are 4 ranks, but a step has only 3 conversations" in said) == (ranks == 4)
-    alone, *others = ([repeatable(line) for line in metrics(tmp_path / name)] for name in layouts)
+    alone, *others = (repeatable_metrics(tmp_path / name) for name in layouts)
     assert "eval_rouge_l" in alone[-1] and alone[0]["idle_experts"] == 0.25
     for lines in others:
         assert lines == [pytest.approx(line, rel=1e-4) for line in alone]

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from finetune.chat.messages import Tokens
 from finetune.data.batch import collate
 from finetune.kernels.linear import linear
-from finetune.models.activation_checkpointing import recompute_in_backward
+from finetune.models.activation_checkpointing import BlockRunner, Recomputation
 from finetune.models.causal_lm import CausalLM
 from finetune.models.family import find_blocks
 from finetune.models.fusion import Fusion, projection_of
@@ -38,9 +38,9 @@ def fused_model(plain, *, offload=False):
     model = copy.deepcopy(plain)
     family = FAMILIES[model.config.model_type]
     family.enable_packing(model.config, 10_000)
-    blocks = list(find_blocks(model).values())
-    Fusion(family, tiles_mlp=offload).apply(model)
-    recompute_in_backward(blocks if offload else [])
+    blocks = find_blocks(model)
+    Fusion(family).apply(model)
+    BlockRunner(blocks if offload else {}, [Recomputation(frozenset(blocks), tiles=True)], torch.device("cpu"))
     return CausalLM(model, family)
 
 

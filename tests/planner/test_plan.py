@@ -14,7 +14,6 @@ from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.config.recipe import load_recipe
 from finetune.data.packing import Packer
 from finetune.distributed.hardware import Hardware
-from finetune.distributed.parallel_dims import ParallelDims
 from finetune.planner.advice import advise
 from finetune.planner.plan import Plan
 from finetune.training.run_spec import RunSpec
@@ -87,7 +86,7 @@ def test_a_host_that_is_too_small_moves_the_optimizer_to_the_gpus(glm4v):
     recipe = load_recipe("glm4_full.yaml", [f"{key}={value}" for key, value in glm4v.items()])
     spec, hardware = (
         RunSpec.open(recipe, load_deepspeed_file(recipe)),
-        Hardware(ParallelDims(4), 4, 80 * GIB, 128 * GIB),
+        Hardware(4, 4, 80 * GIB, 128 * GIB),
     )
     plan = Plan(recipe, spec.zero, spec.model, spec.data.train, hardware, "bf16", torch.bfloat16)
     assert not plan.fits and advise(plan).overrides == ["deepspeed=zero3.json"]

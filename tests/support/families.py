@@ -58,7 +58,7 @@ def model_class(model_type):
     return AutoModelForImageTextToText if model_type in VISION_TYPES else AutoModelForCausalLM
 
 
-def write_family(folder, model_type, sizes=None, **fields):
+def write_family(folder, model_type, sizes=None, encoder=None, **fields):
     """Experts get a routing bias that leaves one idle, and the files a multi-token-prediction layer."""
     tokenizer = write_tokenizer(folder, TEMPLATE, IMAGE_TAGS)
     stops = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|user|>", "<|observation|>"])
@@ -67,7 +67,7 @@ def write_family(folder, model_type, sizes=None, **fields):
     if model_type in VISION_TYPES:
         start, image, end = tokenizer.convert_tokens_to_ids(IMAGE_TAGS)
         ids = {"image_start_token_id": start, "image_token_id": image, "image_end_token_id": end}
-        encoder = _ENCODER | {"out_hidden_size": text["hidden_size"]}
+        encoder = _ENCODER | {"out_hidden_size": text["hidden_size"]} | (encoder or {})
         images = Glm4vImageProcessorPil(patch_size=2, size={"shortest_edge": 64, "longest_edge": 1200})
         if model_type == "glm5_next":
             encoder |= {"projection_intermediate_size": 40, "swiglu_limit": 0.7}

@@ -57,7 +57,7 @@ class Case:
 
     def check(self, model):
         """Half the steps on 3 ranks that gather by block, and half on 1, then the result and its merge."""
-        packs = self.type not in ("glm_moe_dsa", "glm5_next") or hasattr(masking_utils, "create_compression_mask")
+        packs = self.type != "glm5_next" or hasattr(masking_utils, "create_compression_mask")
         assert ("packed into" in train(self.run, self.settings | {"train.steps": 2}, 3, by_block=True)) == packs
         assert "Resuming" in train(self.run, self.settings, ranks=1)
         assert_curve(self.run, plain_curve(model, lambda each: plain_loss(each, self.rows), 4, RATE))

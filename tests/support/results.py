@@ -13,6 +13,14 @@ def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
+def repeatable_metrics(run):
+    """Without what depends on the machine, and without the metrics that do not apply."""
+    lines = metrics(run)
+    return [
+        {k: v for k, v in line.items() if v is not None and k not in ("seconds", "peak_memory_bytes")} for line in lines
+    ]
+
+
 def assert_curve(run, curve):
     lines = metrics(run)
     assert [line["step"] for line in lines] == list(range(1, len(curve) + 1))

@@ -19,7 +19,6 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.utils import is_quantized_param
 from torch import nn
 
-from finetune.distributed.parallel_dims import ParallelDims
 from finetune.distributed.zero.flat import FlatAdapters
 from finetune.distributed.zero.gather import further_leaves_checked
 from finetune.distributed.zero.state import OptimizerShard
@@ -57,12 +56,11 @@ class Engine:
         adapters: FlatAdapters | None,
         optimizer: torch.optim.Optimizer,
         config: dict[str, Any],
-        dims: ParallelDims,
         *,
         gathers_by_block: bool,
     ) -> None:
         """`trained` are the trained parameters that are not among `adapters`."""
-        self.model, self._adapters, self._optimizer, self._dims = model, adapters, optimizer, dims
+        self.model, self._adapters, self._optimizer = model, adapters, optimizer
         module = model if gathers_by_block else _TrainedOnly(model.__call__, trained.values())
         module.add_module("flat_adapters", adapters)
         with _fp16_allowed_on_cpu(), further_leaves_checked(module):
@@ -86,9 +84,9 @@ class Engine:
         return (self.model if self._is_bypassed else self._engine)(*inputs, **options)
 
     def backward(self, loss: torch.Tensor) -> None:
-        """Accumulate the gradient of `loss`. The step's gradient is the sum over micro-batches and data ranks."""
+        """Accumulate the gradient of `loss`. The step's gradient is the sum over micro-batches and ranks."""
         # DeepSpeed averages gradients over the ranks, and this factor turns that average into the sum.
-        ranks = self._dims.data
+        ranks = torch.distributed.get_world_size()
         if self._is_bypassed:
             loss.backward(torch.full_like(loss, ranks * self.loss_scale))
         else:

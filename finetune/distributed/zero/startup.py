@@ -14,7 +14,7 @@ from deepspeed.runtime import compiler
 
 from finetune.distributed.group import Group
 from finetune.distributed.launcher import rank_environments
-from finetune.distributed.parallel_dims import COLLECTIVE_TIMEOUT, ParallelDims
+from finetune.distributed.parallel_dims import COLLECTIVE_TIMEOUT
 from finetune.distributed.zero import temporary_attribute
 from finetune.errors import FinetuneError, UserError
 
@@ -43,7 +43,7 @@ def join_group() -> Group:
         backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT, device_id=on_gpu
     )
     deepspeed.init_distributed(timeout=COLLECTIVE_TIMEOUT, auto_mpi_discovery=False)
-    return Group(rank, ParallelDims(data=size), device)
+    return Group(rank, size, device)
 
 
 def _import_muon_uncompiled() -> None:

@@ -3,7 +3,9 @@
 `BLOCKS`, at the end, says how these modules are fused and how they are split for tensor parallelism.
 """
 
+from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from finetune.kernels.rms_norm import rms_norm
 from finetune.kernels.rotary import apply_rotary
 from finetune.models.attention import attend_within
 from finetune.models.chatglm.config import ChatGLMConfig
-from finetune.models.family import BlockRules, Fused
+from finetune.models.family import AttentionStages, BlockParts, BlockRules
 
 _ROPE_BASE = 10000.0
 CosSin = tuple[torch.Tensor, torch.Tensor]
@@ -70,18 +72,25 @@ class SelfAttention(nn.Module):
         self.query_key_value = nn.Linear(config.hidden_size, qkv_size, bias=bias or config.add_qkv_bias)
         self.dense = nn.Linear(heads * self.head_dim, config.hidden_size, bias=bias)
 
-    def forward(
-        self, hidden: torch.Tensor, *, rotary: CosSin, sequences: PackedSequences, fast_rotary: bool = False
-    ) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, *, rotary: CosSin, sequences: PackedSequences) -> torch.Tensor:
         """Attend within each packed sequence. The input and the output are [batch, tokens, hidden_size]."""
+        return self.dense(self.attend(self.project(hidden, *rotary), sequences).flatten(2))
+
+    def project(
+        self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, *, fast_rotary: bool = False
+    ) -> Sequence[torch.Tensor]:
+        """Return the rotated queries and keys, and the values, each [batch, tokens, its heads, head_dim]."""
         qkv = self.query_key_value(hidden).view(*hidden.shape[:-1], -1, self.head_dim)
         # Under tensor parallelism, a rank has fewer heads than the config says.
         kv_heads = qkv.shape[2] // (self.num_key_value_groups + 2)
         heads = kv_heads * self.num_key_value_groups
-        qkv = apply_rotary(qkv, *rotary, heads + kv_heads, fast=fast_rotary)
-        query, key, value = qkv.split_with_sizes([heads, kv_heads, kv_heads], dim=2)
-        attended = attend_within(query, key, value, sequences, self, dropout=self.dropout if self.training else 0.0)
-        return self.dense(attended.flatten(2))
+        qkv = apply_rotary(qkv, cos, sin, heads + kv_heads, fast=fast_rotary)
+        return qkv.split_with_sizes([heads, kv_heads, kv_heads], dim=2)
+
+    def attend(self, projected: Sequence[torch.Tensor], sequences: PackedSequences) -> torch.Tensor:
+        """Map what `project` returns to [batch, tokens, heads, head_dim]."""
+        query, key, value = projected
+        return attend_within(query, key, value, sequences, self, dropout=self.dropout if self.training else 0.0)
 
 
 class MLP(nn.Module):
@@ -130,21 +139,29 @@ class Decoder(nn.Module):
         return self.final_layernorm(hidden)
 
 
-def _fuse_attention(module: Any, _packs: bool, fast_rotary: bool) -> Fused | None:
-    if type(module) is not SelfAttention:
-        return None
+def _attention_stages(module: SelfAttention, fast_rotary: bool) -> AttentionStages:
     heads = module.dense.in_features // module.head_dim
     kv_heads = heads // module.num_key_value_groups
     probe = Probe("rotary", (heads + 2 * kv_heads, heads + kv_heads, module.head_dim, module.head_dim // 4, True))
-    return Fused(partial(module.forward, fast_rotary=fast_rotary), [probe])
+    return AttentionStages(
+        tables=itemgetter("rotary"),
+        project=partial(module.project, fast_rotary=fast_rotary),
+        attend=lambda projected, inputs: (module.attend(projected, inputs["sequences"]), None),
+        output=module.dense,
+        probes=[probe],
+    )
+
+
+def _block_parts(module: Any) -> BlockParts | None:
+    # The fused block has no dropout.
+    return BlockParts(module.self_attention, module.mlp) if type(module) is GLMBlock and not module.dropout.p else None
 
 
 BLOCKS = BlockRules(
     is_rms_norm=lambda module: type(module) is RMSNorm,
     is_gated_mlp=lambda module: type(module) is MLP,
-    fuse_attention=_fuse_attention,
-    # The fused block has no dropout.
-    branches=lambda each: (each.self_attention, each.mlp) if type(each) is GLMBlock and not each.dropout.p else None,
+    block_parts=_block_parts,
+    attention_stages=_attention_stages,
     column_parallel={"query_key_value": ("heads", "kv_heads", "kv_heads"), "dense_h_to_4h": ("intermediate",) * 2},
     row_parallel={"dense": "heads", "dense_4h_to_h": "intermediate"},
 )

@@ -21,7 +21,7 @@ class Embedding(nn.Module):
         self.word_embeddings = nn.Embedding(config.padded_vocab_size, config.hidden_size)
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
-        """Map [batch, tokens] to [batch, tokens, hidden_size]."""
+        """Map ids, [...], to [..., hidden_size]."""
         return self.word_embeddings(input_ids)
 
 
@@ -37,26 +37,9 @@ class ChatGLMModel(nn.Module):
         if config.vision_config:
             self.vision = VisionModel(config)
 
-    def forward(
-        self,
-        input_ids: torch.Tensor,
-        *,
-        position_ids: torch.Tensor,
-        sequences: PackedSequences,
-        inputs_embeds: torch.Tensor | None = None,
-        pixels: torch.Tensor | None = None,
-        image_positions: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Map ids and positions, [batch, tokens], to the last hidden states, [batch, tokens, hidden_size].
-
-        `image_positions` index the flattened ids, in which an image already has one token for each of its embeddings.
-        """
-        hidden = self.embedding(input_ids) if inputs_embeds is None else inputs_embeds
-        if pixels is not None and image_positions is not None:
-            # A dummy image takes no position, but stays in the graph, so the vision encoder's gradient is zero.
-            image_embeds = self.vision(pixels).flatten(0, 1)[: len(image_positions)]
-            hidden = hidden.flatten(0, 1).index_copy(0, image_positions, image_embeds).view_as(hidden)
-        return self.encoder(hidden, rotary=self.rotary_pos_emb(position_ids), sequences=sequences)
+    def forward(self, embeddings: torch.Tensor, position_ids: torch.Tensor, sequences: PackedSequences) -> torch.Tensor:
+        """Map embeddings, [batch, tokens, hidden_size], to the last hidden states. Positions are [batch, tokens]."""
+        return self.encoder(embeddings, rotary=self.rotary_pos_emb(position_ids), sequences=sequences)
 
 
 class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
@@ -93,17 +76,14 @@ class ChatGLMForConditionalGeneration(PreTrainedModel, GenerationMixin):
             raise ValueError("This model does not support padded rows. Call it with one row at a time.")
         length = input_ids.shape[1]
         position_ids = torch.arange(length, device=input_ids.device)[None]
-        hidden = self.transformer(input_ids, position_ids=position_ids, sequences=PackedSequences([length]))
+        hidden = self.transformer(self.transformer.embedding(input_ids), position_ids, PackedSequences([length]))
         return CausalLMOutput(logits=self.transformer.output_layer(hidden))
 
 
 def hidden_states(model: ChatGLMForConditionalGeneration, batch: MicroBatch) -> torch.Tensor:
     """Run a packed micro-batch up to the LM head, and return [tokens, hidden_size]."""
-    return model.transformer(
-        batch.input_ids[None],
-        position_ids=batch.position_ids,
-        sequences=batch.sequences,
-        inputs_embeds=None if batch.inputs_embeds is None else batch.inputs_embeds[None],
-        pixels=batch.pixel_values,
-        image_positions=batch.image_positions,
-    )[0]
+    transformer = model.transformer
+    hidden = transformer.embedding(batch.input_ids) if batch.inputs_embeds is None else batch.inputs_embeds
+    if batch.pixel_values is not None:
+        hidden = batch.with_image_embeddings(hidden, transformer.vision(batch.pixel_values).flatten(0, 1))
+    return transformer(hidden[None], batch.position_ids, batch.sequences)[0]

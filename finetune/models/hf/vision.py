@@ -107,10 +107,9 @@ def embed_with_images(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor
     """Return the decoder's input, [tokens, hidden_size], with the images' embeddings in their places."""
     decoder = model.model.language_model
     hidden = decoder.embed_tokens(batch.input_ids) if batch.inputs_embeds is None else batch.inputs_embeds
-    if batch.pixel_values is not None and batch.image_positions is not None:
+    if batch.pixel_values is not None:
         image_embeds = _encode_images(model.model.visual, batch.pixel_values, batch.image_grid_thw)
-        # A dummy image takes no position, but stays in the graph, so the vision encoder's gradient is zero.
-        hidden = hidden.index_copy(0, batch.image_positions, image_embeds[: len(batch.image_positions)])
+        hidden = batch.with_image_embeddings(hidden, image_embeds)
     return hidden
 
 
