@@ -124,7 +124,7 @@ class Template:
     def _with_effort(self, effort: str) -> str:
         """Render a short prompt with that effort, or return "" if the template rejects it."""
         try:
-            return self.render([{"role": "user", "content": "?"}], generation_prompt=True, **{_EFFORT: effort})
+            return self.render([{"role": "user", "content": "?"}], generation_prompt=True, reasoning_effort=effort)
         except RowError:
             return ""
 

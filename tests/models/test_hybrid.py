@@ -26,12 +26,12 @@ from finetune.models.hf.linear_attention import SEGMENT, attend_linearly
 from tests.chat.test_published_templates import TAGS
 from tests.support.data import prepared, write
 from tests.support.families import IMAGE_TAGS, VISION_TYPES, plain_loss
-from tests.support.family_case import Case
+from tests.support.family_case import RATE, Case
 from tests.support.fp8 import fp8_config
 from tests.support.inference import evaluate, finetune, plain_greedy
 from tests.support.native import write_tokenizer
-from tests.support.oracle import open_model
-from tests.support.results import tensors_in
+from tests.support.oracle import experts_rounded, open_model, plain_curve, rounded_to
+from tests.support.results import assert_curve, tensors_in
 from tests.support.runs import train
 
 LINEAR = "model.language_model.layers.0."
@@ -146,6 +146,15 @@ def test_the_files_have_the_published_names_and_a_missing_convolution_is_named(c
         save_file(tensors | change, tmp_path / "base/model.safetensors")
         with pytest.raises(UserError, match=rf"k_conv1d\.weight {fault}"):
             _ = open_model(tmp_path / "base").weights
+
+
+@pytest.mark.slow
+def test_qlora_follows_a_plain_loop_on_the_rounded_weights(tmp_path):
+    case = Case(tmp_path, "glm5_next", sizes={"hidden_size": 64, "moe_intermediate_size": 64})
+    model = case.with_adapter(experts_rounded(rounded_to("nf4", case.load())), lambda name: "visual" not in name)
+    said = train(case.run, case.settings | {"model.quantize": "nf4", "parallel.experts": 2}, by_block=True)
+    assert "and the routed experts in nf4" in said
+    assert_curve(case.run, plain_curve(model, lambda each: plain_loss(each, case.rows), 4, RATE))
 
 
 def _watch_the_buffers(wanted):

@@ -157,7 +157,8 @@ def _delta_rule_of_transformers(
     from transformers.models.glm5_next.modeling_glm5_next import chunk_kimi_delta_attention
 
     tensors = *(each.to(beta.dtype).contiguous() for each in (query, key, value)), log_decay, beta
-    outputs, options = [], {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    outputs: list[torch.Tensor] = []
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
     for *qkv, g, own_beta in zip(*(each[None].split(list(lengths), dim=1) for each in tensors), strict=True):
         initial = None if outputs else state[None]
         output, final = chunk_kimi_delta_attention(*qkv, g=g, beta=own_beta, initial_state=initial, **options)

@@ -70,7 +70,7 @@ def _image_processor(folder: Path, config: PreTrainedConfig, max_pixels: int) ->
     """The image processors of these families differ only in their settings. The Pillow one needs no torchvision."""
     from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
 
-    settings = {"size": dict(Glm4vImageProcessorPil.size)} | image_settings(folder, config)
+    settings: dict[str, Any] = {"size": dict(Glm4vImageProcessorPil.size)} | image_settings(folder, config)
     # Despite their names these two are areas, in which a still image counts once for each frame of a patch.
     largest = min(settings["size"]["longest_edge"], max_pixels * settings["temporal_patch_size"])
     settings["size"] = {"shortest_edge": min(settings["size"]["shortest_edge"], largest), "longest_edge": largest}
