@@ -58,7 +58,10 @@ def main() -> None:
     """Run both kinds of step in turn, and print their median times and their largest tensors."""
     with scratch_folder() as folder:
         model = workloads.write_native(folder / "model", SIZES, "glm4_moe")
-        common = {"model.path": model, "data.train": workloads.write_data(folder / "rows.jsonl", [256] * 8)}
+        common: dict[str, Any] = {
+            "model.path": model,
+            "data.train": workloads.write_data(folder / "rows.jsonl", [256] * 8),
+        }
         common |= {"model.dtype": "fp32", "train.steps": _STEPS}
         seconds: dict[bool, list[float]] = {False: [], True: []}
         for number in range(_ROUNDS):
