@@ -16,7 +16,7 @@ WHEEL_PYTHON := 3.12
 # The tests of a file share their launches, so each file stays with one worker.
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 
-BENCHMARKS := bench bench-null bench-null-memory bench-null-experts bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
+BENCHMARKS := bench bench-null bench-null-memory bench-null-experts bench-null-long bench-sequence bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
 	bench-quantize bench-qlora-memory bench-learning bench-expert-lora bench-fp8
 .PHONY: help install wheels sft test test-slow lint soak bench-growth $(BENCHMARKS)
 
@@ -86,6 +86,8 @@ bench-null: MODULE := null_speed
 bench-null-memory: MODULE := null_memory
 bench-null-experts: MODULE := null_experts
 bench-expert-lora: MODULE := expert_lora
+bench-null-long: MODULE := null_long
+bench-sequence: MODULE := sequence_memory
 bench-gpu: MODULE := gpu
 bench-plan: MODULE := plan_accuracy
 bench-loading: MODULE := loading

@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ SMALL = {"num_hidden_layers": 4, "hidden_size": 512, "intermediate_size": 1712, 
 SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 GLM_4_9B = {"num_hidden_layers": 40, "hidden_size": 4096, "intermediate_size": 13_696, "vocab_size": 151_552}
 GLM_4_9B |= {"num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128}
+GLM_4_9B_1M = GLM_4_9B | {"num_key_value_heads": 4, "seq_length": 1 << 20}
 EXPERTS = {"n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 512, "first_k_dense_replace": 1}
 # transformers' defaults for `glm5_next` are GLM-5.3-Flash's sizes, except for this one.
 GLM_53_FLASH = {"index_kpool": 4, "hidden_size": 4096}
@@ -44,6 +45,7 @@ _AROUND_QUESTION, _AROUND_ANSWER = 5, 2
 ANSWER_SHARE = 0.4
 _SHARD_BYTES = 2 << 30
 _POOL = 1 << 22
+_FP8_BLOCK = 128
 
 
 def write_native(folder: Path, sizes: Mapping[str, int], model_type: str = "glm", *, weights: bool = True) -> Path:
@@ -75,7 +77,7 @@ def write_legacy(
     """Write a model in the layout of glm-4-9b or, given a vision encoder, of glm-4v-9b. Each byte is a token."""
     names = {"num_hidden_layers": "num_layers", "intermediate_size": "ffn_hidden_size", "head_dim": "kv_channels"}
     names |= {"vocab_size": "padded_vocab_size", "num_key_value_heads": "multi_query_group_num"}
-    fields = DECODER | {names.get(key, key): value for key, value in sizes.items()} | {"seq_length": 131_072}
+    fields = DECODER | {"seq_length": 131_072} | {names.get(key, key): value for key, value in sizes.items()}
     write_config(folder, fields | ({"vision_config": dict(encoder)} if encoder else {}))
     if weights:
         write_weights(folder)
@@ -103,11 +105,39 @@ def write_weights(folder: Path, shared: Path | None = None) -> None:
     (folder / index).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
+def declare_fp8(folder: Path) -> Path:
+    """Say in a model's config that its decoder is in FP8, in GLM-5's scheme."""
+    scheme = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [_FP8_BLOCK] * 2}
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = scheme | {"modules_to_not_convert": ["lm_head", "visual"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _stored_tensors(spec: ModelSpec) -> Iterator[tuple[str, str, Sequence[int]]]:
+    """Yield the name, the dtype and the shape of each tensor in a model's files. FP8 files hold the experts apart."""
+    in_fp8 = spec.fp8_scheme.expected_layouts(spec.base) if spec.fp8_scheme else {}
+    for name, tensor in spec.base.state_dict().items():
+        if name not in in_fp8:
+            yield name, "BF16", tensor.shape
+            continue
+        names, shape = [name], tensor.shape
+        if tensor.ndim == 3:
+            module, _, fused = name.rpartition(".")
+            kinds = fused.split("_")[:-1]
+            names = [f"{module}.{expert}.{kind}_proj.weight" for expert in range(len(tensor)) for kind in kinds]
+            shape = (tensor.shape[1] // len(kinds), tensor.shape[2])
+        for each in names:
+            yield each, "F8_E4M3", shape
+            yield f"{each}_scale_inv", "F32", [-(-size // _FP8_BLOCK) for size in shape]
+
+
 def write_hollow_weights(folder: Path) -> Path:
-    """Give a model bf16 weights that are all zero, and take no room: they are a hole in a sparse file."""
+    """Give a model weights that are all zero, and take no room: they are a hole in a sparse file."""
     header, end = {}, 0
-    for name, tensor in ModelSpec.open(ModelSection(path=str(folder))).base.state_dict().items():
-        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [end, end := end + 2 * tensor.numel()]}
+    for name, dtype, shape in _stored_tensors(ModelSpec.open(ModelSection(path=str(folder)))):
+        size = math.prod(shape) * {"F8_E4M3": 1, "BF16": 2, "F32": 4}[dtype]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + size]}
     text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
     # The tensors begin on a block of their own, so that all of them lie in the hole.
     text += b" " * (-(8 + len(text)) % 4096)

@@ -78,7 +78,7 @@ class _Tiles(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grad_results: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *grad_results: Any) -> tuple[torch.Tensor | None, ...]:
         """Return the gradients of the inputs, the shared tensors and the weights. Dropout draws the same masks."""
         job, (on_host, devices, on_devices) = vars(ctx).pop("job"), ctx.random
         saved, wanted = job.saver.saved_tensors, ctx.needs_input_grad[1:]
@@ -88,10 +88,10 @@ class _Tiles(torch.autograd.Function):
             leaves = [each.detach().requires_grad_(wanted[index]) for index, each in enumerate(arguments)]
             with torch.enable_grad():
                 parts = job.function(place, *leaves)
-            pairs = zip(parts, grad_results, strict=True)
-            outputs, grads = zip(
-                *((p, g[:, place]) for p, g in pairs if g is not None and p.requires_grad), strict=True
-            )
+            used = [index for index, part in enumerate(parts) if part.requires_grad and grad_results[index] is not None]
+            if not used:
+                return
+            outputs, grads = [parts[index] for index in used], [grad_results[index][:, place] for index in used]
             sources = {index: each for index, each in enumerate([*leaves, *job.weights]) if wanted[index]}
             found = torch.autograd.grad(outputs, list(sources.values()), grads, allow_unused=True)
             for index, grad in zip(sources, found, strict=True):

@@ -94,6 +94,9 @@ LATER_RECIPES = {
     "glm45_air_qlora.yaml": "glm4_moe",
     "glm45_air_qlora_offload.yaml": "glm4_moe",
     "glm5_qlora.yaml": "glm_moe_dsa",
+    "glm53_lora.yaml": "glm_moe_dsa",
+    "glm53_flash_lora.yaml": "glm5_next",
+    "glm53_flash_qlora.yaml": "glm5_next",
 }
 
 

@@ -1,0 +1,8 @@
+# deepspeed finetune/train.py --recipe glm53_flash_lora.yaml data.train=train.jsonl
+#
+# LoRA on the decoder of GLM-5.3-Flash, whose frozen weights stay in FP8 as published.
+extends: glm5_lora.yaml
+model:
+  path: zai-org/GLM-5.3-Flash
+output:
+  dir: runs/glm53_flash_lora
