@@ -1,7 +1,7 @@
 # deepspeed finetune/train.py --recipe glm47_flash_lora.yaml data.train=train.jsonl
 #
 # LoRA on GLM-4.7-Flash, with its routed experts frozen.
-# Planned, not measured, for 4 x 24 GB at 4,096 tokens: 21.4 GiB on each GPU, and 14 GiB on the host.
+# Planned, not measured, for 4 x 24 GB at 4,096 tokens: 21.5 GiB on each GPU, and 14 GiB on the host.
 model:
   path: zai-org/GLM-4.7-Flash
 tune:
