@@ -27,6 +27,7 @@ CASES = {
         24,
         Case("", FLASH_CUT_DOWN, 1, 4096),
     ),
+    "The same, one row of 32,768": ("glm5_lora.yaml", 80, Case("", FLASH_CUT_DOWN, 1, 32_768)),
 }
 
 

@@ -1,11 +1,13 @@
 """DeepSeek sparse attention (DSA) for one sequence, a block of queries at a time, in memory linear in its length.
 
 An indexer scores the earlier tokens for each query, and attention then looks only at the best `top_k` of them.
+GLM-5.3-Flash's indexer has one key for each *pool* of consecutive tokens, and selects whole pools.
 """
 
 from functools import partial
 
 import torch
+from torch.nn.functional import pad
 
 from finetune.kernels.attention import masked_attention
 from finetune.kernels.tiling import in_tiles
@@ -26,28 +28,58 @@ def attended_at_once(hidden_size: int) -> int:
 
 @torch.no_grad()
 def best_keys(
-    query: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, visible: range, top_k: int, at_once: int
+    query: torch.Tensor,
+    weights: torch.Tensor,
+    keys: torch.Tensor,
+    visible: range,
+    top_k: int,
+    at_once: int,
+    pool: int = 1,
 ) -> torch.Tensor:
     """Return the indices of each query's best keys, as int32 [queries, top_k]. They are -1 where it sees too few.
 
     A key's score is the sum over the heads of `weights * relu(query @ key)`. `query` is [queries, heads, head_dim],
-    `weights` is fp32 [queries, heads], and `keys` is [keys, head_dim], with more than `top_k` of them. `visible` has,
-    for each query in turn, how many of the keys it sees.
+    `weights` is fp32 [queries, heads], and `keys` is [keys, head_dim]. `visible` has, for each query in turn, how many
+    tokens it sees. A key stands for `pool` tokens, and a query sees it only if it sees them all.
     """
-    best = torch.empty(len(query), top_k, dtype=torch.int32, device=query.device)
-    keys, scale, positions = keys.float(), query.shape[2] ** -0.5, torch.arange(len(keys), device=query.device)
+    best = torch.full((len(query), top_k), -1, dtype=torch.int32, device=query.device)
+    keys, scale, top_k = keys.float(), query.shape[2] ** -0.5, min(top_k, len(keys))
+    last_tokens = torch.arange(pool - 1, pool * len(keys), pool, device=query.device)
     for start in range(0, len(query), at_once):
         block = slice(start, start + at_once)
         seen = visible[block]
-        by_head = (query[block].float() @ keys[: seen[-1]].T).mul_(scale).relu_()
+        scored = seen[-1] // pool
+        by_head = (query[block].float() @ keys[:scored].T).mul_(scale).relu_()
         # Which of several equal scores is chosen depends on the length of the row, so it has that of all the keys.
         scores = keys.new_empty(len(seen), len(keys))
-        scores[:, : seen[-1]] = (weights[block, None] @ by_head)[:, 0]
+        scores[:, :scored] = (weights[block, None] @ by_head)[:, 0]
         del by_head
         counts = torch.arange(seen.start, seen.stop, device=query.device)
-        values, indices = scores.masked_fill_(positions >= counts[:, None], -torch.inf).topk(top_k)
-        best[block] = indices.masked_fill_(values == -torch.inf, -1)
+        values, indices = scores.masked_fill_(last_tokens >= counts[:, None], -torch.inf).topk(top_k)
+        best[block, :top_k] = indices.masked_fill_(values == -torch.inf, -1)
     return best
+
+
+def pooled_keys(keys_and_gates: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """Average the keys of each pool, weighted by the softmax of their gates, and return [pools, head_dim].
+
+    `keys_and_gates` is [tokens, 2 * head_dim], and `bias` is [pool, head_dim]. No query sees an incomplete last pool.
+    """
+    padded = pad(keys_and_gates, (0, 0, 0, -len(keys_and_gates) % len(bias)))
+    keys, gates = padded.unflatten(0, (-1, len(bias))).chunk(2, dim=2)
+    return ((gates.float() + bias.float()).softmax(dim=1).to(keys.dtype) * keys).sum(dim=1)
+
+
+def tokens_of_pools(pools: torch.Tensor, visible: range, pool: int, tail: int) -> torch.Tensor:
+    """Turn the result of `best_keys` into indices of tokens, [queries, top_k * pool + tail], with -1 for none.
+
+    The last `tail` columns, `pool - 1` or none, have the tokens that a query sees of its own incomplete pool.
+    """
+    arange = partial(torch.arange, dtype=pools.dtype, device=pools.device)
+    counts = arange(visible.start, visible.stop)[:, None]
+    latest = counts - counts % pool + arange(tail)
+    tokens = (pools[..., None] * pool + arange(pool)).flatten(1).clamp_min_(-1)
+    return torch.cat([tokens, latest.masked_fill_(latest >= counts, -1)], dim=1)
 
 
 def sparse_attention(

@@ -42,7 +42,8 @@ class Block:
         sizes = stats.itemsize, stats.experts_per_token
         ways = {"fused": stats.is_fused, "varlen": stats.varlen_attention, "frozen_experts": bool(self.moe)}
         self.activations = activations_of(family, module, *sizes, **ways)
-        self.attention_shape = None if self.in_vision_encoder else stats.attention_shape
+        is_linear_attention = self.activations.segmented.segment > 0
+        self.attention_shape = None if self.in_vision_encoder or is_linear_attention else stats.attention_shape
         self.sparse_bytes = family.blocks.sparse_memory(module, stats.itemsize)
         self.can_tile = stats.is_fused and bool(block_parts(family, module, packs=stats.spec.has_packed_attention))
         self.tile = stats.hidden_size

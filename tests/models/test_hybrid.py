@@ -18,14 +18,16 @@ from transformers.models.glm5_next import modeling_glm5_next as stock
 
 from benchmarks.watch import our_arguments, our_plan
 from finetune import api
+from finetune.chat.messages import Tokens
 from finetune.config.sampling import Sampling
+from finetune.data.batch import PackedSequences, collate
 from finetune.errors import UserError
 from finetune.kernels.delta_rule import CHUNK, chunked_delta_rule
-from finetune.models.hf import linear_attention
+from finetune.models.hf import linear_attention, sparse_attention
 from finetune.models.hf.linear_attention import SEGMENT, attend_linearly
 from tests.chat.test_published_templates import TAGS
 from tests.support.data import prepared, write
-from tests.support.families import IMAGE_TAGS, VISION_TYPES, plain_loss
+from tests.support.families import IMAGE_TAGS, VISION_TYPES, model_class, plain_loss, write_family
 from tests.support.family_case import RATE, Case
 from tests.support.fp8 import fp8_config
 from tests.support.inference import evaluate, finetune, plain_greedy
@@ -91,7 +93,7 @@ def test_packed_linear_attention_equals_transformers_on_each_sequence(monkeypatc
     module, hidden = attention_module(), torch.randn(1, sum(lengths), 16, requires_grad=True)
     inputs = [hidden, *module.parameters()]
     wanted = torch.cat([module(each) for each in hidden.split(lengths, dim=1)], dim=1)
-    found = attend_linearly(module, module.forward, hidden, lengths)
+    found = attend_linearly(module, module.forward, hidden, PackedSequences(lengths))
     assert_same(with_gradients(found, inputs), with_gradients(wanted, inputs))
 
 
@@ -121,6 +123,55 @@ def test_no_tensor_of_linear_attention_outgrows_its_queries_keys_and_values():
     with Largest() as largest:
         attend_linearly(module, module.forward, hidden).sum().backward()
     assert largest.elements == 6 * SEGMENT * 3 * module.qkv_dim
+
+
+def theirs_and_ours(folder, sizes):
+    """Return transformers' decoder, ours, and a function that runs ours on packed rows."""
+    write_family(folder, "glm5_next", sizes)
+    plain, spec = model_class("glm5_next").from_pretrained(folder), open_model(folder)
+    (ours := spec.construct(torch.float32)).load_state_dict(plain.state_dict())
+
+    def run(rows):
+        batch = collate([Tokens(ids.tolist(), ids.tolist()) for ids in rows], None)
+        return spec.family.hidden_states(ours, batch)
+
+    return plain.model.language_model, ours.model.language_model, run
+
+
+def rows_of(*lengths):
+    return [torch.randint(250, [length], generator=torch.manual_seed(length)) for length in lengths]
+
+
+@pytest.mark.parametrize("tail", [True, False], ids=["tail", "no-tail"])
+@pytest.mark.parametrize(("pool", "top_k"), [(1, 6), (3, 6), (4, 24)])
+def test_the_blocked_indexer_selects_what_transformers_own_does(tmp_path, monkeypatch, pool, top_k, tail):
+    """The second layer shares the first one's selection. Without the tail, even the shortest rows need one."""
+    sizes = {"index_kpool": pool, "index_topk": top_k, "index_kpool_always_select_tail": tail, "index_n_heads": 32}
+    sizes |= {"layer_types": ["full_attention"] * 2, "indexer_types": ["full", "shared"]}
+    plain, ours, run = theirs_and_ours(tmp_path, sizes)
+    theirs, found, select = [], [], sparse_attention.select_tokens
+    plain.layers[0].self_attn.indexer.register_forward_hook(lambda *call: theirs.extend(call[2][0].tolist()))
+    monkeypatch.setattr(sparse_attention, "select_tokens", lambda *given: found.append(select(*given)) or found[0])
+    rows = rows_of(97, 2, 48, top_k, top_k + 1, 5, 71)
+    wanted, hidden = torch.cat([plain(ids[None], use_cache=False)[0][0] for ids in rows]), run(rows)
+    places = [(position, len(ids)) for ids in rows for position in range(len(ids))]
+    for (position, length), one, other in zip(places, found[0][0].tolist(), theirs, strict=True):
+        is_dense = length <= top_k and (tail or pool == 1)
+        assert set(range(position + 1) if is_dense else one) - {-1} == set(other) - {-1}
+    names = [name for name, _ in plain.named_parameters() if "indexer" not in name]
+    assert_same(
+        with_gradients(hidden, [ours.get_parameter(name) for name in names]),
+        with_gradients(wanted, [plain.get_parameter(name) for name in names]),
+    )
+
+
+def test_no_tensor_of_the_decoder_grows_faster_than_the_length(tmp_path):
+    (*_, run), elements = theirs_and_ours(tmp_path, {}), []
+    for length in (256, 1024):
+        with Largest() as largest:
+            run(rows_of(length)).sum().backward()
+        elements.append(largest.elements)
+    assert elements[1] <= 4 * elements[0]
 
 
 def test_a_long_prompt_goes_into_the_cache_in_parts(case, monkeypatch):

@@ -5,7 +5,6 @@ import re
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import masking_utils
 
 from finetune.cli import main
 from finetune.config.deepspeed_file import load_deepspeed_file
@@ -57,8 +56,7 @@ class Case:
 
     def check(self, model):
         """Half the steps on 3 ranks that gather by block, and half on 1, then the result and its merge."""
-        packs = self.type != "glm5_next" or hasattr(masking_utils, "create_compression_mask")
-        assert ("packed into" in train(self.run, self.settings | {"train.steps": 2}, 3, by_block=True)) == packs
+        assert "packed into" in train(self.run, self.settings | {"train.steps": 2}, 3, by_block=True)
         assert "Resuming" in train(self.run, self.settings, ranks=1)
         assert_curve(self.run, plain_curve(model, lambda each: plain_loss(each, self.rows), 4, RATE))
         assert main(["export", str(self.run), "--out", str(self.folder / "merged"), "--merge"]) == 0

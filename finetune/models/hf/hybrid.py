@@ -1,21 +1,23 @@
 """GLM-5.3-Flash, a hybrid of linear attention and GLM-5's sparse attention, with images and four residual streams."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune.data.batch import MicroBatch
 from finetune.errors import UserError
+from finetune.models.fusion import if_packed
 from finetune.models.hf.blocks import BLOCKS
-from finetune.models.hf.hybrid_memory import indexer_bytes, module_bytes
+from finetune.models.hf.hybrid_memory import module_bytes
 from finetune.models.hf.hyper_connections import mix_streams
 from finetune.models.hf.linear_attention import attend_linearly
 from finetune.models.hf.sparse import SPARSE_ATTENTION
+from finetune.models.hf.sparse_attention import attend_without_rotary
 from finetune.models.hf.text import read_config, run_decoder
 from finetune.models.hf.vision import VISION, embed_with_images, image_settings, load_processor
 
@@ -43,40 +45,16 @@ def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
         if _is_linear_attention(attention := layer.self_attn):
             attention.forward = partial(attend_linearly, attention, attention.forward)
         else:
-            attention.forward = partial(_attend_by_sequence, attention.forward, model.config.text_config)
+            attention.forward = partial(if_packed, partial(attend_without_rotary, attention), attention.forward)
     return model
-
-
-def _attend_by_sequence(
-    forward: Callable[..., Any],
-    config: PreTrainedConfig,
-    hidden_states: torch.Tensor,
-    sequence_lengths: Sequence[int] = (),
-    **inputs: Any,
-) -> Any:
-    """Call attention once for each packed sequence, because the indexer scores every pair of tokens in its input."""
-    if len(sequence_lengths) < 2:
-        return forward(hidden_states, **inputs)
-    outputs, start = [], 0
-    for length in sequence_lengths:
-        own = slice(start, start := start + length)
-        hidden, earlier = hidden_states[:, own], inputs.get("prev_topk_indices")
-        rotary = inputs["position_embeddings"]
-        changes = {
-            "position_embeddings": rotary and tuple(each[:, own] for each in rotary),
-            "position_ids": inputs["position_ids"][:, own],
-            "prev_topk_indices": None if earlier is None else earlier[:, own],
-            "attention_mask": masking_utils.create_compression_mask(config, hidden, None),
-        }
-        outputs.append(forward(hidden, **inputs | changes))
-    attended, _, topk_indices = zip(*outputs, strict=True)
-    return torch.cat(attended, dim=1), None, None if topk_indices[0] is None else torch.cat(topk_indices, dim=1)
 
 
 def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
     """No layer of the decoder uses positions."""
     embeddings = embed_with_images(model, batch)[None]
-    return run_decoder(model.model.language_model, batch, inputs_embeds=embeddings, sequence_lengths=batch.lengths)
+    # Given a dict of masks, the decoder makes none.
+    packed = {} if batch.kv_caches else {"sequences": batch.sequences, "attention_mask": defaultdict(lambda: None)}
+    return run_decoder(model.model.language_model, batch, inputs_embeds=embeddings, **packed)
 
 
 def _after_split(module: Any) -> None:
@@ -101,21 +79,18 @@ HYBRID_ATTENTION = replace(
     construct=_construct,
     hidden_states=_hidden_states,
     blocks=replace(
-        BLOCKS,
+        SPARSE_ATTENTION.blocks,
         column_parallel={
             **BLOCKS.column_parallel,
             **dict.fromkeys(("f_b_proj", "g_b_proj", "b_proj", "dt_bias", "A_log"), ("heads",)),
             "conv1d": ("heads", "heads", "heads"),
         },
         after_split=_after_split,
-        bytes_per_token_pair=indexer_bytes,
         module_bytes=module_bytes,
         after_attention=("ffn_hc", "post_attention_layernorm", "mlp"),
         residual_streams=lambda block: block.attn_hc.hc_mult if hasattr(block, "attn_hc") else 1,
     ),
-    # Older releases of transformers describe the mask in another way.
-    enable_packing=lambda _config, _max_length: hasattr(masking_utils, "create_compression_mask"),
-    attention_shape=lambda _config: None,
+    enable_packing=SPARSE_ATTENTION.enable_packing,
     unshareable="whose linear attention carries a state from each token to the next, and so across ranks",
     without_gradient=SPARSE_ATTENTION.without_gradient,
     # Linear attention also reads its convolution's weight without calling it.

@@ -36,12 +36,6 @@ def module_bytes(module: Any, itemsize: int) -> ModuleBytes | None:
     return None
 
 
-def indexer_bytes(block: Any) -> int:
-    """Return the bytes for each pair of tokens. The indexer holds three fp32 scores for each head and pool of keys."""
-    indexer = getattr(getattr(block, "self_attn", None), "indexer", None)
-    return 3 * _FP32 * indexer.n_heads // indexer.index_kpool if indexer else 0
-
-
 def _linear_attention(module: Any, itemsize: int) -> ModuleBytes:
     """The queries, keys, values and output gate are saved. Their gradients, the decay's and the output's pile up."""
     width = module.qkv_dim

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 from transformers.utils.import_utils import is_flash_linear_attention_available
 
+from finetune.data.batch import PackedSequences
 from finetune.kernels.delta_rule import CHUNK, chunked_delta_rule
 
 SEGMENT = 1024
@@ -70,10 +71,10 @@ def attend_linearly(
     module: Any,
     stock_forward: Callable[..., torch.Tensor],
     hidden_states: torch.Tensor,
-    sequence_lengths: Sequence[int] = (),
+    sequences: PackedSequences | None = None,
     **inputs: Any,
 ) -> torch.Tensor:
-    """Run a linear attention module on [1, tokens, hidden_size], which holds sequences of those lengths.
+    """Run a linear attention module on [1, tokens, hidden_size], which holds those sequences, or else one.
 
     Generation uses `stock_forward`, which knows transformers' cache, and gives it a prompt a little at a time.
     """
@@ -84,7 +85,7 @@ def attend_linearly(
     qkv = torch.cat([layer(hidden) for layer in (module.q_proj, module.k_proj, module.v_proj)], dim=-1)
     log_decay, beta = module.forget_gate(hidden_states)[0], module.b_proj(hidden).sigmoid()
     gate = module.g_b_proj(module.g_a_proj(hidden)).view(log_decay.shape)
-    segments = _segments(sequence_lengths or [len(hidden)], history)
+    segments = _segments(sequences.lengths if sequences else [len(hidden)], history)
     sizes = [sum(segment.lengths) for segment in segments]
     at_start = qkv.new_zeros(history, qkv.shape[1]), log_decay.new_zeros(*log_decay.shape[1:], module.head_dim)
     outputs, carried = [], at_start
