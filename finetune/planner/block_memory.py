@@ -71,7 +71,7 @@ def block_memory(block: Block, run: BlockRun, itemsize: int, experts_bytes: int,
     # The input of the block before is fetched from the host meanwhile.
     fetched = stream * (run.offloads and run.on_gpu and stream <= PREFETCHED_BYTES)
     # The attention kernel saves its result, and the output projection a copy that is joined or exchanged.
-    is_copied = run.sequence_ranks > 1 or (run.tiles and block.can_tile) or attention.sparse.saved > 0
+    is_copied = (run.sequence_ranks > 1 or (run.tiles and block.can_tile)) and not attention.sparse.saved
     extra = attention.repeated + attention.output * is_copied + attention.sparse.saved
     saved = (own.saved_bytes * tokens + extra) * block.has_backward
     gradients = attention.inputs + attention.output + attention.scratch

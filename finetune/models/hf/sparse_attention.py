@@ -53,7 +53,12 @@ def _attend(
     selected = select_tokens(module.indexer, for_indexer, sequences) if for_indexer else inputs["prev_topk_indices"]
     everyone = join_subgroup(sequences.ranks).all_gather(selected[0])[None]
     attend = partial(attend_to_selected, module, sequences.lengths, everyone)
-    return by_heads(attend, query, key, value, sequences), selected
+    return by_heads(attend, query, key, value, sequences), selected if _passes_on(module) else None
+
+
+def _passes_on(module: Any) -> bool:
+    """Tell whether the next layer uses this one's selection. Activation checkpointing keeps all that a block gets."""
+    return "shared" in module.config.indexer_types[module.layer_idx + 1 :][:1]
 
 
 @torch.no_grad()
@@ -94,7 +99,7 @@ def sparse_memory(block: Any, itemsize: int) -> SparseMemory:
     module = block.self_attn
     config, has_indexer, width = module.config, module.indexer is not None, module.qk_head_dim + module.v_head_dim
     top_k, heads, hidden_size = config.index_topk, config.index_n_heads, config.hidden_size
-    is_passed_on = has_indexer and "shared" in config.indexer_types[module.layer_idx + 1 :][:1]
+    is_passed_on = has_indexer and _passes_on(module)
 
     def count(tokens: int, longest: int, ranks: int, heads_at_once: int) -> SparseBytes:
         if longest <= top_k:
