@@ -3,7 +3,7 @@
 ROW_CHARACTERS = 32_000_000
 """The size of a row as it is stored, with any images inside it."""
 CONVERSATION_CHARACTERS = 8_000_000
-MESSAGES = 10_000
+MESSAGES = 100_000
 NESTING = 64
 VALUES = 1_000_000
 """The number of lists, objects and their entries in one row."""

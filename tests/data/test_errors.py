@@ -161,7 +161,7 @@ def test_the_other_limits(tmp_path):
         '{"a": ' + "[" * 100_000: "64 levels",
         '{"a": [' + "{}," * limits.VALUES + "{}]}": "1,000,000 values",
         '{"prompt": "a", "response": ' + "1" * 5000 + "}": "digits",
-        json.dumps(chat(*"ab" * limits.MESSAGES)): "10,000",
+        json.dumps(chat(*"ab" * limits.MESSAGES)): "100,000",
         json.dumps(chat("a" * limits.CONVERSATION_CHARACTERS, "b")): "8,000,000 characters",
     }
     lines = refusal(write(tmp_path / "a.jsonl", "\n".join([GOOD, *bad]))).splitlines()[1:-1]

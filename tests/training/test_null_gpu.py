@@ -281,6 +281,18 @@ def test_on_several_ranks(tmp_path):
 
 
 @pytest.mark.slow
+def test_ranks_that_share_a_sequence_exchange_heads_and_never_wait(tmp_path):
+    shop, shared = Workshop(tmp_path), {"parallel.sequence": 2, "train.activation_checkpointing": False}
+    cases = {name: shop.train(name, shop.family(name) | shared) for name in ("glm-4v", "glm4", "glm_moe_dsa")}
+    cases["tiles"] = shop.train("tiles", shop.way("offload") | {"parallel.sequence": 2})
+    counts = {name: trained(outcome)[1] for name, outcome in run_cases(tmp_path, cases, "--ranks", 4).items()}
+    assert [counts[name]["host_syncs"] for name in ("glm-4v", "glm4", "tiles")] == [0, 0, 0]
+    # In each of two layers and both passes, these are the queries, the keys, the values and the result.
+    inside = counts["glm4"]
+    assert inside["nccl.all_to_all.calls"] + inside["nccl.send.calls"] / 2 == 2 * 2 * 4 * inside["micro_batches"]
+
+
+@pytest.mark.slow
 def test_long_rows_in_full_tuning_compile_nothing_that_the_check_has_not(tmp_path):
     """Inductor has other ways to reduce a tensor of millions of elements."""
     sizes = workloads.SMALL | {"num_hidden_layers": 1, "vocab_size": 512}
