@@ -68,7 +68,7 @@ def attend_without_rotary(
     key = key.contiguous()
     for_indexer = _project_for_indexer(module.indexer, hidden_states, latent, lambda heads: heads)
     attended, selected = _attend(module, [query, key, value, *for_indexer], inputs)
-    return module.o_proj(attended.flatten(2)), None, selected if module.next_skip_topk else None
+    return module.o_proj(attended.flatten(2)), None, selected
 
 
 @torch.no_grad()
@@ -98,7 +98,12 @@ def _attend(
     selected = select_tokens(module.indexer, for_indexer, sequences) if for_indexer else inputs["prev_topk_indices"]
     everyone = join_subgroup(sequences.ranks).all_gather(selected[0])[None]
     attend = partial(attend_to_selected, module, sequences.lengths, everyone)
-    return by_heads(attend, query, key, value, sequences), selected
+    return by_heads(attend, query, key, value, sequences), selected if _passes_on(module) else None
+
+
+def _passes_on(module: Any) -> bool:
+    """Tell whether the next layer uses this one's selection. Activation checkpointing keeps all that a block gets."""
+    return "shared" in module.config.indexer_types[module.layer_idx + 1 :][:1]
 
 
 @torch.no_grad()
@@ -150,7 +155,7 @@ def sparse_memory(block: Any, itemsize: int) -> SparseMemory:
         return lambda *_sizes: SparseBytes()
     config, has_indexer, width = module.config, module.indexer is not None, module.qk_head_dim + module.v_head_dim
     selection, heads, hidden_size = _Selection.of(config), config.index_n_heads, config.hidden_size
-    is_passed_on = has_indexer and "shared" in config.indexer_types[module.layer_idx + 1 :][:1]
+    is_passed_on = has_indexer and _passes_on(module)
 
     def count(tokens: int, longest: int, ranks: int, heads_at_once: int) -> SparseBytes:
         if selection.takes_all(longest):
