@@ -129,8 +129,9 @@ def _select_in_sequence(
     indexer: Any, query: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, visible: range
 ) -> torch.Tensor:
     top_k, pool, tail = _Selection.of(indexer.config)
+    # Pooling divides the scores of a query by `pool`, so a block has room for that many more queries.
+    at_once = scored_at_once(indexer.hidden_size, indexer.n_heads, len(keys)) * pool
     keys = pooled_keys(keys, indexer.index_kpool_compress_ape) if pool > 1 else keys
-    at_once = scored_at_once(indexer.hidden_size, indexer.n_heads, len(keys))
     best = best_keys(query, weights, keys, visible, top_k // pool, at_once, pool)
     return tokens_of_pools(best, visible, pool, tail) if pool > 1 else best
 
@@ -160,8 +161,8 @@ def sparse_memory(block: Any, itemsize: int) -> SparseMemory:
     def count(tokens: int, longest: int, ranks: int, heads_at_once: int) -> SparseBytes:
         if selection.takes_all(longest):
             return SparseBytes()
-        indices, keys = _INDEX_BYTES * (selection.top_k + selection.tail), -(-longest // selection.pool)
-        scores = _FP32 * (heads + 2) * keys * scored_at_once(hidden_size, heads, keys) * has_indexer
+        indices = _INDEX_BYTES * (selection.top_k + selection.tail)
+        scores = _FP32 * (heads + 2) * longest * scored_at_once(hidden_size, heads, longest) * has_indexer
         # A block's gradients of the keys and the values are padded to the whole length, and summed in fp32.
         sums = longest * heads_at_once * width * (2 * itemsize + _FP32)
         mask = min(attended_at_once(hidden_size), longest) * longest * (1 + 2 * itemsize)
