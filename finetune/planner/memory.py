@@ -249,6 +249,10 @@ class MemoryModel:
             buffers += stats.largest_quantized * size
             gradients = self._reducing(block.trained, sends=arrived > self._zero["reduce_bucket_size"])
             yield Counter(activations=saved + own.at_work, buffers=buffers, gradients=gradients)
+            if block is stats.blocks[-1] and self._copies_to_gather:
+                # The head is fetched ahead, and whole, during the last block's forward pass.
+                forward = max(own.at_work - own.saved * (block.name in recomputed), 0)
+                yield Counter(activations=saved + forward, buffers=held + self._gathered(stats.head.numel()))
             arrived -= block.trained
             saved += own.carried
             if block.name in recomputed:
