@@ -42,9 +42,10 @@ def best_keys(
     `weights` is fp32 [queries, heads], and `keys` is [keys, head_dim]. `visible` has, for each query in turn, how many
     tokens it sees. A key stands for `pool` tokens, and a query sees it only if it sees them all.
     """
-    best = torch.full((len(query), top_k), -1, dtype=torch.int32, device=query.device)
-    keys, scale, top_k = keys.float(), query.shape[2] ** -0.5, min(top_k, len(keys))
+    best = torch.empty(len(query), min(top_k, len(keys)), dtype=torch.int32, device=query.device)
+    keys, scale = keys.float(), query.shape[2] ** -0.5
     last_tokens = torch.arange(pool - 1, pool * len(keys), pool, device=query.device)
+    counts = torch.arange(visible.start, visible.stop, device=query.device)[:, None]
     for start in range(0, len(query), at_once):
         block = slice(start, start + at_once)
         seen = visible[block]
@@ -54,10 +55,9 @@ def best_keys(
         scores = keys.new_empty(len(seen), len(keys))
         scores[:, :scored] = (weights[block, None] @ by_head)[:, 0]
         del by_head
-        counts = torch.arange(seen.start, seen.stop, device=query.device)
-        values, indices = scores.masked_fill_(last_tokens >= counts[:, None], -torch.inf).topk(top_k)
-        best[block, :top_k] = indices.masked_fill_(values == -torch.inf, -1)
-    return best
+        values, indices = scores.masked_fill_(last_tokens >= counts[block], -torch.inf).topk(best.shape[1])
+        best[block] = indices.masked_fill_(values == -torch.inf, -1)
+    return best if len(keys) >= top_k else pad(best, (0, top_k - len(keys)), value=-1)
 
 
 def pooled_keys(keys_and_gates: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -65,9 +65,10 @@ def pooled_keys(keys_and_gates: torch.Tensor, bias: torch.Tensor) -> torch.Tenso
 
     `keys_and_gates` is [tokens, 2 * head_dim], and `bias` is [pool, head_dim]. No query sees an incomplete last pool.
     """
-    padded = pad(keys_and_gates, (0, 0, 0, -len(keys_and_gates) % len(bias)))
+    missing = -len(keys_and_gates) % len(bias)
+    padded = pad(keys_and_gates, (0, 0, 0, missing)) if missing else keys_and_gates
     keys, gates = padded.unflatten(0, (-1, len(bias))).chunk(2, dim=2)
-    return ((gates.float() + bias.float()).softmax(dim=1).to(keys.dtype) * keys).sum(dim=1)
+    return ((gates.float() + bias).softmax(dim=1).to(keys.dtype) * keys).sum(dim=1)
 
 
 def tokens_of_pools(pools: torch.Tensor, visible: range, pool: int, tail: int) -> torch.Tensor:
@@ -76,9 +77,9 @@ def tokens_of_pools(pools: torch.Tensor, visible: range, pool: int, tail: int) -
     The last `tail` columns, `pool - 1` or none, have the tokens that a query sees of its own incomplete pool.
     """
     arange = partial(torch.arange, dtype=pools.dtype, device=pools.device)
-    counts = arange(visible.start, visible.stop)[:, None]
-    latest = counts - counts % pool + arange(tail)
-    tokens = (pools[..., None] * pool + arange(pool)).flatten(1).clamp_min_(-1)
+    counts, offsets = arange(visible.start, visible.stop)[:, None], arange(pool)
+    latest = offsets[:tail].add(counts // pool, alpha=pool)
+    tokens = offsets.add(pools[..., None], alpha=pool).flatten(1).clamp_min_(-1)
     return torch.cat([tokens, latest.masked_fill_(latest >= counts, -1)], dim=1)
 
 
