@@ -22,11 +22,6 @@ class ParallelDims:
     experts: int = 1
     """The number of adjacent ranks over which frozen routed experts are spread. This is no further axis."""
 
-    @property
-    def world_size(self) -> int:
-        """The number of ranks in the job."""
-        return self.data * self.sequence
-
     def data_rank(self, rank: int) -> int:
         """Return the index of the data-parallel group that a global rank belongs to."""
         return rank // self.sequence

@@ -28,11 +28,12 @@ def in_tiles(
     Every tile gets the whole of each `shared` tensor. `weights` must list every other tensor that `function` reads and
     that needs a gradient.
     """
-    if (tokens := inputs[0].shape[1]) <= size:
+    # With trained weights even a single tile gets the node, so that their gradients arrive in one order on all ranks.
+    if (tokens := inputs[0].shape[1]) <= size and not (weights and torch.is_grad_enabled()):
         return function(slice(0, tokens), *inputs, *shared)
     # The inputs are saved before any tile runs. Activation checkpointing stops recomputing a block once the last tensor
     # has been saved, so it skips the tiles at the end of a block, which their own backward pass computes anyway.
-    saver = _Save.apply(len(inputs) + len(shared), *inputs, *shared, *weights).grad_fn
+    saver = _Save.apply(len(inputs) + len(shared), *inputs, *shared, *weights)
     return _Tiles.apply(_Job(function, size, len(inputs), len(shared), weights, saver), *inputs, *shared, *weights)
 
 
@@ -54,6 +55,7 @@ class _Job:
     shared: int
     weights: Sequence[torch.Tensor]
     saver: Any
+    """The result of `_Save`. In torch 2.11, only this tensor keeps that node alive."""
 
     def tiles(self, tensors: Sequence[torch.Tensor]) -> Iterator[tuple[slice, list[torch.Tensor]]]:
         """Yield the place of each tile, with the tensors that `function` takes for it."""
@@ -81,7 +83,7 @@ class _Tiles(torch.autograd.Function):
     def backward(ctx: Any, *grad_results: Any) -> tuple[torch.Tensor | None, ...]:
         """Return the gradients of the inputs, the shared tensors and the weights. Dropout draws the same masks."""
         job, (on_host, devices, on_devices) = vars(ctx).pop("job"), ctx.random
-        saved, wanted = job.saver.saved_tensors, ctx.needs_input_grad[1:]
+        saved, wanted = job.saver.grad_fn.saved_tensors, ctx.needs_input_grad[1:]
         sums: dict[int, torch.Tensor] = {}
 
         def add_gradients(place: slice, arguments: list[torch.Tensor]) -> None:

@@ -230,7 +230,7 @@ def _prepare_for_training(
     # From NVMe, each tensor in flight takes one of a few large pinned buffers, and a block has too many. So it is not
     # gathered as one, which fused modules depend on.
     if not layout.on_nvme:
-        fusion = Fusion(spec.family, placement.fast, spec.has_packed_attention, spreads_experts=layout.dims.experts > 1)
+        fusion = Fusion(spec.family, placement.fast, spec.has_packed_attention, owns_experts=bool(layout.expert_home))
         fusion.apply(model, spec.frozen_modules.holds)
     if layout.gathers_by_block:
         units, adapted = {} if layout.on_nvme else dict(blocks), adapted_parameters(model)

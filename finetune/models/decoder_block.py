@@ -25,7 +25,7 @@ class DecoderBlock:
     attention: AttentionStages
     parts: BlockParts
     tiles_mlp: bool
-    """This is false if the MLP exchanges tokens with other ranks, which have other numbers of tiles."""
+    """This is false for experts that each tile would stream in again, or whose ranks have other numbers of tiles."""
 
     def forward(self, hidden_states: torch.Tensor, **inputs: Any) -> Any:
         """Map [batch, tokens, hidden_size] to the same shape, and return it in the form that the decoder expects."""

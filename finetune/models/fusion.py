@@ -42,8 +42,8 @@ class Fusion:
     """The kernels to run in their fast version. The others run as plain torch operations."""
     packs: bool = True
     """Whether attention is given packed sequences."""
-    spreads_experts: bool = False
-    """Whether routed experts exchange tokens with other ranks."""
+    owns_experts: bool = False
+    """Whether routed experts are spread over ranks or streamed from the host, either of which rules out tiling them."""
 
     def apply(self, model: nn.Module, skip: Callable[[str], bool] = lambda _name: False) -> None:
         """Replace the forward method of each module that has a fused one, unless `skip` is true of its name.
@@ -93,7 +93,7 @@ class Fusion:
             return None
         norms = [self._bind_norm(add_rms_norm, n) for n in (module.input_layernorm, module.post_attention_layernorm)]
         stages = rules.attention_stages(parts.attention, "rotary" in self.fast)
-        tiles_mlp = not (self.spreads_experts and rules.is_moe(module.mlp))
+        tiles_mlp = not (self.owns_experts and rules.is_moe(module.mlp))
         block = DecoderBlock(module, norms, stages, parts, tiles_mlp)
         plain, tiled = (partial(if_packed, ours, module.forward) for ours in (block.forward, block.forward_in_tiles))
         return Fused(plain, stages.probes, tiled)

@@ -112,7 +112,6 @@ class MemoryModel:
         has_room = self._pins("param") and (pinned_share + self._experts.owned_bytes) * hardware.local_ranks < pinnable
         self.expert_home = self._experts.home(can_pin=has_room, is_stored_dtype=is_stored_dtype)
         """Where a rank keeps the frozen routed experts that it owns, or None if ZeRO holds them."""
-        self._expert_ranks = expert_ranks
         self._experts_bytes = cache(partial(self._experts.working_bytes, home=self.expert_home))
         pinned_share += self._experts.owned_bytes * (self.expert_home == "pinned")
         encoder = sum(stats.stages) * self._size
@@ -275,7 +274,7 @@ class MemoryModel:
             yield Counter(gradients=_FP32 * min(share, int(self._zero.get("sub_group_size", share))))
 
     def _block_memory(self, block: Block, run: BlockRun) -> BlockMemory:
-        tiles_mlp = not (block.moe and self._expert_ranks > 1)
+        tiles_mlp = not (block.moe and self.expert_home)
         routed = min(run.tokens, block.tile) if run.tiles and block.can_tile and tiles_mlp else run.tokens
         experts = self._experts_bytes(routed) if block.moe else 0
         return block_memory(block, run, self._size, experts, tiles_mlp=tiles_mlp)

@@ -7,7 +7,7 @@ from finetune.models.spec import ModelSpec
 
 def sequence_rank_choices(recipe: Recipe, model: ModelSpec, ranks: int) -> list[int]:
     """Return the values to choose from, in ascending order. Raise a `UserError` if the recipe's is impossible."""
-    asked, obstacle = recipe.parallel.sequence, _obstacle(model)
+    asked, obstacle = recipe.parallel.sequence, _obstacle(recipe, model)
     if asked == 1 or (obstacle and asked == "auto"):
         return [1]
     if obstacle:
@@ -24,12 +24,14 @@ def sequence_rank_choices(recipe: Recipe, model: ModelSpec, ranks: int) -> list[
     return [asked]
 
 
-def _obstacle(model: ModelSpec) -> str | None:
+def _obstacle(recipe: Recipe, model: ModelSpec) -> str | None:
     """Say why ranks could not share a sequence of this model and get exact results, if there is a reason."""
     if model.family.remote_logits:
         return "with model.trust_remote_code the model's own code runs, which attends only to one rank's tokens."
     if model.family.unshareable:
         return f"model.path is a {model.family.name} model, {model.family.unshareable}."
+    if not (model.family.is_known or recipe.data.packing):
+        return "with data.packing=false this architecture keeps transformers' own attention, which we cannot divide."
     if not model.has_packed_attention:
         return (
             f"model.path is a {model.config.model_type} model whose attention we cannot divide: it has a sliding "

@@ -9,7 +9,7 @@ import torch
 
 from finetune.distributed.parallel_dims import ParallelDims
 from tests.support.data import write
-from tests.support.families import TEXT_TYPES, VISION_TYPES, plain_loss
+from tests.support.families import TEXT_TYPES, VISION_TYPES, plain_loss, write_family
 from tests.support.family_case import RATE, Case
 from tests.support.inference import finetune, reference_rows
 from tests.support.native import CONVERSATIONS, write_native
@@ -109,6 +109,17 @@ def test_a_slice_with_no_supervised_token_in_another_architecture(tmp_path):
     assert_same_metrics(tmp_path / "shared", tmp_path / "alone")
 
 
+@pytest.mark.parametrize("stage", [2, slow(3)])
+def test_ranks_with_other_numbers_of_tiles_reduce_their_gradients_in_one_order(tmp_path, stage):
+    write_family(tmp_path / "base", "glm4")
+    data = write_conversations(tmp_path / "a.jsonl", [["Why? " * 20, "So."], ["Hi", "Yes."]])
+    settings = {"model.path": tmp_path / "base", "data.train": data, "train.steps": 3, "tune.language": "full"}
+    small_buckets = {"deepspeed": {"zero_optimization": {"stage": stage, "reduce_bucket_size": 3000}}}
+    assert "blocks in tiles" in train(tmp_path / "tiled", settings | TILES | small_buckets)
+    train(tmp_path / "alone", settings, ranks=1)
+    assert_same_metrics(tmp_path / "tiled", tmp_path / "alone")
+
+
 def _record_log_probs(folder):
     from finetune.objectives.sft import SFT
 
@@ -194,6 +205,20 @@ def test_an_impossible_layout_is_named(tmp_path, capsys, model_type, ranks, coun
     assert message in " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.parametrize(
+    ("fields", "setting", "message"),
+    [({}, "data.packing=false", "data.packing=false"), ({"sliding_window": 4}, "data.packing=true", "sliding window")],
+)
+def test_attention_that_is_not_ours_cannot_be_shared(tmp_path, capsys, fields, setting, message):
+    write_native(tmp_path / "base", "mistral", head_dim=16, **{"sliding_window": None} | fields)
+    given = [
+        f"model.path={tmp_path / 'base'}",
+        f"data.train={write_conversations(tmp_path / 'a.jsonl', CONVERSATIONS)}",
+    ]
+    finetune("plan", "--recipe", "glm4_lora.yaml", *given, setting, "parallel.sequence=2", "--ranks", 2, status=2)
+    assert re.search(f"parallel.sequence is 2, but .*{message}", " ".join(capsys.readouterr().err.split()))
+
+
 def test_adjacent_ranks_share_a_data_rank():
     dims = ParallelDims(data=3, sequence=2)
-    assert [dims.data_rank(rank) for rank in range(dims.world_size)] == [0, 0, 1, 1, 2, 2]
+    assert [dims.data_rank(rank) for rank in range(6)] == [0, 0, 1, 1, 2, 2]
