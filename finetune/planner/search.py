@@ -109,7 +109,8 @@ class StrategySearch:
             strategy = MemoryStrategy(max_tokens, len(stats.recomputable), sequence_ranks, **sharding._asdict())
             if asked in ("auto", "offload"):
                 yield self._option(replace(strategy, tiles=True, offloads_activations=True))
-            if asked in ("auto", True) and max_tokens == sizes[0] and stats.can_tile:
+            # On the CPU there is nowhere to offload to, so the option above is just this one.
+            if asked in ("auto", True) and max_tokens == sizes[0] and stats.can_tile and self.hardware.gpu_bytes:
                 yield self._option(replace(strategy, tiles=True))
             if asked == "auto":
                 yield self._recomputing_least(strategy)

@@ -96,7 +96,7 @@ def _prepare_slowly_on_rank_one():
         return open_run(*arguments)
 
     def train_at_leisure(*arguments):
-        torch.distributed.distributed_c10d._set_pg_timeout(startup._TIMEOUT)
+        torch.distributed.distributed_c10d._set_pg_timeout(startup.COLLECTIVE_TIMEOUT)
         return train_on(*arguments)
 
     train_on = training_run._train_on

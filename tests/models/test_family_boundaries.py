@@ -9,7 +9,8 @@ from finetune.models.registry import FAMILIES
 from tests.support.runs import ROOT
 
 PACKAGE = ROOT / "finetune"
-FOLDERS = [file.parent for file in (PACKAGE / "models").glob("*/__init__.py")]
+# Every folder but that of FP8, which is a format, belongs to families.
+FOLDERS = [file.parent for file in (PACKAGE / "models").glob("*/__init__.py") if file.parent.name != "fp8"]
 OUTSIDE = [file for file in sorted(PACKAGE.rglob("*.py")) if not any(map(file.is_relative_to, FOLDERS))]
 REGISTRY = PACKAGE / "models/registry.py"
 NAMES = FAMILIES.keys() | {family.model_type for family in FAMILIES.values() if family.model_type}

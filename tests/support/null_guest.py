@@ -85,6 +85,8 @@ def _generate(case, result):
 
 def main(cases, results):
     recorder().follows_engine = False
+    # One run has a few shapes for each kernel. All cases together have so many that torch would stop compiling them.
+    torch._dynamo.config.recompile_limit = 64
     training_run.join_group = cache(training_run.join_group)
     found = {}
     with ExitStack() as stack:

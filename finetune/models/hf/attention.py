@@ -77,8 +77,9 @@ def project_latent(module: Any, hidden: torch.Tensor, rotate: Rotate | None) -> 
     key, value = expanded.tensor_split([module.qk_nope_head_dim], dim=3)
     if rotate:
         plain, rotary = query.tensor_split([module.qk_nope_head_dim], dim=3)
-        query = torch.cat([plain, rotate(rotary)], dim=3)
-        key = torch.cat([key, rotate(shared_key[:, :, None]).expand_as(rotary)], dim=3)
+        # The key that all heads share is rotated as one more head.
+        rotary, shared_key = rotate(torch.cat([rotary, shared_key[:, :, None]], dim=2)).tensor_split([-1], dim=2)
+        query, key = torch.cat([plain, rotary], dim=3), torch.cat([key, shared_key.expand_as(rotary)], dim=3)
     # A view would keep the unrotated keys alive with the values.
     return [query, key, value.contiguous(), latent]
 
@@ -89,9 +90,9 @@ def rotation(cos: torch.Tensor, sin: torch.Tensor, *, interleaved: bool = True, 
 
 
 def latent_probes(module: Any, *, interleaved: bool = True) -> list[Probe]:
-    """Return a probe for each rotary call of `project_latent`."""
-    width = module.qk_rope_head_dim
-    return [Probe("rotary", (heads, heads, width, width // 2, interleaved)) for heads in (module.num_heads, 1)]
+    """Return the probe for the rotary call of `project_latent`."""
+    heads, width = module.num_heads + 1, module.qk_rope_head_dim
+    return [Probe("rotary", (heads, heads, width, width // 2, interleaved))]
 
 
 def latent_stages(module: Any, fast_rotary: bool) -> AttentionStages:
