@@ -13,7 +13,7 @@ from finetune.kernels.attention import masked_attention
 from finetune.kernels.tiling import in_tiles
 
 _MOST_SCORES = 1 << 28
-_FEWEST_QUERIES = 16
+_FEWEST_QUERIES = 32
 
 
 def scored_at_once(hidden_size: int, heads: int, keys: int) -> int:

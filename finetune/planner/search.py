@@ -58,7 +58,7 @@ class StrategySearch:
     """The values of `parallel.sequence` to choose from, in ascending order."""
 
     def choose(self) -> MemoryStrategy:
-        """Return the fastest strategy that fits or, if none does, the one that needs the least memory."""
+        """Return the fastest strategy that fits or, if none does, the most frugal one."""
         options = self._with_sharing_if_needed(list(self._options(self.sequence_ranks[0])))
         if affordable := [option for option in options if self._is_affordable(option.memory)]:
             fastest = min(self.cost(option.strategy) for option in affordable)
@@ -66,7 +66,8 @@ class StrategySearch:
         else:
             # Offloading and tiles are slow, and on the CPU the run may well fit without them.
             plain = [option for option in options if not option.strategy.tiles]
-            options = [option for option in plain if self.fits(option.memory)] or options
+            last_resorts = [option for option in options if option.strategy.offloads_activations]
+            options = [option for option in plain if self.fits(option.memory)] or last_resorts or options
         # A cost takes packing to find, so it is asked only of the strategies that are still in the running.
         least = min(option.memory.device_bytes for option in options)
         return min((option.strategy for option in options if option.memory.device_bytes == least), key=self.cost)
