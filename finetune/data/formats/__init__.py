@@ -25,12 +25,12 @@ from finetune.data.formats.image_places import IMAGE_ROLES, FindImage, is_image_
 from finetune.data.formats.image_rows import Surroundings, with_image
 from finetune.data.formats.preferences import mask_shared_turns, read_preference
 from finetune.data.formats.template import fill_template
+from finetune.data.formats.tools import read_tools
 from finetune.data.formats.turns import (
     Turn,
     image_list,
     parse_message_cell,
     read_prompt_and_response,
-    read_tools,
     read_turns,
     refuse_prose,
 )

@@ -1,4 +1,4 @@
-"""This module reads a row's turns, tools and tool calls, as GLM-4, ChatGLM3, OpenAI, ShareGPT or Alpaca write them.
+"""This module reads a row's turns, as GLM-4, ChatGLM3, OpenAI, ShareGPT or Alpaca write them.
 
 A function that takes `place` uses it in error messages, for example `message 3`. One that takes `unused` appends to it
 the keys that it does not read, for the report.
@@ -11,9 +11,10 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, Literal
 
-from finetune.chat.messages import TEXT_TOOL, Call, RowError
+from finetune.chat.messages import Call, RowError
 from finetune.config.schema import ReadOptions, Role
 from finetune.data.formats.columns import Fields, column_for, find_fields, normalize_keys, normalize_name
+from finetune.data.formats.tools import read_call, read_tools, split_call_text
 from finetune.data.formats.unread import (
     is_second_image,
     refuse_bad_verdict,
@@ -29,7 +30,6 @@ from finetune.data.formats.values import (
     as_text,
     is_absent,
     parse_json,
-    without_table_nulls,
 )
 from finetune.data.limits import MESSAGES
 from finetune.errors import brief, did_you_mean
@@ -43,11 +43,7 @@ _ROLES: dict[str, Role] = {
 _LOSS_KEYS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train", "training")
 _KEYS = ("image", "images", "tools", "tool_calls", "function_call", "metadata", "reasoning_content", *_LOSS_KEYS)
 _HARMLESS = ("id", "name", "tool_call_id")
-_BUILT_IN_TOOLS = ("python", "simple_browser", "cogview")
 _IMAGE_PART_KEYS = {"type", "image", "image_url", "url", "path", "source", "data", "mimeType"}
-_TAGGED_CALL = re.compile(r"<(tool_call|function_call)>(.*?)</\1>", re.DOTALL)
-_CALL_START = re.compile(r'(?:```(?:json)?\s*)?((?:\[\s*)?\{\s*"(?:name|arguments|parameters|type|id|function)")')
-_JSON_START = re.compile(r"""\s*(?:\{|\[\s*[{"'\]])""")
 _PYTHON_MESSAGES = re.compile(r"\[?\{'(role|from)': |\[\{'content': ")
 
 
@@ -81,7 +77,7 @@ class Turn:
         """Append the tool calls in `value`, which is one call, a list of them, or either as JSON text."""
         for entry in as_list(value, place):
             entry = as_structure(entry, place)
-            self.calls.append(_read_call(entry, place))
+            self.calls.append(read_call(entry, place))
             self.ids.append(entry.get("id"))
 
 
@@ -148,30 +144,11 @@ def _check_unread_keys(unread: dict[str, Any], turn: Turn, place: str, read_opti
 
 
 def _read_call_turn(turn: Turn, content: Any, place: str) -> None:
-    """Fill in a `function_call` turn. Reasoning and text may come before its calls, which may be in tags or a fence."""
-    if not isinstance(content, str):
-        turn.add_calls(content, place)
-        return
-    if _JSON_START.match(content):
-        _add_calls_in_a_row(turn, content, place)
-        return
-    thought, tag, rest = content.partition("</think>")
-    turn.reasoning, text = (thought.strip().removeprefix("<think>").strip(), rest) if tag else ("", content)
-    if calls := [found[2] for found in _TAGGED_CALL.finditer(text)]:
-        turn.content = _TAGGED_CALL.sub("", text).strip()
-    elif start := _CALL_START.search(text):
-        turn.content, calls = text[: start.start()].strip(), [text[start.start(1) :].rstrip().removesuffix("```")]
-    else:
-        calls = [text]
+    """Fill in a `function_call` turn, whose content is its calls, or text that ends with them."""
+    calls = [content]
+    if isinstance(content, str):
+        turn.reasoning, turn.content, calls = split_call_text(content)
     for call in calls:
-        _add_calls_in_a_row(turn, call, place)
-
-
-def _add_calls_in_a_row(turn: Turn, text: str, place: str) -> None:
-    """Append the calls in JSON text. Parallel calls may follow each other, each on a line of its own."""
-    lines = [line for line in text.split("\n") if line.strip()]
-    is_one_on_each = all(_CALL_START.match(line) and line.rstrip().endswith("}") for line in lines)
-    for call in lines if is_one_on_each else [text]:
         turn.add_calls(call, place)
 
 
@@ -363,52 +340,3 @@ def _missing(name: str, fields: Fields, unused: list[str]) -> RowError:
     elsewhere = f" If it is in one of {brief(unused, 100)}, set data.columns.{name}." if unused else ""
     rest = {key: value for key, value in fields.items() if not is_absent(value)}
     return RowError(f"it has no {name}, only {brief(rest)}. Fill it in, or remove the row.{elsewhere}")
-
-
-def read_tools(value: Any, place: str) -> list[dict[str, Any]]:
-    """Return tool definitions in OpenAI's format. ShareGPT and ChatGLM3 give only the inner function.
-
-    ChatGLM3's list may also describe a tool in free text, which becomes a tool of the type `TEXT_TOOL`.
-    """
-    tools: list[dict[str, Any]] = []
-    for entry in as_list(value, place):
-        if isinstance(entry, str) and entry.strip() and not entry.lstrip().startswith("{"):
-            tools.append({"type": TEXT_TOOL, "text": entry})
-            continue
-        # Text has not been through a table, so its nulls are meant.
-        is_filled = not isinstance(value, str) and _has_table_nulls(entry)
-        tool = without_table_nulls(entry) if is_filled else as_structure(entry, place)
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if isinstance(function, dict) and isinstance(function.get("name"), str):
-            if function is tool:
-                function = {key: item for key, item in tool.items() if (key, item) != ("type", "function")}
-            tool = {"type": "function", "function": function}
-        elif not (isinstance(tool, dict) and tool.get("type") in _BUILT_IN_TOOLS):
-            raise RowError(f'{place} holds {brief(tool)}. A tool is an object with "name" and "parameters".')
-        as_json(tool, place)
-        tools.append(tool)
-    return tools
-
-
-def _has_table_nulls(value: Any) -> bool:
-    """Return whether a tool has been through a table, which gives it the other tools' parameters as nulls."""
-    if isinstance(value, dict):
-        may_be_null = ("default", "const")
-        return any(key not in may_be_null if item is None else _has_table_nulls(item) for key, item in value.items())
-    return isinstance(value, list) and any(map(_has_table_nulls, value))
-
-
-def _read_call(entry: Any, place: str) -> Call:
-    function = (entry.get("function") or entry) if isinstance(entry, dict) else None
-    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name.strip():
-        raise RowError(f'{place} holds {brief(entry)}. A call is an object with "name" and "arguments".')
-    if "\n" in name.strip():
-        raise RowError(f"{place} calls {brief(name)}. Remove the line break from the tool's name.")
-    keys = ("arguments", "parameters", "input")
-    given = next((function[key] for key in keys if function.get(key) is not None), None)
-    arguments = {} if is_absent(given) else as_structure(given, f"the arguments in {place}")
-    if not isinstance(arguments, dict):
-        raise RowError(f'the arguments in {place} are {brief(arguments)}. They should be an object: {{"city": "Oslo"}}')
-    # This raises if the arguments cannot be written as JSON.
-    as_json(arguments, place)
-    return Call(name.strip(), arguments)
