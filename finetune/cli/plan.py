@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from finetune.cli.arguments import add_recipe_arguments, positive, positive_number
+from finetune.cli.imports import large_imports
 
 if TYPE_CHECKING:
     from finetune.planner.advice import Advice
@@ -46,16 +47,17 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     zero = load_deepspeed_file(recipe)
 
-    import torch
+    with large_imports():
+        import torch
 
-    from finetune.console import plain_console, progress_bar
-    from finetune.distributed.hardware import GIB, Hardware
-    from finetune.distributed.launcher import choose_ranks
-    from finetune.distributed.precision import DTYPES, choose_precision, has_bf16
-    from finetune.distributed.zero.engine import check_config
-    from finetune.kernels.selection import offered_kernels
-    from finetune.planner.plan import Plan
-    from finetune.training.run_spec import RunSpec
+        from finetune.console import plain_console, progress_bar
+        from finetune.distributed.hardware import GIB, Hardware
+        from finetune.distributed.launcher import choose_ranks
+        from finetune.distributed.precision import DTYPES, choose_precision, has_bf16
+        from finetune.distributed.zero.engine import check_config
+        from finetune.kernels.selection import offered_kernels
+        from finetune.planner.plan import Plan
+        from finetune.training.run_spec import RunSpec
 
     if arguments.gpu_memory:
         ranks, gpu_bytes = arguments.ranks or 1, max(int(arguments.gpu_memory * GIB), 1)

@@ -1,7 +1,6 @@
 """What each rank runs, under the `deepspeed` command or under `finetune train`."""
 
 import argparse
-import gc
 import os
 import sys
 import time
@@ -12,6 +11,7 @@ from typing import NoReturn
 
 from finetune.checkpoint.run_folder import RunFolder
 from finetune.cli.arguments import add_recipe_arguments
+from finetune.cli.imports import large_imports
 from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.config.recipe import load_recipe
 from finetune.console import exit_status, redirect_output, report
@@ -51,10 +51,8 @@ def run_rank(argv: Sequence[str]) -> int:
         ):
             # Before DeepSpeed is imported, which would fail on such a GPU, or quietly take the CPU.
             require_usable_gpus([int(os.environ.get("LOCAL_RANK", 0))])
-            from finetune.training.run import train
-
-            # DeepSpeed collects garbage here and there, and each time would walk all that the imports made.
-            gc.freeze()
+            with large_imports():
+                from finetune.training.run import train
             try:
                 return train(recipe, zero, run, console, stop)
             except Exception:

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import NamedTuple
 
 from finetune.config.schema import TrainSection
@@ -104,19 +103,28 @@ class StrategySearch:
         return [option for option in same if offloads_unasked(option) == offloads_unasked(best)]
 
     def _options(self, sequence_ranks: int) -> Iterator[_Option]:
-        asked, sizes = self.train.activation_checkpointing, self._micro_batch_sizes(sequence_ranks)
-        for max_tokens, sharding in product(sizes, self.shardings):
-            stats = self.memory_models[sharding[:2]].stats
-            strategy = MemoryStrategy(max_tokens, len(stats.recomputable), sequence_ranks, **sharding._asdict())
-            if asked in ("auto", "offload"):
-                yield self._option(replace(strategy, tiles=True, offloads_activations=True))
-            # On the CPU there is nowhere to offload to, so the option above is just this one.
-            if asked in ("auto", True) and max_tokens == sizes[0] and stats.can_tile and self.hardware.gpu_bytes:
-                yield self._option(replace(strategy, tiles=True))
-            if asked == "auto":
-                yield self._recomputing_least(strategy)
-            elif asked != "offload":
-                yield self._option(strategy if asked else replace(strategy, recomputed=0))
+        """Yield the options for ever larger micro-batches, with each sharding until none of them fits the device."""
+        sizes, shardings = self._micro_batch_sizes(sequence_ranks), list(self.shardings)
+        for max_tokens in sizes:
+            for sharding in shardings.copy():
+                blocks = len(self.memory_models[sharding[:2]].stats.recomputable)
+                strategy = MemoryStrategy(max_tokens, blocks, sequence_ranks, **sharding._asdict())
+                options = list(self._ways_to_recompute(strategy, is_smallest=max_tokens == sizes[0]))
+                yield from options
+                if all(option.memory.device_bytes > self.usable_bytes for option in options):
+                    shardings.remove(sharding)
+
+    def _ways_to_recompute(self, strategy: MemoryStrategy, *, is_smallest: bool) -> Iterator[_Option]:
+        asked, stats = self.train.activation_checkpointing, self._memory_model(strategy).stats
+        if asked in ("auto", "offload"):
+            yield self._option(replace(strategy, tiles=True, offloads_activations=True))
+        # On the CPU there is nowhere to offload to, so the option above is just this one.
+        if asked in ("auto", True) and is_smallest and stats.can_tile and self.hardware.gpu_bytes:
+            yield self._option(replace(strategy, tiles=True))
+        if asked == "auto":
+            yield self._recomputing_least(strategy)
+        elif asked != "offload":
+            yield self._option(strategy if asked else replace(strategy, recomputed=0))
 
     def _recomputing_least(self, strategy: MemoryStrategy) -> _Option:
         def option(count: int) -> _Option:

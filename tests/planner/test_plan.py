@@ -15,6 +15,7 @@ from finetune.config.recipe import load_recipe
 from finetune.data.packing import Packer
 from finetune.distributed.hardware import Hardware
 from finetune.planner.advice import advise
+from finetune.planner.memory import MemoryModel
 from finetune.planner.plan import Plan
 from finetune.training.run_spec import RunSpec
 from tests.support.hooks import during_step
@@ -117,13 +118,15 @@ def test_hpz_is_planned_with_its_second_copy_of_the_weights(glm4v, tmp_path):
     assert weights(2) - weights(1) == pytest.approx(9.4e9 - 151_552 * 4096, rel=0.01)
 
 
-def test_a_large_batch_that_does_not_fit_is_packed_only_a_few_times(glm4v, tmp_path, monkeypatch):
+def test_a_large_batch_that_does_not_fit_is_packed_and_predicted_only_a_few_times(glm4v, tmp_path, monkeypatch):
     data = workloads.write_data(tmp_path / "a.jsonl", [30, 40, 50, 200] * 1024)
     packed, assign = [], Packer.assign
     monkeypatch.setattr(Packer, "assign", lambda self, step: packed.append(len(step)) or assign(self, step))
+    predicted, predict = [], MemoryModel.predict
+    monkeypatch.setattr(MemoryModel, "predict", lambda *given: predicted.append(1) or predict(*given))
     settings = glm4v | {"data.train": data, "train.batch_size": 4096, "train.steps": 100}
     assert "No setting" in our_plan(settings, "--gpu-memory", 2)["advice"]
-    assert 0 < len(packed) < 30
+    assert 0 < len(packed) < 30 and len(predicted) < 1500
 
 
 def test_more_steps_change_no_choice(glm4v):
