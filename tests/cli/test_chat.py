@@ -29,6 +29,7 @@ def shown(reply):
     return reply.response.rstrip("\ufffd").strip()
 
 
+@pytest.mark.slow
 def test_a_terminal_chat_with_an_image_and_an_interrupt_on_two_ranks(tmp_path):
     image = shutil.copy(VISION / "images/0.png", tmp_path / "my 图.png")
     with load(VISION / "model", VISION / "adapter") as model:

@@ -22,6 +22,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_the_real_command_starts_its_own_ranks_and_never_imports_deepspeed(tmp_path):
     folder, output = REFERENCE / "glm-4v", tmp_path / "out.jsonl"
     flags = ["--model", folder / "model", "--adapter", folder / "adapter", "--input", folder / "data.jsonl"]

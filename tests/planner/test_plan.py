@@ -142,6 +142,7 @@ def test_a_gpu_needs_a_size(size, capsys):
     assert "such as 24" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_plan_is_near_the_allocators_own_count(tmp_path):
     model = workloads.write_native(tmp_path / "model", workloads.SMALL)
     settings = {"model.path": model, "data.train": workloads.write_data(tmp_path / "a.jsonl", [500, 300, 200, 100])}
@@ -158,6 +159,7 @@ def _ask_for_too_much():
     torch.empty(1 << 55)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_gives_overrides_that_continue_the_run(tmp_path):
     settings = reference_settings("glm-4", "lora") | {"output.save_every": 2}
     output = train(tmp_path / "run", settings, status=1, prepare=partial(during_step, 3, 1, _ask_for_too_much))

@@ -302,6 +302,7 @@ def test_long_rows_in_full_tuning_compile_nothing_that_the_check_has_not(tmp_pat
     assert inside["triton_launches"] > 0
 
 
+@pytest.mark.slow
 def test_the_stream_sanitizer_finds_no_race_but_a_planted_one(tmp_path):
     shop = Workshop(tmp_path)
     # Under the sanitizer torch compiles nothing. Several micro-batches make the pinned buffers serve again.
