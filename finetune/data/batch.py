@@ -75,6 +75,8 @@ class MicroBatch:
     """The first image's embeddings before this one belong to another rank's slice."""
     sequence_ranks: int = 1
     """The number of ranks that share the micro-batch."""
+    padding: int = 0
+    """The number of tokens at the end of this rank's slice that only make the slices equal."""
     first_target: int = 0
     """The index in `targets` of the first of `logits_to_keep`."""
     tier: int = 0

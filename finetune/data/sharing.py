@@ -28,6 +28,7 @@ def own_slice(batch: MicroBatch, rank: int, ranks: int) -> MicroBatch:
         lengths=[*batch.lengths, padding] if padding else batch.lengths,
         logits_to_keep=batch.logits_to_keep[supervised] - own.start,
         sequence_ranks=ranks,
+        padding=min(max(own.stop - len(batch.input_ids), 0), size),
         first_target=supervised.start,
     )
     return _with_own_images(sliced, own)

@@ -89,7 +89,8 @@ class CausalLM(nn.Module):
         elif self._has_varlen_attention:
             batch = batch.with_cu_seqlens()
         is_learning = torch.is_grad_enabled() and len(batch.targets) > 0
-        with self.expert_load.counting() if self.expert_load and is_learning else nullcontext():
+        tokens = len(batch.input_ids) - batch.padding
+        with self.expert_load.counting(tokens) if self.expert_load and is_learning else nullcontext():
             hidden = self._hidden_states(self.model, batch).index_select(0, batch.logits_to_keep)
         if batch.sequence_ranks == 1:
             return self.head(hidden, None if output == "logits" else batch.targets)

@@ -89,22 +89,25 @@ class ExpertLoad:
     """Counts, on the device, how many training tokens each expert of each layer gets from this rank."""
 
     def __init__(self, layers: int, experts: int, device: torch.device) -> None:
-        self._counts, self._is_counting = torch.zeros(layers, experts, device=device), False
-        self._one = torch.ones((), device=device)
+        self._counts, self._one = torch.zeros(layers, experts, device=device), torch.ones((), device=device)
+        # A layer that runs in tiles reports its tokens in several calls.
+        self._still_to_count = [0] * layers
 
     @contextmanager
-    def counting(self) -> Iterator[None]:
-        """Count inside the block. Evaluation, dummy tokens and recomputation stay outside it."""
-        self._is_counting = True
+    def counting(self, tokens: int) -> Iterator[None]:
+        """Count each layer's first `tokens`. Evaluation, dummy tokens and recomputation stay outside the block."""
+        self._still_to_count = [tokens] * len(self._counts)
         try:
             yield
         finally:
-            self._is_counting = False
+            self._still_to_count = [0] * len(self._counts)
 
     def add(self, layer: int, choices: torch.Tensor) -> None:
         """Count one layer's choices, [tokens, top_k]."""
-        if self._is_counting:
-            self._counts[layer].scatter_add_(0, choices.flatten(), self._one.expand(choices.numel()))
+        if tokens := min(len(choices), self._still_to_count[layer]):
+            chosen = choices[:tokens].flatten()
+            self._counts[layer].scatter_add_(0, chosen, self._one.expand(len(chosen)))
+            self._still_to_count[layer] -= tokens
 
     def take_metrics(self, sum_over_ranks: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, float]:
         """Describe the counts since the last call, and reset them.

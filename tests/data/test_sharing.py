@@ -42,6 +42,7 @@ def test_the_slices_together_are_the_whole(shapes, ranks):
 
     size, tokens = len(slices[0].input_ids), len(whole.input_ids)
     assert all(len(each.input_ids) == size and sum(each.lengths) == ranks * size for each in slices)
+    assert torch.equal(torch.cat([each.input_ids[: size - each.padding] for each in slices]), whole.input_ids)
     assert torch.equal(torch.cat(list(map(embedded, slices)))[:tokens], embedded(whole))
     assert torch.equal(torch.cat([each.position_ids for each in slices], dim=1)[:, :tokens], whole.position_ids)
     for rank, each in enumerate(slices):
