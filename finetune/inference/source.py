@@ -21,6 +21,7 @@ from finetune.data.cache import cache_folder
 from finetune.data.eviction import leased_images
 from finetune.errors import UserError, explain_read_errors
 from finetune.models.adapter import SavedAdapter
+from finetune.models.fp8.scheme import scheme_in
 from finetune.models.locate import adapter_folder, model_folder
 from finetune.models.remote_code import has_run_before
 from finetune.models.spec import ModelSpec
@@ -179,11 +180,12 @@ def _settings(found: _Trained, overrides: Sequence[str]) -> dict[str, Setting]:
 def _inspect(folder: Path, warn: Callable[[str], None], *, wants_changes: bool = False) -> _Trained:
     """Find out what a folder holds. A whole model is its own `base`.
 
-    With `wants_changes`, a run of full fine-tuning gives its checkpoint and not its exported model.
+    With `wants_changes`, a run of full fine-tuning gives its checkpoint and not its exported model. So does one whose
+    model is in FP8, because that rounding may have erased most of the training.
     """
     run = RunFolder(folder)
     result = run.current_result() if folder.is_dir() else None
-    if result and (_is_adapter(result) or not wants_changes):
+    if result and (_is_adapter(result) or not (wants_changes or _is_rounded(result, run))):
         folder = result
     elif folder.is_dir() and not (folder / "config.json").exists() and (holds_checkpoints(folder) or run.is_run):
         return _from_checkpoint(find_checkpoint(folder, warn))
@@ -218,6 +220,11 @@ def _read_recipe(path: Path) -> dict[str, Any]:
         return {section: dict(recipe.get(section) or {}) for section in ("model", "data")}
     except (yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged. Give one of the run's checkpoints in place of its folder.") from error
+
+
+def _is_rounded(model: Path, run: RunFolder) -> bool:
+    """Tell whether a run's whole model is in FP8, while its checkpoints still have the weights as they were trained."""
+    return holds_checkpoints(run.checkpoints) and scheme_in(model) is not None
 
 
 def _is_adapter(folder: Path) -> bool:
