@@ -8,6 +8,7 @@ from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.distributed.hardware import GIB, gib
 from finetune.errors import counted
 from finetune.planner.plan import Plan
+from finetune.planner.sequence import obstacle_to_sharing
 from finetune.planner.summary import memory_text
 
 Overrides = dict[str, Any]
@@ -86,7 +87,14 @@ def _last_resorts(plan: Plan) -> str:
             machines = f" on machines like this one, {hardware.local_ranks} to each" if hardware.host_bytes else ""
             ways.append(f"use {count} such GPUs{machines}" + (f" with {' '.join(_as_arguments(way))}" if way else ""))
             break
-    recipe = plan.recipe
+    recipe, longest = plan.recipe, counted(plan.workload.longest, "token")
+    shorten = f"lower data.max_length (the longest conversation has {longest})"
+    is_too_long = not ways and hardware.gpu_bytes and plan.memory.device["activations"] > plan.usable_bytes
+    if is_too_long and (obstacle := obstacle_to_sharing(recipe, plan.model)):
+        return (
+            f"A conversation's activations do not fit one GPU, and more GPUs cannot share them: {obstacle} "
+            f"Use a larger GPU, or {shorten}."
+        )
     if (
         recipe.tune.language == "lora"
         and not recipe.model.quantize
@@ -95,7 +103,7 @@ def _last_resorts(plan: Plan) -> str:
         ways.append("try model.quantize=nf4")
     if plan.model.tuning.full:
         ways.append("set the parts under tune to lora or frozen")
-    ways.append(f"lower data.max_length (the longest conversation has {counted(plan.workload.longest, 'token')})")
+    ways.append(shorten)
     return f"No setting of size or offload is enough. Use a larger machine, or {', or '.join(ways)}."
 
 

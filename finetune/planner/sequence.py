@@ -7,7 +7,7 @@ from finetune.models.spec import ModelSpec
 
 def sequence_rank_choices(recipe: Recipe, model: ModelSpec, ranks: int) -> list[int]:
     """Return the values to choose from, in ascending order. Raise a `UserError` if the recipe's is impossible."""
-    asked, obstacle = recipe.parallel.sequence, _obstacle(recipe, model)
+    asked, obstacle = recipe.parallel.sequence, obstacle_to_sharing(recipe, model)
     if asked == 1 or (obstacle and asked == "auto"):
         return [1]
     if obstacle:
@@ -24,7 +24,7 @@ def sequence_rank_choices(recipe: Recipe, model: ModelSpec, ranks: int) -> list[
     return [asked]
 
 
-def _obstacle(recipe: Recipe, model: ModelSpec) -> str | None:
+def obstacle_to_sharing(recipe: Recipe, model: ModelSpec) -> str | None:
     """Say why ranks could not share a sequence of this model and get exact results, if there is a reason."""
     if model.family.remote_logits:
         return "with model.trust_remote_code the model's own code runs, which attends only to one rank's tokens."

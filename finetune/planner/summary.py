@@ -58,8 +58,10 @@ def steps_text(plan: Plan) -> str:
 
 
 def _packing_text(plan: Plan, strategy: MemoryStrategy) -> str:
-    tokens = strategy.micro_batch_tokens * strategy.sequence_ranks
-    return f"packed into micro-batches of {tokens:,} tokens" if plan.model.packs else "one at a time"
+    if not plan.model.packs:
+        return "one at a time"
+    own, ranks = strategy.micro_batch_tokens, strategy.sequence_ranks
+    return f"packed into micro-batches of {own * ranks:,} tokens" + (f" ({own:,} on each rank)" if ranks > 1 else "")
 
 
 def ranks_text(plan: Plan) -> str:

@@ -7,6 +7,8 @@ from functools import partial
 import pytest
 import torch
 
+from benchmarks import recipe_memory
+from benchmarks.watch import our_plan
 from finetune.distributed.parallel_dims import ParallelDims
 from tests.support.data import write
 from tests.support.families import TEXT_TYPES, VISION_TYPES, plain_loss, write_family
@@ -41,7 +43,7 @@ def assert_same_metrics(run, other):
 def test_the_reference_curves_across_resumes_that_change_the_layout(tmp_path, case, mode):
     run, settings = tmp_path / "run", reference_settings(case, mode)
     said = train(run, settings | shared(2) | {"train.steps": 3}, 2, by_block=True)
-    assert "each sequence shared by 2 ranks" in said and "packed into" in said
+    assert "each sequence shared by 2 ranks" in said and "on each rank)" in said
     train(run, settings | shared(2) | TILES | {"train.steps": 6}, 4)
     assert "shared by" not in train(run, settings, 1)
     assert_curve(run, expected(case)[mode])
@@ -203,6 +205,14 @@ def test_an_impossible_layout_is_named(tmp_path, capsys, model_type, ranks, coun
     given = [f"{key}={value}" for key, value in (Case(tmp_path, model_type).settings | shared(count)).items()]
     finetune("plan", "--recipe", "glm4_lora.yaml", *given, "--ranks", ranks, "--gpu-memory", 24, status=2)
     assert message in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.slow
+def test_the_advice_says_when_more_gpus_cannot_share_a_conversation(tmp_path):
+    target = recipe_memory.RECIPES["glm53_flash_lora"]._replace(length=131_072)
+    settings = recipe_memory.write_inputs("glm53_flash_lora", target, tmp_path) | {"data.max_length": target.length}
+    plan = our_plan(settings, "--ranks", 8, "--gpu-memory", 80, recipe="glm53_flash_lora.yaml")
+    assert not plan["fits"] and "more GPUs cannot share them" in plan["advice"] and "nf4" not in plan["advice"]
 
 
 @pytest.mark.parametrize(
