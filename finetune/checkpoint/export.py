@@ -82,6 +82,16 @@ def write_result(
         warn(rounding)
 
 
+def effort_reminder(manifest: Manifest) -> str | None:
+    """Say which reasoning effort the run was trained with, if it set one. An export's files do not record it."""
+    if not (effort := manifest.recipe.get("model", {}).get("reasoning_effort")):
+        return None
+    return (
+        f"It was trained with the reasoning effort {json.dumps(effort)}. Ask for that when you use it: "
+        "`model.reasoning_effort` in glm-finetune, or the chat template's `reasoning_effort` in a server."
+    )
+
+
 def require_empty(out: Path) -> None:
     """Raise `UserError` unless `out` is an empty folder, or does not exist."""
     with explain_write_errors(out):
@@ -184,6 +194,7 @@ def _model_card(manifest: Manifest, base_path: str, rounding: str | None, *, is_
         f"---\n{to_yaml(header)}---\n\n# {'LoRA adapter' if is_adapter else 'Fine-tuned model'}\n\n"
         f"Trained with glm-finetune {__version__}, to step {progress.step} of {progress.schedule.total_steps}. "
         "The base model's licence applies.\n"
+        + (f"\n{reminder}\n" if (reminder := effort_reminder(manifest)) else "")
         + (f"\n## FP8 rounding\n\n{rounding}\n" if rounding else "")
         + _code_section("Base model", f"{base_path}\n", "text")
         + _code_section("Final metrics", to_yaml(progress.metrics), "yaml")

@@ -69,7 +69,8 @@ def _changes(manifest: Manifest, now: Identity) -> Iterator[str]:
         if was != is_now:
             yield f"{name} was {was}, and is now {is_now}"
     if then.quantize == now.quantize and then.quantize_experts != now.quantize_experts:
-        yield f"model.quantize_experts was {json.dumps(then.quantize_experts)}, and is now the opposite"
+        before, after = (json.dumps(each.quantize_experts) for each in (then, now))
+        yield f"model.quantize_experts was {before}, and is now {after}"
     yield from (explained := list(_tuning_changes(then, now)))
     is_same_scale = (then.adapter and then.adapter.scales) == (now.adapter and now.adapter.scales)
     # Shapes also change with the base, or with a setting that has been named already.

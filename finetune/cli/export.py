@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Export the checkpoint, and return the exit status."""
-    from finetune.checkpoint.export import require_empty, write_result
+    from finetune.checkpoint.export import effort_reminder, require_empty, write_result
     from finetune.checkpoint.store import find_checkpoint
 
     out = expand_home(arguments.out).resolve()
@@ -45,4 +45,6 @@ def run(arguments: argparse.Namespace) -> int:
     )
     kind = "adapter" if checkpoint.manifest.identity.adapter and not arguments.merge else "model"
     say(f"Wrote the {kind} of step {checkpoint.manifest.progress.step} to {arguments.out}, and read it back.")
+    if reminder := effort_reminder(checkpoint.manifest):
+        say(reminder)
     return 0

@@ -31,6 +31,8 @@ def summary(spec: RunSpec, setup: RunSetup) -> str:
     recipe, model, plan = spec.recipe, spec.model, setup.plan
     trained, total = plan.stats.trained.sum(), model.weights.parameters
     modes = ", ".join(f"{part} {recipe.tune.mode(part)}" for part in get_args(Part) if part in model.trained_parts)
+    if (model.tuning.adapter_config or {}).get("target_parameters"):
+        modes += ", experts lora"
     rows = [
         ("model", f"{model.path} ({model.family.name}, {total:,} parameters, {precision_text(plan)})"),
         ("trainable", f"{trained:,} parameters ({trained / total:.2%}): {modes}"),

@@ -9,6 +9,7 @@ from finetune.chat.replies import ReplyReader
 from finetune.errors import UserError
 from tests.chat.test_published_templates import CALL, TOOLS, Model, ask, say
 from tests.support.data import chat, prepared, refusal, write
+from tests.support.inference import finetune
 from tests.support.native import TEMPLATE
 from tests.support.oracle import open_model
 from tests.support.runs import REFERENCE, train
@@ -97,7 +98,7 @@ def test_a_chat_format_without_an_effort_refuses_one(case):
         open_model(REFERENCE / case / "model", reasoning_effort="low")
 
 
-def test_a_run_records_its_effort_and_inference_inherits_it(tmp_path):
+def test_a_run_records_its_effort_and_inference_inherits_it(tmp_path, capsys):
     model, data = Model(tmp_path / "model", OWN_TEMPLATE), write(tmp_path / "a.jsonl", [chat("a", "b")])
     choices = [[], *([f"model.reasoning_effort={effort}"] for effort in ("null", "max", "low"))]
     *default, low = (prepared(data, model.folder, *choice).train.fingerprint for choice in choices)
@@ -106,6 +107,9 @@ def test_a_run_records_its_effort_and_inference_inherits_it(tmp_path):
     settings = {"model.path": model.folder, "data.train": data, "train.steps": 1, "model.reasoning_effort": "low"}
     train(run := tmp_path / "run", settings, ranks=1)
     assert yaml.safe_load((run / "recipe.yaml").read_text())["model"]["reasoning_effort"] == "low"
+    finetune("export", run, "--out", tmp_path / "merged", "--merge")
+    for text in (capsys.readouterr().out, (tmp_path / "merged/README.md").read_text()):
+        assert 'trained with the reasoning effort "low"' in text
     for overrides, effort in (([], "low"), (["model.reasoning_effort=high"], "high")):
         with api.load(run, overrides=overrides) as loaded:
             prompt = loaded.processor.prompt([Message("user", "a")]).input_ids

@@ -96,12 +96,14 @@ def rounded(tmp_path_factory):
         (1, {"deepspeed": "zero3_offload_all.json"}),
         (2, spread(2) | {"train.activation_checkpointing": True}),
         (3, spread(1)),
+        # Some micro-batches are padded to divide, and the padding counts for no expert.
+        (2, spread(1) | {"parallel.sequence": 2, "train.micro_batch_tokens": 1}),
         pytest.param(2, spread(1) | {"deepspeed": "zero2.json"}, marks=pytest.mark.slow),
     ],
 )
 def test_nf4_experts_follow_a_plain_loop_on_the_rounded_weights(tmp_path, rounded, ranks, changes):
     said = train(tmp_path / "run", rounded.settings | NF4 | changes, ranks)
-    assert "linear layers and the routed experts in nf4" in said
+    assert "linear layers and the routed experts in nf4" in said and "language lora, experts lora" in said
     assert_curve(tmp_path / "run", rounded.curve)
     first, counts = metrics(tmp_path / "run")[0], rounded.first_counts
     assert (first["expert_imbalance"], first["idle_experts"]) == pytest.approx(
@@ -152,7 +154,7 @@ def test_a_run_of_an_earlier_release_keeps_its_experts_unquantized(tmp_path, cap
         assert "The routed experts are not quantized" in train(run, settings | {"train.steps": steps}, 1)
     assert_curve(run, curve_of(case, model))
     said = train(run, settings | {"train.steps": 5, "model.quantize_experts": True}, 1, status=2)
-    assert "model.quantize_experts was false" in said
+    assert "model.quantize_experts was false, and is now true" in said
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
