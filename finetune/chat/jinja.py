@@ -10,7 +10,7 @@ import secrets
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -80,9 +80,6 @@ class Template:
 
     def __init__(self, tokenizer: Tokenizer, source: str, thinking: Thinking, effort: str | None = None) -> None:
         """`effort` is the template's `reasoning_effort`. One that it would ignore raises a `UserError`."""
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        self._render_jinja = render_jinja_template
         self._tokenizer, self._source = tokenizer, source
         self.has_thinking_switch = "enable_thinking" in source
         # Some templates, such as GLM-4.1V's, know nothing of reasoning. The model writes it into the reply, in tags.
@@ -100,6 +97,20 @@ class Template:
         if effort:
             self._check_effort(effort)
             self._variables = self._variables | {_EFFORT: self._escape(effort)}
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        """The template in transformers' sandbox, with the filters and functions that transformers gives it.
+
+        We skip `render_jinja_template`, which first copies its arguments into plain JSON values: a turn is that
+        already, and a conversation is rendered twice for each reply.
+        """
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        compiled = _compile_jinja_template(self._source)
+        # Jinja walks these twice in each rendering, which is slow with the `ChainMap` that it keeps them in.
+        compiled.globals = dict(compiled.globals)
+        return compiled
 
     def _check_effort(self, effort: str) -> None:
         """Refuse an effort that the template does not know. Templates silently take their default in its place."""
@@ -189,17 +200,13 @@ class Template:
         if tools:
             # A turn that was there only to carry the tools would be rendered as an empty one.
             turns = [turn for turn in turns if turn["content"] or "tools" not in turn]
-        render = partial(
-            self._render_jinja,
-            [turns],
-            tools=tools or None,
-            chat_template=self._source,
-            add_generation_prompt=generation_prompt,
-            # Thinking is on by default, and a server that leaves it on passes nothing.
-            **self._variables | variables | ({} if thinks else {"enable_thinking": False}),
-        )
+        given = {"messages": turns, "tools": tools or None, "documents": None, **self._variables, **variables}
+        given["add_generation_prompt"] = generation_prompt
+        # Thinking is on by default, and a server that leaves it on passes nothing.
+        if not thinks:
+            given["enable_thinking"] = False
         try:
-            rendered, _ = within_cpu_time(RENDER_SECONDS, render)
+            return within_cpu_time(RENDER_SECONDS, lambda: self._compiled.render(given))
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{_WHICH_TEMPLATE} is not valid Jinja. Fix its line {error.lineno}: {error}") from error
         except OutOfTime as error:
@@ -215,7 +222,6 @@ class Template:
                 f"the model's chat template rejects this conversation{_at_line(error)}: {reason}. "
                 "Change the conversation, or set model.chat_template to a template that takes it."
             ) from error
-        return rendered[0]
 
     def pieces(self, rendered: str) -> list[Piece]:
         """Split a rendering into plain texts and the ids of the special tokens that the template wrote."""
