@@ -82,7 +82,8 @@ def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **optio
         output = scaled_dot_product_attention(grouped, key.transpose(1, 2), value.transpose(1, 2), **options)
         return output.flatten(1, 2)[:, None]
     # On CUDA only the flash kernel supports GQA. Without it torch would build the whole [tokens, tokens] matrix.
-    if query.is_cuda and not has_flash_attention(query.dtype, torch.cuda.get_device_capability(query.device)):
+    is_gqa_on_gpu = heads != kv_heads and query.is_cuda
+    if is_gqa_on_gpu and not has_flash_attention(query.dtype, torch.cuda.get_device_capability(query.device)):
         key, value = (each.repeat_interleave(heads // kv_heads, dim=2) for each in (key, value))
     options |= {"is_causal": True, "enable_gqa": heads != key.shape[2]}
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
