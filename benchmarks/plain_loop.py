@@ -32,13 +32,12 @@ class WithImages(torch.nn.Module):
     def forward(self, input_ids: torch.Tensor, labels: torch.Tensor, **_options: Any) -> dict[str, torch.Tensor]:
         """Return the mean cross-entropy. `input_ids` and `labels` are [rows, length]."""
         (rows, length), device = input_ids.shape, input_ids.device
-        places = torch.arange(rows * length, device=device).view(rows, length)
         pixels = torch.randn(rows, 3, self.image_size, self.image_size, device=device)
-        images = {"pixels": pixels, "image_positions": places[:, : self.vectors].flatten()}
-        hidden = self.model.transformer(
-            input_ids, position_ids=places[:1], sequences=PackedSequences([length]), **images
-        )
-        logits = self.model.transformer.output_layer(hidden).float()
+        transformer = self.model.transformer
+        hidden = transformer.embedding(input_ids)
+        hidden = torch.cat([transformer.vision(pixels.to(hidden.dtype)), hidden[:, self.vectors :]], dim=1)
+        positions = torch.arange(length, device=device)[None]
+        logits = transformer.output_layer(transformer(hidden, positions, PackedSequences([length]))).float()
         return {"loss": torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())}
 
 
