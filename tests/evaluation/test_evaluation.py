@@ -77,6 +77,7 @@ def test_three_ranks_measure_what_eval_does_on_a_model_that_has_half_learnt(tmp_
 
 
 @pytest.mark.parametrize(("model_type", "packing"), [("glm4v", True), ("glm_moe_dsa", True), ("glm4", False)])
+@pytest.mark.slow
 def test_later_families_generate_under_zero_3_too(tmp_path, capsys, model_type, packing):
     write_family(tmp_path / "base", model_type)
     data = write_data(tmp_path, model_type in VISION_TYPES)[0]

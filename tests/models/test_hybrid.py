@@ -221,6 +221,7 @@ def _watch_the_buffers(wanted):
     Trainer.train = check_and_train
 
 
+@pytest.mark.slow
 def test_what_transformers_keeps_in_fp32_is_not_rounded_in_bf16(case, tmp_path):
     pattern = r"conv1d|dt_bias|A_log|_hc\.(base|scale)|mlp\.gate\."
     wanted = {name: each.tolist() for name, each in case.load().state_dict().items() if re.search(pattern, name)}

@@ -151,6 +151,7 @@ def test_the_plan_is_near_the_allocators_own_count(tmp_path):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "recipes").iterdir()))
+@pytest.mark.slow
 def test_each_recipe_states_its_planned_memory(tmp_path, name):
     assert (ROOT / "recipes" / f"{name}.yaml").read_text() == recipe_memory.with_statement(name, tmp_path)
 

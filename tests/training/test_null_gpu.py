@@ -18,7 +18,7 @@ from tests.support.runs import CASES, REFERENCE, ROOT, arguments
 
 pytestmark = needs_null_gpu
 STEPS = 3
-GPUS = ["h100", pytest.param("t4", marks=pytest.mark.slow)]
+GPUS = ["h100", "t4"]
 FILES = sorted(path.name for path in (ROOT / "ds_configs").iterdir() if "nvme" not in path.name)
 WITH_EXPERTS = {"glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "glm4v_moe", "glm5_next"}
 # The plain delta rule and the hyper-connections take many small kernels.
@@ -134,8 +134,18 @@ def host_copies(counts):
     return sum(counts[kind] for kind in HOST_COPIES)
 
 
+def test_a_vision_model_and_a_mixture_of_experts_train(tmp_path):
+    """This is the quick check of the GPU path, so it compiles nothing. The slow tests cover every family and way."""
+    shop, plain = Workshop(tmp_path), {"model.kernels": "torch"}
+    cases = {"vision": shop.train("vision", shop.reference("glm-4v") | plain)}
+    cases["experts"] = shop.train("experts", shop.with_experts("experts-adapted") | plain)
+    syncs = {name: trained(outcome)[1]["host_syncs"] for name, outcome in run_cases(tmp_path, cases).items()}
+    assert syncs == {"vision": 0, "experts": 2}
+
+
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_every_family_trains(outcomes, gpu, family):
     outcome = outcomes(gpu)[family]
     step, inside = trained(outcome)
@@ -151,6 +161,7 @@ def test_every_family_trains(outcomes, gpu, family):
 
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_every_way_of_training(outcomes, gpu, way):
     outcome = outcomes(gpu)[way]
     step, inside = trained(outcome)
@@ -170,6 +181,7 @@ def test_every_way_of_training(outcomes, gpu, way):
 
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("way", EXPERT_WAYS)
+@pytest.mark.slow
 def test_frozen_experts_wait_once_in_a_layer(outcomes, gpu, way):
     outcome = outcomes(gpu)[way]
     _, inside = trained(outcome)
@@ -197,6 +209,7 @@ def test_tokens_travel_to_spread_experts_five_times_in_a_layer(tmp_path):
 
 
 @pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.slow
 def test_a_vision_encoder_stays_on_the_gpu_or_comes_from_pinned_memory(outcomes, gpu):
     resident, streamed = (outcomes(gpu)[name] for name in ("glm-4v", "streamed-encoder"))
     assert "vision encoder on the GPU" in resident.output and "vision encoder streamed" in streamed.output
@@ -206,12 +219,14 @@ def test_a_vision_encoder_stays_on_the_gpu_or_comes_from_pinned_memory(outcomes,
     assert all(outcome.steps[-1]["copies.h2d_pageable.bytes"] < 100 for outcome in (resident, streamed))
 
 
+@pytest.mark.slow
 def test_linear_and_sparse_attention_never_wait_for_the_gpu(outcomes):
     """The one layer of experts does."""
     _, inside = trained(outcomes("h100")["glm5_next"])
     assert inside["host_syncs"] == inside["micro_batches"]
 
 
+@pytest.mark.slow
 def test_the_native_vision_encoders_take_their_shapes_from_the_host(outcomes):
     """The only syncs that an image adds are for its features, which go to the host."""
     text = outcomes("h100")["glm4"].steps[-1]["host_syncs"]
@@ -220,6 +235,7 @@ def test_the_native_vision_encoders_take_their_shapes_from_the_host(outcomes):
 
 
 @pytest.mark.parametrize(("kind", "most"), [("legacy", 50), ("native", 66)])
+@pytest.mark.slow
 def test_a_layer_costs_few_launches_and_no_copy_however_many_conversations_it_has(outcomes, kind, most):
     (shallow, _), (deep, _) = (trained(outcomes("h100")[f"{kind}-{layers}-layers"]) for layers in (2, 4))
     assert (deep["kernel_launches"] - shallow["kernel_launches"]) / 2 <= most
@@ -229,6 +245,7 @@ def test_a_layer_costs_few_launches_and_no_copy_however_many_conversations_it_ha
 
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("kind", QUANTIZED)
+@pytest.mark.slow
 def test_generation(outcomes, gpu, kind):
     outcome = outcomes(gpu)[f"generate-{kind}"]
     assert not outcome.error, outcome.error
@@ -236,6 +253,7 @@ def test_generation(outcomes, gpu, kind):
     assert outcome.generating["gemm_calls"] > 0
 
 
+@pytest.mark.slow
 def test_quantizing_sends_each_weight_to_the_gpu_once_and_in_16_bits(outcomes):
     sent = {kind: outcomes("h100")[f"generate-{kind}"].loading["copies.h2d_pageable.bytes"] for kind in QUANTIZED}
     # The codes and scales then travel too, which are at most 9 bits for each weight.
@@ -323,6 +341,7 @@ def test_the_stream_sanitizer_finds_no_race_but_a_planted_one(tmp_path):
         assert step["copies.d2h_pinned.bytes"] > 0
 
 
+@pytest.mark.slow
 def test_offloading_pins_nothing_new_for_a_micro_batch_that_is_no_larger(outcomes):
     *earlier, last = outcomes("h100")["offload"].micro_batches
     assert last["copies.d2h_pinned.bytes"] <= max(step["copies.d2h_pinned.bytes"] for step in earlier)
@@ -331,7 +350,10 @@ def test_offloading_pins_nothing_new_for_a_micro_batch_that_is_no_larger(outcome
 
 @pytest.mark.parametrize(
     ("flags", "problem"),
-    [(("--card", "v100"), "compute capability 7.0"), (("--driver", 12.4), "driver supports CUDA 12.4")],
+    [
+        (("--card", "v100"), "compute capability 7.0"),
+        pytest.param(("--driver", 12.4), "driver supports CUDA 12.4", marks=pytest.mark.slow),
+    ],
     ids=["v100", "old-driver"],
 )
 def test_a_build_of_torch_that_cannot_run_here_is_named_with_one_that_can(tmp_path, flags, problem):
