@@ -43,7 +43,7 @@ def assert_same_metrics(run, other):
 def test_the_reference_curves_across_resumes_that_change_the_layout(tmp_path, case, mode):
     run, settings = tmp_path / "run", reference_settings(case, mode)
     said = train(run, settings | shared(2) | {"train.steps": 3}, 2, by_block=True)
-    assert "each sequence shared by 2 ranks" in said and "on each rank)" in said
+    assert "each sequence shared by 2 ranks" in said and "packed into" in said and "on each rank)" in said
     train(run, settings | shared(2) | TILES | {"train.steps": 6}, 4)
     assert "shared by" not in train(run, settings, 1)
     assert_curve(run, expected(case)[mode])

@@ -149,11 +149,11 @@ def test_full_tuning_starts_from_the_dequantized_weights(tmp_path, capsys, block
     assert "2 linear layers in FP8" in said and "start from the dequantized FP8 values" in said
     assert_curve(case.run, curve_of(case, model))
     # The run folder stands for the weights as they were trained, and only its `model/` for their rounding to FP8.
-    trained, rounded = (
+    saved, trained, rounded = (
         evaluate(capsys, folder, case.settings["data.train"], "--loss-only")["loss"]
-        for folder in (case.run, case.run / "model")
+        for folder in (case.run / "checkpoints/step-4", case.run, case.run / "model")
     )
-    assert trained == pytest.approx(plain_loss(model, case.rows).item(), rel=2e-5) != rounded
+    assert saved == trained == pytest.approx(plain_loss(model, case.rows).item(), rel=2e-5) != rounded
 
 
 @pytest.mark.parametrize(
