@@ -66,10 +66,15 @@ def launch(script: Path, arguments: Sequence[str], ranks: int, logs: Path) -> in
 
 
 def free_port() -> int:
-    """Return a TCP port that is unused on this machine just now."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Return an unused TCP port, which Linux will give to nobody else for a minute.
+
+    Rank 0 listens on the port only after its imports, and until then another job could be given it. So the port is left
+    in TIME_WAIT, by a connection that its own side closes first. A server that asks for it by number with SO_REUSEADDR,
+    as torch's store does, still gets it.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 def rank_environments(ranks: int) -> list[dict[str, str]]:
