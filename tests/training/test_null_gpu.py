@@ -134,8 +134,9 @@ def host_copies(counts):
     return sum(counts[kind] for kind in HOST_COPIES)
 
 
+@pytest.mark.slow
 def test_a_vision_model_and_a_mixture_of_experts_train(tmp_path):
-    """This is the quick check of the GPU path, so it compiles nothing. The slow tests cover every family and way."""
+    """This is the GPU path without the fast kernels. The tests below cover every family with them."""
     shop, plain = Workshop(tmp_path), {"model.kernels": "torch"}
     cases = {"vision": shop.train("vision", shop.reference("glm-4v") | plain)}
     cases["experts"] = shop.train("experts", shop.with_experts("experts-adapted") | plain)
