@@ -1,6 +1,7 @@
 """Reads a rank's place in the job from its environment, and tunes its threads and allocators. It imports no torch."""
 
 import ctypes
+import fcntl
 import os
 import platform
 import tempfile
@@ -67,15 +68,22 @@ def _set_malloc_options(options: dict[int, int]) -> None:
 
 
 def first_to_fail() -> bool:
-    """Return True in only the first of a launcher's ranks to call this, so that a shared error is printed once."""
+    """Return True in only the first of a launcher's ranks to call this, so that a shared error is printed once.
+
+    That rank lists the launcher's running processes in a file, and only those stay quiet. The file outlives the job,
+    and must not silence a later one on the same port, such as a restart. Without the file, every rank prints its error.
+    """
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return True
-    try:
+    with suppress(OSError, psutil.Error):
         launcher = psutil.Process(os.getppid())
         job = f"{launcher.pid}-{launcher.create_time():.0f}-{os.environ.get('MASTER_PORT')}"
-        Path(tempfile.gettempdir(), f"glm-finetune-{job}.failed").touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    except (OSError, psutil.Error):
-        return global_rank() == 0
+        path = Path(tempfile.gettempdir(), f"glm-finetune-{job}.failed")
+        with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if b"%d" % os.getpid() in file.read().split():
+                return False
+            file.seek(0)
+            file.write(b" ".join(b"%d" % process.pid for process in launcher.children()))
+            file.truncate()
     return True
