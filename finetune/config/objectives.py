@@ -20,6 +20,16 @@ class ObjectiveSpec:
     """The default of `train.beta`, or None if the objective has no beta."""
     takes_gamma: bool = False
     """Whether it reads `train.gamma`."""
+    labels: bool = False
+    """Whether each of its conversations is labelled as desirable or undesirable."""
+    prompts: bool = False
+    """Whether its data is prompts, to which it samples replies as the `rollout` section says."""
+    rewards: bool = False
+    """Whether it scores those replies with the recipe's `rewards`."""
+    teacher: bool = False
+    """Whether it learns from the recipe's `teacher`."""
+    initial_weights: bool = False
+    """Whether its steps run the model with the weights that the run began with, unless `train.beta` is 0."""
 
 
 OBJECTIVES = {
@@ -27,4 +37,7 @@ OBJECTIVES = {
     "dpo": ObjectiveSpec("preference:DPO", pairs=True, reference=True, beta=0.1),
     "orpo": ObjectiveSpec("preference:ORPO", pairs=True, beta=0.1),
     "simpo": ObjectiveSpec("preference:SimPO", pairs=True, beta=2.0, takes_gamma=True),
+    "kto": ObjectiveSpec("kto:KTO", labels=True, initial_weights=True, beta=0.1),
+    "grpo": ObjectiveSpec("grpo:GRPO", prompts=True, rewards=True, initial_weights=True, beta=0.0),
+    "distill": ObjectiveSpec("distill:Distillation", prompts=True, teacher=True),
 }

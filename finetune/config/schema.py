@@ -20,6 +20,8 @@ Tracker = Literal["tensorboard", "wandb", "swanlab"]
 TokenMetric = Literal["loss", "perplexity", "token_accuracy"]
 ReplyMetric = Literal["exact_match", "rouge1", "rouge2", "rouge_l", "bleu", "tool_call_accuracy", "stopped"]
 PairMetric = Literal["reward_margin", "reward_accuracy"]
+RolloutMetric = Literal["reward", "kl"]
+Metric = Literal[TokenMetric, ReplyMetric, PairMetric, RolloutMetric]
 ALL_LINEAR = "all-linear"
 MAX_NEW_TOKENS = 512
 Column = Literal[
@@ -296,17 +298,21 @@ class TrainSection(Section):
     """The `train` section holds the objective, the batch, the optimizer, the schedule and evaluation."""
 
     objective: Literal[tuple(OBJECTIVES)] = "sft"  # type: ignore[valid-type]
-    """The objective: `sft`, or for preference pairs `dpo`, `orpo` or `simpo`."""
-    beta: Literal["auto"] | Annotated[float, Field(gt=0)] = "auto"
-    """The beta of DPO and SimPO, or the lambda of ORPO. `auto` is 2 for SimPO, and otherwise 0.1."""
+    """`sft`; for pairs `dpo`, `orpo` or `simpo`; for labelled replies `kto`; for prompts `grpo` or `distill`."""
+    beta: Literal["auto"] | Annotated[float, Field(ge=0)] = "auto"
+    """The objective's beta, ORPO's lambda or GRPO's KL weight. `auto` is 2 for SimPO, 0 for GRPO, and otherwise 0.1."""
     gamma: Annotated[float, Field(ge=0)] = 0.5
     """SimPO's target margin, by which the chosen reply should beat the rejected one."""
+    label_weights: tuple[Annotated[float, Field(gt=0)], Annotated[float, Field(gt=0)]] = (1.0, 1.0)
+    """KTO's weights for the loss of a desirable reply, and of an undesirable one."""
+    clip: tuple[Fraction, Annotated[float, Field(ge=0)]] = (0.2, 0.28)
+    """How far GRPO lets a token's probability ratio move below 1, and above it."""
     epochs: Annotated[float, Field(gt=0)] = 3
     """The number of epochs. It may be a fraction."""
     steps: Count | None = None
     """The number of optimizer steps. If it is set, `train.epochs` is ignored."""
     batch_size: Count = 16
-    """The global batch size: the conversations, or pairs, in one optimizer step over all ranks."""
+    """The global batch size: the conversations, pairs or prompts in one optimizer step over all ranks."""
     micro_batch_tokens: Literal["auto"] | Count = "auto"
     """The most tokens in one micro-batch on one rank. A longer conversation gets a micro-batch of its own."""
     learning_rate: Annotated[float, Field(ge=0)] = 1e-4
@@ -333,7 +339,7 @@ class TrainSection(Section):
     """With `true`, each evaluation also generates replies greedily, and scores them as `finetune eval` does."""
     eval_max_new_tokens: Count = MAX_NEW_TOKENS
     """The most tokens in a reply that an evaluation generates."""
-    best_metric: Annotated[Literal[TokenMetric, ReplyMetric, PairMetric] | None, BeforeValidator(_metric_name)] = None
+    best_metric: Annotated[Metric | None, BeforeValidator(_metric_name)] = None
     """A metric such as `loss` or `rouge_l`. The checkpoint that is best by it is kept, and becomes the result."""
     patience: Count | None = None
     """Training stops early after this many evaluations in a row that are no better than the best."""
@@ -349,6 +355,49 @@ class TrainSection(Section):
     def beta_value(self) -> float:
         """`beta`, with `auto` replaced by the objective's default."""
         return (self.objective_spec.beta or 0.0) if self.beta == "auto" else self.beta
+
+
+class RolloutSection(Section):
+    """The `rollout` section says how GRPO and distillation sample replies."""
+
+    samples: Count = 8
+    """The number of replies to each prompt. `train.batch_size` counts prompts."""
+    max_new_tokens: Count = MAX_NEW_TOKENS
+    """The most tokens in a reply."""
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    """The sampling temperature. The loss is computed at the same temperature."""
+    updates: Count = 1
+    """The number of optimizer steps on each rollout."""
+    server: Text | None = None
+    """The URL of a vLLM server that samples in place of the built-in engine."""
+    reward_timeout: Annotated[float, Field(gt=0)] = 120
+    """The seconds that a reward may take for the replies to one prompt, before it counts as hanging."""
+
+
+class TeacherSection(Section):
+    """The `teacher` section names the model that `train.objective=distill` learns from."""
+
+    path: Text | None = None
+    """A Hub id or a local folder, with the student's vocabulary. Unset, it is `model.path`."""
+    adapter: Location | None = None
+    """A PEFT adapter folder, or a finished LoRA run's folder, to put on that model."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` quantizes the teacher's linear layers and routed experts to 4 bits."""
+
+
+class Reward(Section):
+    """One entry of `rewards`."""
+
+    function: Text
+    """The name of a shipped reward, or `FILE.py:FUNCTION`."""
+    weight: float = 1.0
+    """Its factor in the sum of the rewards."""
+
+
+def _reward_list(value: Any) -> Any:
+    """Accept a single reward in place of a list, and a bare function in place of a reward."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item if isinstance(item, dict | Reward) else {"function": item} for item in items]
 
 
 class OutputSection(Section):
@@ -373,6 +422,10 @@ class Recipe(Section):
     data: DataSection
     parallel: ParallelSection = ParallelSection()
     train: TrainSection = TrainSection()
+    rollout: RolloutSection = RolloutSection()
+    rewards: Annotated[list[Reward], BeforeValidator(_reward_list)] = []
+    """GRPO's rewards, each a shipped one's name, `FILE.py:FUNCTION`, or `{function: ..., weight: ...}`."""
+    teacher: TeacherSection = TeacherSection()
     deepspeed: Text = "zero3_offload.json"
     """The DeepSpeed config file: the name of a shipped one, or the path of your own."""
     output: OutputSection
