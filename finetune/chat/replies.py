@@ -60,6 +60,11 @@ class ReplyReader:
         decode = self._processor.tokenizer.decode
         return "".join("".join(map(self._tags.__getitem__, run)) if is_tag else decode(run) for is_tag, run in runs)
 
+    def reply(self, prompt: Tokens, ids: Sequence[int], tools: Tools = ()) -> "Reply":
+        """Decode and parse the whole of a finished reply."""
+        finish_reason: FinishReason = "stop" if ids[-1] in self._processor.stop_ids else "length"
+        return Reply(self.text(ids).strip(), list(ids), finish_reason, **vars(self.answer(prompt, ids, tools)))
+
     def answer(self, prompt: Tokens, ids: Sequence[int], tools: Tools = ()) -> Answer:
         """Parse the `ids` that the model wrote after `prompt`. The schemas in `tools` give the arguments' types."""
         # The generation prompt may already have opened the reasoning, as GLM-4.7's does.

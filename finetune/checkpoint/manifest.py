@@ -33,12 +33,14 @@ class Base(BaseModel):
 
 
 class Data(BaseModel):
-    """The training data, with the two settings that decide its order."""
+    """The training data, with the settings that decide its order."""
 
     fingerprint: str
     conversations: int
     batch_size: int
     seed: int
+    updates: int = 1
+    """The number of steps on each rollout."""
 
 
 class AdaptedParameter(BaseModel):
@@ -80,7 +82,9 @@ class Identity(BaseModel):
     quantize_experts: bool = False
     """Whether nf4 was asked for on routed experts, in a model that has such."""
     first_adapter: str | None = None
-    """Under DPO, the fingerprint that `lora.init_from` had when the run began."""
+    """If the objective may have a reference model, the fingerprint that `lora.init_from` had when the run began."""
+    teacher: str | None = None
+    """The fingerprint of the teacher, with its adapter and its quantization."""
 
 
 class Schedule(BaseModel):
@@ -122,6 +126,8 @@ class Progress(BaseModel):
     best: Best | None = None
     evaluation_is_pending: bool = False
     """Whether a changed file interrupted this step's evaluation, which a resumed run must then do first."""
+    rollout: str | None = None
+    """If the step's rollout has updates left, a safetensors file of it, in base64. The weights that sampled it are gone."""
 
 
 class Shard(BaseModel):

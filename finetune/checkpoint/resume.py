@@ -33,17 +33,20 @@ def check_resumable(checkpoint: Checkpoint, now: Identity, run: Path) -> None:
 
 
 def changed_settings(manifest: Manifest, recipe: dict[str, Any]) -> list[str]:
-    """Describe each key under `train` and `lora` whose value in `recipe` is not the one that the checkpoint had."""
+    """Describe each key that shapes the training, and whose value in `recipe` is not the checkpoint's."""
 
     def shown(value: Any) -> str:
         return value if isinstance(value, str) else json.dumps(value)
 
-    return [
+    changes = [
         f"{section}.{key} was {shown(was)}, and is now {shown(recipe[section][key])}"
-        for section in ("train", "lora")
+        for section in ("train", "lora", "rollout")
         for key, was in manifest.recipe.get(section, {}).items()
         if recipe[section].get(key, was) != was
     ]
+    if (rewards := manifest.recipe.get("rewards", [])) != recipe["rewards"]:
+        changes.append(f"rewards was {shown(rewards)}, and is now {shown(recipe['rewards'])}")
+    return changes
 
 
 def _changes(manifest: Manifest, now: Identity) -> Iterator[str]:
@@ -63,11 +66,14 @@ def _changes(manifest: Manifest, now: Identity) -> Iterator[str]:
     for name, was, is_now in (
         ("train.batch_size", then.data.batch_size, now.data.batch_size),
         ("train.seed", then.data.seed, now.data.seed),
+        ("rollout.updates", then.data.updates, now.data.updates),
         ("train.objective", then.objective, now.objective),
         ("model.quantize", then.quantize or "unset", now.quantize or "unset"),
     ):
         if was != is_now:
             yield f"{name} was {was}, and is now {is_now}"
+    if then.teacher and now.teacher and then.teacher != now.teacher:
+        yield f"the teacher differs in its weights, adapter or quantization from {json.dumps(manifest.recipe['teacher'])}"
     if then.quantize == now.quantize and then.quantize_experts != now.quantize_experts:
         before, after = (json.dumps(each.quantize_experts) for each in (then, now))
         yield f"model.quantize_experts was {before}, and is now {after}"

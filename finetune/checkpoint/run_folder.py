@@ -47,6 +47,10 @@ class RunFolder:
         """Return the folder that the run's final weights go to."""
         return self.path / ("adapter" if is_adapter else "model")
 
+    def samples_of(self, step: int) -> Path:
+        """Return the file with a few of the replies that a step has sampled."""
+        return self.path / "samples" / f"step-{step}.jsonl"
+
     @property
     def is_run(self) -> bool:
         """Whether the folder holds a run. A copy that has kept only the checkpoints counts."""

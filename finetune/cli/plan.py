@@ -67,13 +67,15 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
     with progress_bar(plain_console(sys.stderr), "Tokenizing") as progress:
         spec = RunSpec.open(recipe, zero, progress=progress)
     spec.model.has_files = False
+    if spec.frozen:
+        spec.frozen.spec.has_files = False
     zero.check_counts(recipe, hardware.ranks, spec.total_steps)
     device, stored = torch.device("cuda" if hardware.gpu_bytes else "cpu"), spec.model.stated_dtype
     precision = choose_precision(zero.allowed(recipe), stored, device, bool(arguments.gpu_memory) or has_bf16(device))
     # GPUs that are known only by their memory are taken to be recent ones.
     fast = offered_kernels(device, DTYPES[precision], (8, 0) if arguments.gpu_memory else None)
     fast = fast if recipe.model.kernels == "auto" else frozenset()
-    plan = Plan(spec.recipe, zero, spec.model, spec.data.train, hardware, precision, stored, fast)
+    plan = Plan(spec.recipe, zero, spec.model, spec.planned_data, hardware, precision, stored, fast, spec.frozen)
     check_config(plan.engine_config(), zero.path)
     return plan
 
@@ -81,7 +83,7 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
 def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
     from finetune.planner.summary import plan_warnings
 
-    memory, strategy = plan.memory, plan.strategy
+    memory, strategy, rollout, frozen = plan.memory, plan.strategy, plan.rollout_strategy, plan.frozen_plan
     return {
         "fits": plan.fits,
         "device_bytes": memory.device_bytes,
@@ -102,6 +104,11 @@ def _as_json(plan: "Plan", advice: "Advice | None") -> dict[str, Any]:
         "sequence_ranks": strategy.sequence_ranks,
         "keeps_gathered": strategy.keeps_gathered,
         "keeps_vision_encoder": strategy.keeps_encoder,
+        "rollout_slots": rollout.slots if rollout else 0,
+        "gathers_once_for_rollouts": bool(rollout and rollout.gathers_once),
+        "kv_cache_bytes": plan.kv_cache_bytes,
+        "teacher_bytes": frozen.device_bytes if frozen and frozen.frozen.role == "teacher" else 0,
+        "reference_bytes": frozen.device_bytes if frozen and frozen.frozen.role == "reference" else 0,
         "warnings": plan_warnings(plan),
         "overrides": advice.overrides if advice else [],
         "advice": advice.text if advice else None,
@@ -114,6 +121,7 @@ def _as_text(plan: "Plan", advice: "Advice | None") -> str:
     from finetune.planner.summary import (
         as_rows,
         memory_text,
+        objective_rows,
         plan_warnings,
         precision_text,
         quantization_notes,
@@ -128,6 +136,7 @@ def _as_text(plan: "Plan", advice: "Advice | None") -> str:
         ("steps", steps_text(plan)),
         ("ranks", ranks_text(plan)),
         *(("shorter", text) for text in shorter_steps_texts(plan)),
+        *objective_rows(plan),
         ("memory", memory_text(plan)),
         *(("", f"{gib(size):>10}  {part}") for part, size in memory.device.items()),
         ("mapped", f"{gib(memory.mapped_bytes)} of weights stay in the model's files"),

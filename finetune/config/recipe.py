@@ -13,6 +13,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
+from finetune.config.objective_keys import rollout_conflicts
 from finetune.config.paths import HUB_ID, describe_missing, find_file, find_source, portable_source, shipped_folder
 from finetune.config.schema import PairMetric, Recipe, ReplyMetric, Source, TrainSection, expand_home
 from finetune.config.settings import Setting, is_key, parse_overrides, read_settings, refuse
@@ -52,6 +53,8 @@ def portable(recipe: Recipe) -> dict[str, Any]:
             content["data"][key] = sources[0] if len(sources) == 1 else sources
     if (folder := expand_home(recipe.model.path)).is_dir():
         content["model"]["path"] = folder
+    if recipe.teacher.path and (folder := expand_home(recipe.teacher.path)).is_dir():
+        content["teacher"]["path"] = folder
     # The round trip through JSON turns tuples into lists, and paths into absolute ones.
     return json.loads(json.dumps(content, default=lambda path: str(path.absolute())))
 
@@ -136,9 +139,16 @@ def missing_files(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
     if adapter and not (config := adapter / "adapter_config.json").is_file():
         is_run = f"{adapter} is a run folder. Give its adapter, {adapter / 'adapter'}."
         problems["lora.init_from"] = is_run if (adapter / "adapter").is_dir() else describe_missing("file", config)
-    model = expand_home(recipe.model.path)
-    if not model.is_dir() and model.suffix != ".gguf" and not HUB_ID.fullmatch(recipe.model.path):
-        problems["model.path"] = describe_missing("folder", model) + " Give a model folder, or a hub id (owner/name)."
+    for key, name in (("model.path", recipe.model.path), ("teacher.path", recipe.teacher.path)):
+        if (
+            name
+            and not (model := expand_home(name)).is_dir()
+            and model.suffix != ".gguf"
+            and not HUB_ID.fullmatch(name)
+        ):
+            problems[key] = describe_missing("folder", model) + " Give a model folder, or a hub id (owner/name)."
+    if recipe.teacher.adapter and not recipe.teacher.adapter.is_dir():
+        problems["teacher.adapter"] = describe_missing("folder", recipe.teacher.adapter)
     if recipe.data.image_folder and not recipe.data.image_folder.is_dir():
         problems["data.image_folder"] = describe_missing("folder", recipe.data.image_folder)
     if recipe.output.dir.is_file():
@@ -177,5 +187,8 @@ def _conflicts(recipe: Recipe) -> Iterator[tuple[str, str]]:
         yield "train.beta", "needs train.objective to be one with a beta, such as dpo. For AdamW, set train.betas."
     if train.gamma != TrainSection().gamma and not train.objective_spec.takes_gamma:
         yield "train.gamma", "applies only to SimPO. Remove it, or set train.objective=simpo."
+    if train.beta == 0 and train.objective_spec.beta:
+        yield "train.beta", f"is 0, with which {train.objective} learns nothing. Raise it, or remove the key."
+    yield from rollout_conflicts(recipe)
     if recipe.model.quantize and recipe.tune.language == "full":
         yield "model.quantize", "applies to frozen weights, but tune.language is full. Remove one of the two."

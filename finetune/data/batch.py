@@ -1,7 +1,8 @@
 """Micro-batches and global batches, and the collation of tokenized sequences into packed tensors.
 
-A *sequence* is what attention stays within. A *sample* is what gets one total log-probability: a conversation, or one
-side of a preference pair. Most samples are one sequence, but a chat format that rewrites earlier turns needs several.
+A *sequence* is what attention stays within. A *sample* is what gets one total log-probability: a conversation, one
+side of a preference pair, or one sampled reply. Most samples are one sequence, but a chat format that rewrites earlier
+turns needs several.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ import torch
 from finetune.chat.images import ImageFile, ImageInput, Pixels
 from finetune.chat.messages import IGNORE_INDEX, PlacedImage, Tokens
 from finetune.data.dataset import Dataset
+from finetune.data.rollout import Rollout
 from finetune.distributed.parallel_dims import ParallelDims
 from finetune.distributed.transfers import all_to_device, to_device
 
@@ -59,6 +61,14 @@ class MicroBatch:
     """The sample of each target, as an index into `columns`, [targets]."""
     columns: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """Values for each sample, [samples, ...]. `DataLoader` says which there are, and an objective may add more."""
+    token_columns: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Values for each target, [targets], which an objective has added."""
+    temperature: float | None = None
+    """If the targets were sampled, their temperature. The head then scores at it, and also finds the entropy."""
+    teacher_hidden: torch.Tensor | None = None
+    """In distillation, the input of the teacher's LM head at `logits_to_keep`, [len(logits_to_keep), width]."""
+    teacher_head: Any = None
+    """The `HeadWeights` that turn it into the teacher's logits."""
     inputs_embeds: torch.Tensor | None = None
     """The embeddings, [tokens, hidden_size], if a frozen embedding was looked up on the host."""
     pixel_values: torch.Tensor | None = None
@@ -121,9 +131,11 @@ class MicroBatch:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
         tensors.pop("image_grid_thw", None)
         tensors |= {f"columns.{name}": values for name, values in self.columns.items()}
+        tensors |= {f"token_columns.{name}": values for name, values in self.token_columns.items()}
         moved: dict[str, Any] = all_to_device(tensors, torch.device(device))
         columns = {name: moved.pop(f"columns.{name}") for name in self.columns}
-        return replace(self, columns=columns, **moved)
+        token_columns = {name: moved.pop(f"token_columns.{name}") for name in self.token_columns}
+        return replace(self, columns=columns, token_columns=token_columns, **moved)
 
 
 @dataclass(frozen=True)
@@ -143,10 +155,29 @@ class GlobalBatch:
     """How the ranks divide this step."""
     changed_input: str | None = None
     """If an image of this rank has changed, a sentence that says so. The batch must then be used for no update."""
+    rollout: Rollout | None = None
+    """If the model has sampled the targets itself, the rollout that `dataset` was made of."""
 
     def with_columns(self, **columns: torch.Tensor) -> "GlobalBatch":
         """Add columns, [samples, ...], of which each micro-batch gets its own rows."""
         return replace(self, micro_batches=[each.with_columns(**columns) for each in self.micro_batches])
+
+    def with_token_columns(self, **columns: torch.Tensor) -> "GlobalBatch":
+        """Add columns, [supervised_tokens], of which each micro-batch gets the values of its own targets."""
+        own = []
+        for each in self.micro_batches:
+            indices = self.target_indices(each)
+            own.append(replace(each, token_columns={name: values[indices] for name, values in columns.items()}))
+        return replace(self, micro_batches=own)
+
+    def target_indices(self, micro_batch: MicroBatch) -> torch.Tensor:
+        """Return the place of each of a micro-batch's targets among all of a rollout's, [targets]."""
+        assert self.rollout
+        lengths = torch.from_numpy(self.dataset.supervised)
+        samples = micro_batch.columns["sample_index"][micro_batch.sample_ids].unique_consecutive()
+        # A sample is one sequence, so its targets are adjacent, both here and there.
+        shifts = lengths.cumsum(0)[samples] - lengths[samples].cumsum(0)
+        return shifts.repeat_interleave(lengths[samples]) + torch.arange(len(micro_batch.targets))
 
 
 def collate(

@@ -56,6 +56,8 @@ class DataLoader:
     images: ImageInput | None
     rank: int
     dummy_images: DummyImages
+    planned_tokens: int = 0
+    """A step is laid out as if it had a conversation of at least this many tokens."""
 
     @property
     def dataset(self) -> Dataset:
@@ -66,7 +68,7 @@ class DataLoader:
         """Pack the conversations, and collate the micro-batches of this rank."""
         dataset, sides = self.dataset, self.dataset.samples_per_conversation
         groups = [dataset.sequences_of(conversation) for conversation in conversations]
-        longest = max(dataset.lengths[group].sum() for group in groups)
+        longest = max(self.planned_tokens, *(dataset.lengths[group].sum() for group in groups))
         tier = sum(int(longest <= layout.longest) for layout in self.layouts[1:])
         dims, assignments = self.layouts[tier].dims, self.layouts[tier].packer.assign(conversations)
         has_image = [any(dataset.images[own].any() for own in by_rank) for by_rank in assignments]
@@ -107,7 +109,7 @@ class DataLoader:
             "sample_index": listed,
             "supervised_tokens": supervised[listed],
             "is_counted": np.isin([groups[n][0] for n in listed // sides], own).astype(np.int64),
-            "is_rejected": listed % sides,
+            "is_rejected": listed % sides * dataset.has_pairs,
         }
         return replace(
             batch,
@@ -120,20 +122,21 @@ class DataLoader:
         dataset = self.dataset
         sequences = list(map(dataset.tokens, own))
         sequence_of = {image: index for index, tokens in zip(own, sequences, strict=True) for image in tokens.images}
+        return collate(sequences, self.images, lambda image: read_checked(dataset, sequence_of[image], image))
 
-        def read_checked(image: PlacedImage) -> BytesIO:
-            try:
-                content = image.path.read_bytes()
-                if hashlib.sha256(content).hexdigest().startswith(image.digest):
-                    return BytesIO(content)
-                change = "has changed since the run began"
-            except OSError as error:
-                change = f"can no longer be read ({error.strerror})"
-            for part in dataset.pool.parts:
-                part.entry.invalidate()
-            raise InputChanged(f"The image {image.path}, of {dataset.place_of(sequence_of[image])}, {change}.")
 
-        return collate(sequences, self.images, read_checked)
+def read_checked(dataset: Dataset, sequence: int, image: PlacedImage) -> BytesIO:
+    """Return the bytes of a sequence's image. Raise `InputChanged` if they are not those that were tokenized."""
+    try:
+        content = image.path.read_bytes()
+        if hashlib.sha256(content).hexdigest().startswith(image.digest):
+            return BytesIO(content)
+        change = "has changed since the run began"
+    except OSError as error:
+        change = f"can no longer be read ({error.strerror})"
+    for part in dataset.pool.parts:
+        part.entry.invalidate()
+    raise InputChanged(f"The image {image.path}, of {dataset.place_of(sequence)}, {change}.")
 
 
 def prefetch(load: Callable[[Sequence[int]], T], steps: Iterable[Sequence[int]]) -> Iterator[T]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from finetune.chat.replies import Reply
 from finetune.data.batch import GlobalBatch, MicroBatch
+from finetune.data.rollout import Rollout, rollout_metrics
 from finetune.distributed.group import Group
 from finetune.inference.requests import Request
 from finetune.models.causal_lm import Forward
@@ -20,14 +21,15 @@ class Evaluator:
         self._forward, self._generates, self._group = forward, generates, group
         self.sums = MetricAccumulator()
         self._objective_sums, self._normalizer = defaultdict[str, float](float), 0
+        self._rollouts: list[Rollout] = []
 
     def add_micro_batch(self, micro_batch: MicroBatch) -> TokenOutputs:
         """Score the targets, and return the outputs on the host. Of a pair, only the chosen side's tokens count."""
         outputs = counted = self._forward(micro_batch, "tokens").cpu()
         if micro_batch.sample_ids is not None:
             is_chosen = micro_batch.columns["is_rejected"][micro_batch.sample_ids] == 0
-            counted = TokenOutputs(*(values[is_chosen] for values in outputs))
-        self.sums.add_tokens(*counted)
+            counted = outputs.map(lambda values: values[is_chosen])
+        self.sums.add_tokens(counted.log_probs, counted.is_top1)
         return outputs
 
     def add_batch(self, batch: GlobalBatch, objective: Objective) -> None:
@@ -44,6 +46,10 @@ class Evaluator:
                 self._objective_sums[name] += value.item()
         self._normalizer += objective.normalizer(batch)
 
+    def add_rollout(self, rollout: Rollout) -> None:
+        """Add the metrics of sampled replies. Every rank has the whole rollout."""
+        self._rollouts.append(rollout)
+
     def add_reply(self, request: Request, reply: Reply) -> None:
         """Compare a generated reply with the reference that its row has."""
         self.sums.add_reply(reply, request.expected)
@@ -55,4 +61,5 @@ class Evaluator:
         total = MetricAccumulator(sums)
         names = objective_sums[0]
         of_objective = {name: sum(each[name] for each in objective_sums) / self._normalizer for name in names}
-        return total.token_metrics() | of_objective | (total.reply_metrics() if self._generates else {})
+        of_targets = rollout_metrics(self._rollouts) if self._rollouts else total.token_metrics()
+        return {**of_targets, **of_objective, **(total.reply_metrics() if self._generates else {})}

@@ -28,6 +28,10 @@ class LogitRule:
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
+    def at(self, temperature: float | None) -> "LogitRule":
+        """Return the rule that also divides the logits by a temperature."""
+        return LogitRule(self.scale / temperature, self.cap and self.cap / temperature) if temperature else self
+
     def logits(self, raw_logits: torch.Tensor) -> tuple[torch.Tensor, Any]:
         """Return the fp32 logits, and their derivative with respect to `raw_logits`, which may be overwritten.
 

@@ -1,10 +1,10 @@
-"""`build_model`: the one way to build a model and load its weights, for training, inference and DPO's reference.
+"""`build_model`: the one way to build a model and load its weights, for training, inference, a reference or a teacher.
 
 Modules are constructed without initialization, and each rank then reads only the ranges of the files that it holds.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from finetune.distributed.zero.slices import fill, fill_together, lend
 from finetune.kernels import FastKernels
 from finetune.models.activation_checkpointing import BlockRunner, Recomputation
 from finetune.models.adapter import LORA_TENSOR
+from finetune.models.borrowing import borrow_frozen_tensors, is_partitioned_when_frozen
 from finetune.models.causal_lm import CausalLM, TrainedWeights
 from finetune.models.family import Family
 from finetune.models.fp8.files import Fp8Source
@@ -57,6 +58,9 @@ class TrainingLayout:
     """The names of the transformer blocks that run inside the model."""
     tiers: Sequence[Recomputation]
     """How they run for the longest sequences, and then for ever shorter ones."""
+    is_frozen: bool = False
+    """Whether the model only runs forward, beside the one that is trained. Its own large tensors are then partitioned
+    if the stage in `engine_config` is 3, and no engine manages them."""
 
 
 @dataclass(frozen=True)
@@ -81,10 +85,13 @@ class Placement:
         return Splitter(family, self.tensor_parallel_rank, self.tensor_parallel_size, unit, self.quantize_experts)
 
 
-def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource | None = None) -> CausalLM:
+def build_model(
+    spec: ModelSpec, placement: Placement, checkpoint: TensorSource | None = None, lender: CausalLM | None = None
+) -> CausalLM:
     """Build this rank's part of a model. Tensors come from `checkpoint`, or else the adapter, or else the base.
 
-    With `placement.training`, all ranks must call this together.
+    With `placement.training`, all ranks must call this together. `lender` is a model on the same base, whose frozen
+    tensors this one uses in place of copies.
     """
     dtype, device, layout = placement.dtype, placement.device, placement.training
     sources = [*([checkpoint] if checkpoint else []), spec.initial_adapter, spec.weights]
@@ -114,26 +121,33 @@ def build_model(spec: ModelSpec, placement: Placement, checkpoint: TensorSource 
                 delattr(module, attribute)
         return model
 
-    if layout:
+    borrowed: set[str] = set()
+    if layout and layout.is_frozen:
+        model, weights = construct(), TrainedWeights({})
+        model.requires_grad_(False)
+        borrowed = borrow_frozen_tensors(model, spec, lender) if lender else borrowed
+        _partition_frozen(model, spec, layout, borrowed)
+    elif layout:
         model, weights = _construct_partitioned(construct, trained, spec, placement, layout)
     else:
         model, weights = construct(), TrainedWeights({})
     inputs = FrozenInputs(spec.frozen_modules, model, spec.weights, dtype, device, placement.feature_cache_gib)
     mapped = spec.weights if layout and layout.maps_weights else None
     packed = QuantizedWeights(sources, quantized.tensors, dtype, device, fp8)
-    load_weights(model, [packed, *sources], dtype, device, mapped, together=layout is not None)
+    load_weights(model, [packed, *sources], dtype, device, mapped, together=layout is not None, skipped=borrowed)
     if weights.flat_adapters:
         weights.flat_adapters.load(
             lambda part: first_holding(sources, part.name).read(part.name, part.start, part.stop)
         )
-    expert_load = _prepare_experts(model, spec, placement, quantized, packed)
-    runner = None
+    built = CausalLM(model, spec.family, placement.fast).train(bool(layout and not layout.is_frozen))
+    built.frozen_inputs, built.trained, built.sources, built.quantized = inputs, weights, sources, quantized
+    if layout and layout.expert_home:
+        loader = lender.expert_loader if lender else None
+        built.expert_loader = loader or ExpertLoader(spec.weights, packed, layout.expert_home, dtype, device)
+    built.expert_load = _prepare_experts(model, spec, placement, quantized, built.expert_loader)
     if layout:
         inputs.encoder.weights_on = layout.encoder_weights
-        runner = _prepare_for_training(model, spec, placement, layout)
-    built = CausalLM(model, spec.family, placement.fast).train(layout is not None)
-    built.frozen_inputs, built.trained, built.sources = inputs, weights, sources
-    built.quantized, built.expert_load, built.block_runner = quantized, expert_load, runner
+        built.block_runner = _prepare_for_training(built, spec, placement, layout)
     return built
 
 
@@ -145,13 +159,15 @@ def load_weights(
     mapped: ModelWeights | None = None,
     *,
     together: bool = False,
+    skipped: Container[str] = (),
 ) -> None:
     """Fill each tensor from the first source that has it. A rank reads only the range that it holds.
 
     Frozen slices stay in the files of `mapped`, if those have them in `dtype`. `together` says that all ranks are
-    loading the same model, and so can share the reading of parameters that each holds whole.
+    loading the same model, and so can share the reading of parameters that each holds whole. The tensors that are
+    named in `skipped` have their values already.
     """
-    pending = {plain_name(name): parameter for name, parameter in model.named_parameters()}
+    pending = {plain_name(name): each for name, each in model.named_parameters() if plain_name(name) not in skipped}
     for name, parameter in list(pending.items()):
         is_mappable = mapped and not parameter.requires_grad and mapped.can_view(name, dtype)
         if mapped and is_mappable and lend(parameter, partial(mapped.view, name)):
@@ -165,6 +181,8 @@ def load_weights(
         raise RuntimeError(f"no values for {', '.join(pending)}")
     for name, buffer in list(model.named_buffers()):
         (owner, _, attribute), plain = name.rpartition("."), plain_name(name)
+        if plain in skipped:
+            continue
         stored = next((read_whole(source, plain) for source in sources if plain in source.specs), buffer)
         setattr(model.get_submodule(owner), attribute, stored.to(buffer.dtype).to(device))
     # Older code keeps tensors, such as a mask, in plain attributes.
@@ -198,8 +216,17 @@ def _construct_partitioned(
     return model, TrainedWeights(trained, flat)
 
 
+def _partition_frozen(model: PreTrainedModel, spec: ModelSpec, layout: TrainingLayout, borrowed: set[str]) -> None:
+    """Partition the matrices that a frozen model holds itself. Its norms and its adapter stay whole."""
+    from finetune.distributed.zero.construction import partition
+
+    named = {plain_name(name): parameter for name, parameter in model.named_parameters()}
+    own = (name for name in named if name not in borrowed and not spec.frozen_modules.holds(name))
+    partition(layout.engine_config, [named[name] for name in own if is_partitioned_when_frozen(name, named[name])])
+
+
 def _prepare_experts(
-    model: PreTrainedModel, spec: ModelSpec, placement: Placement, quantized: QuantPlan, packed: QuantizedWeights
+    model: PreTrainedModel, spec: ModelSpec, placement: Placement, quantized: QuantPlan, loader: ExpertLoader | None
 ) -> ExpertLoad | None:
     """Load the experts that this rank owns, and run frozen ones through our kernel. In training, count their tokens."""
     blocks, layout, device = find_moe_blocks(spec.family, model), placement.training, placement.device
@@ -207,7 +234,7 @@ def _prepare_experts(
     runner = ExpertRunner(
         layouts=quantized.experts,
         group=join_subgroup(layout.dims.experts if layout else 1),
-        loader=ExpertLoader(spec.weights, packed, home, placement.dtype, device) if home else None,
+        loader=loader,
         streams=home not in (None, "device"),
         device=device,
         fast_swiglu="swiglu" in placement.fast,
@@ -219,12 +246,14 @@ def _prepare_experts(
 
 
 def _prepare_for_training(
-    model: PreTrainedModel, spec: ModelSpec, placement: Placement, layout: TrainingLayout
+    built: CausalLM, spec: ModelSpec, placement: Placement, layout: TrainingLayout
 ) -> BlockRunner:
     """Fuse the blocks, tell ZeRO-3 which modules to gather as one, and turn on activation checkpointing."""
     from finetune.distributed.zero.construction import check_materialized
+    from finetune.distributed.zero.frozen import gather_around_calls
     from finetune.distributed.zero.gather import gather_by_block
 
+    model = built.model
     check_materialized(model, partitioned=layout.gathers_by_block)
     blocks = {name: model.get_submodule(name) for name in layout.blocks}
     # From NVMe, each tensor in flight takes one of a few large pinned buffers, and a block has too many. So it is not
@@ -232,11 +261,14 @@ def _prepare_for_training(
     if not layout.on_nvme:
         fusion = Fusion(spec.family, placement.fast, spec.has_packed_attention, owns_experts=bool(layout.expert_home))
         fusion.apply(model, spec.frozen_modules.holds)
-    if layout.gathers_by_block:
+    if layout.gathers_by_block or layout.is_frozen:
         units, adapted = {} if layout.on_nvme else dict(blocks), adapted_parameters(model)
         for name, module in model.named_modules():
             is_unit = name in adapted or re.search(spec.family.gathered_whole, name)
             if is_unit and not name.startswith(tuple(f"{unit}." for unit in units)):
                 units[name] = module
-        gather_by_block(units.values())
+        if layout.is_frozen:
+            gather_around_calls(built, units.values(), blocks)
+        else:
+            gather_by_block(units.values())
     return BlockRunner(blocks, layout.tiers, placement.device)

@@ -16,12 +16,14 @@ from finetune.distributed.subgroups import join_subgroup
 from finetune.errors import UserError
 from finetune.kernels import FastKernels
 from finetune.kernels.cross_entropy import LogitRule
+from finetune.kernels.divergence import entropy
 from finetune.models.activation_checkpointing import BlockRunner
 from finetune.models.family import Family
 from finetune.models.frozen_inputs import FrozenInputs
 from finetune.models.kv_cache import KVCache
 from finetune.models.lm_head import ChunkedHead, TokenOutputs
 from finetune.models.moe import ExpertLoad
+from finetune.models.owned_experts import ExpertLoader
 from finetune.models.quantization import QuantPlan
 from finetune.models.spec import ModelSpec
 from finetune.storage.tensors import TensorSource
@@ -29,11 +31,12 @@ from finetune.storage.tensors import TensorSource
 if TYPE_CHECKING:
     from finetune.distributed.zero.flat import FlatAdapters
 
-Output = Literal["tokens", "logits", "stock_tokens"]
+Output = Literal["tokens", "logits", "teacher", "stock_tokens"]
 """What a forward pass returns.
 
 - `tokens`: the `TokenOutputs` of the targets.
 - `logits`: [len(logits_to_keep), vocab_size], for generation.
+- `teacher`: the input of the LM head and its `HeadWeights`, from which a student's head makes the logits.
 - `stock_tokens`: as `tokens`, but from transformers' own forward pass and attention, to check ours against.
 """
 Forward = Callable[[MicroBatch, Output], Any]
@@ -63,6 +66,8 @@ class CausalLM(nn.Module):
     quantized: QuantPlan
     expert_load: ExpertLoad | None = None
     """In training, this counts the tokens of each routed expert, if the model has any."""
+    expert_loader: ExpertLoader | None = None
+    """If this rank owns routed experts, this has loaded them."""
     block_runner: BlockRunner | None = None
 
     def __init__(self, model: PreTrainedModel, family: Family, fast: FastKernels = frozenset()) -> None:
@@ -92,13 +97,11 @@ class CausalLM(nn.Module):
         tokens = len(batch.input_ids) - batch.padding
         with self.expert_load.counting(tokens) if self.expert_load and is_learning else nullcontext():
             hidden = self._hidden_states(self.model, batch).index_select(0, batch.logits_to_keep)
-        if batch.sequence_ranks == 1:
-            return self.head(hidden, None if output == "logits" else batch.targets)
-        # Each rank scores the targets in its slice, and an objective sees those of the whole micro-batch.
-        own = self.head(hidden, batch.targets.narrow(0, batch.first_target, len(hidden)))
-        both = torch.stack([own.log_probs, own.is_top1.float()], dim=1)
-        whole = join_slices(both, batch.first_target, len(batch.targets), join_subgroup(batch.sequence_ranks))
-        return TokenOutputs(whole[:, 0], whole[:, 1] > 0)
+        if output != "tokens":
+            return self.head(hidden, None, batch.temperature, as_teacher=output == "teacher")
+        targets = batch.targets.narrow(0, batch.first_target, len(hidden))
+        own = self.head(hidden, targets, batch.temperature, (batch.teacher_hidden, batch.teacher_head))
+        return own if batch.sequence_ranks == 1 else _joined(own, batch)
 
     def _stock_logits(self, batch: MicroBatch) -> torch.Tensor:
         config = self.model.config
@@ -111,12 +114,22 @@ class CausalLM(nn.Module):
         return torch.cat(logits)
 
 
+def _joined(own: TokenOutputs, batch: MicroBatch) -> TokenOutputs:
+    """Each rank scores the targets in its slice, and an objective sees those of the whole micro-batch."""
+    side_by_side = torch.stack([values.float() for values in own if values is not None], dim=1)
+    whole = join_slices(side_by_side, batch.first_target, len(batch.targets), join_subgroup(batch.sequence_ranks))
+    columns = iter(whole.unbind(1))
+    return own.map(lambda values: next(columns).to(values.dtype))
+
+
 def _from_logits(logits: torch.Tensor, batch: MicroBatch, output: Output) -> TokenOutputs | torch.Tensor:
     logits = logits[batch.logits_to_keep].float()
     if output == "logits":
         return logits
+    logits = logits / batch.temperature if batch.temperature else logits
     log_probs = logits.log_softmax(1).gather(1, batch.targets[:, None])[:, 0]
-    return TokenOutputs(log_probs, logits.argmax(1) == batch.targets)
+    entropies = entropy(logits.detach(), LogitRule()) if batch.temperature else None
+    return TokenOutputs(log_probs, logits.argmax(1) == batch.targets, entropies)
 
 
 def check_against_stock_forward(forward: Forward, spec: ModelSpec, ids: Sequence[int], dtype: torch.dtype) -> None:

@@ -1,6 +1,6 @@
 """The chunked output head, which computes the log-probabilities of the targets without holding all the logits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,19 +9,51 @@ from torch import nn
 
 from finetune.distributed.zero.slices import full_shape
 from finetune.kernels.cross_entropy import LogitRule, cross_entropy, grad_of_log_probs
+from finetune.kernels.divergence import Divergence, entropy, grad_of_reverse_kl, reverse_kl
 
 
 class TokenOutputs(NamedTuple):
-    """What the model computes for each supervised token of a micro-batch. Both tensors are [targets]."""
+    """What the model computes for each supervised token of a micro-batch. All tensors are [targets]."""
 
     log_probs: torch.Tensor
     """The log-probability of the target, in fp32. Gradients flow through it."""
     is_top1: torch.Tensor
     """Whether the target is the likeliest token."""
+    entropy: torch.Tensor | None = None
+    """If the micro-batch has a temperature, the entropy of the model's distribution. It has no gradient."""
+    teacher_kl: torch.Tensor | None = None
+    """If it has a teacher, the reverse KL divergence from that. Gradients then flow through this alone."""
+
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "TokenOutputs":
+        """Apply a function to each tensor."""
+        return self._make(None if values is None else function(values) for values in self)
 
     def cpu(self) -> "TokenOutputs":
         """Return a copy on the host."""
-        return TokenOutputs(*(values.cpu() for values in self))
+        return self.map(torch.Tensor.cpu)
+
+
+class HeadWeights(NamedTuple):
+    """A teacher's LM head, gathered: the head's own weight, and perhaps its bias and its LoRA matrix B."""
+
+    weights: Sequence[torch.Tensor]
+    rule: LogitRule
+
+    def product(self, hidden: torch.Tensor, vocab: slice = slice(None)) -> torch.Tensor:
+        """Return the raw logits of `hidden`, which has the inputs of all the weights side by side."""
+        inputs = hidden.split([weight.shape[1] for weight in self.weights], dim=1)
+        return _product(inputs, [weight[vocab] for weight in self.weights])
+
+
+class _Scoring(NamedTuple):
+    """What `_ScoreTargets` is to compute, and how."""
+
+    rule: LogitRule
+    chunk: int
+    fast: bool
+    with_entropy: bool
+    teacher: HeadWeights | None
+    teacher_hidden: Any
 
 
 def chunk_elements(vocab_size: int, hidden_size: int) -> int:
@@ -32,52 +64,75 @@ def chunk_elements(vocab_size: int, hidden_size: int) -> int:
     return max(min(vocab_size * hidden_size, max(vocab_size * max(256, hidden_size // 8), 1 << 24)), 1 << 20)
 
 
-class _TargetLogProbs(torch.autograd.Function):
+class _ScoreTargets(torch.autograd.Function):
     """A fused linear layer and cross-entropy. The logits are the sum of `input @ weight.T` over several terms.
 
     `terms` are the inputs, [tokens, width], and then as many weights, [vocab_size, width]: the head's own, and
-    perhaps its bias and its LoRA matrix B.
+    perhaps its bias and its LoRA matrix B. The outputs are the fields of `TokenOutputs`.
 
-    A token's log-probability depends on that token's inputs alone. So the forward pass finds their gradient while
-    it has the logits, and the backward pass only scales it. Logits are computed again only for a trained weight.
+    A token's log-probability, or its divergence, depends on that token's inputs alone. So the forward pass finds their
+    gradient while it has the logits, and the backward pass only scales it. Logits are computed again only for a
+    trained weight.
     """
 
     @staticmethod
-    def forward(ctx: Any, targets: torch.Tensor, rule: LogitRule, chunk: int, fast: bool, *terms: torch.Tensor) -> Any:
+    def forward(ctx: Any, targets: torch.Tensor, how: _Scoring, *terms: torch.Tensor) -> Any:
         inputs, weights, targets = terms[: len(terms) // 2], terms[len(terms) // 2 :], targets[:, None]
         input_grads = {index: torch.empty_like(each) for index, each in enumerate(inputs) if each.requires_grad}
-        chunks, needs_grad = [], bool(input_grads)
+        chunks, entropies, divergences, needs_grad = [], [], [], bool(input_grads)
         # Without tokens there is one empty chunk.
-        for rows in _slices(max(len(targets), 1), chunk // len(weights[0])):
+        for rows in _slices(max(len(targets), 1), how.chunk // len(weights[0])):
             product = _product([values[rows] for values in inputs], weights)
-            scores, grad_product = cross_entropy(product, targets[rows], rule, with_grad=needs_grad, fast=fast)
-            chunks.append(scores)
-            for index, grad in input_grads.items():
-                torch.mm(grad_product, weights[index], out=grad[rows])  # type: ignore[arg-type]
-            del product, grad_product
+            if how.with_entropy:
+                entropies.append(entropy(product, how.rule))
+            if teacher := how.teacher:
+                chunks.append(cross_entropy(product.clone(), targets[rows], how.rule, with_grad=False)[0])
+                theirs, grad = teacher.product(how.teacher_hidden[rows]), product
+                divergences.append(reverse_kl(product, theirs, (how.rule, teacher.rule), with_grad=needs_grad))
+                del theirs
+            else:
+                scores, grad = cross_entropy(product, targets[rows], how.rule, with_grad=needs_grad, fast=how.fast)  # type: ignore[assignment]
+                chunks.append(scores)
+            for index, input_grad in input_grads.items():
+                torch.mm(grad, weights[index], out=input_grad[rows])
+            del product, grad
         log_probs, max_logits, sum_exp, is_top1 = map(torch.cat, zip(*chunks, strict=True))
-        ctx.rule, ctx.chunk, ctx.input_grads = rule, chunk, input_grads
+        known = Divergence(*map(torch.cat, zip(*divergences, strict=True))) if divergences else None
+        ctx.how, ctx.input_grads, ctx.divergence = how, input_grads, known
         ctx.save_for_backward(targets, max_logits, sum_exp, *terms)
-        ctx.mark_non_differentiable(is_top1 := is_top1[:, 0])
-        return log_probs[:, 0], is_top1
+        outputs = TokenOutputs(
+            log_probs[:, 0],
+            is_top1[:, 0],
+            torch.cat(entropies) if entropies else None,
+            known.kl[:, 0] if known else None,
+        )
+        constants = outputs[:3] if known else outputs[1:3]
+        ctx.mark_non_differentiable(*(values for values in constants if values is not None))
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: torch.Tensor, _grad_is_top1: None) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         targets, max_logits, sum_exp, *terms = ctx.saved_tensors
-        count, grad_output = len(terms) // 2, grad_output[:, None]
-        inputs, weights = terms[:count], terms[count:]
         # The node lives until the whole backward pass is over, and must not keep these that long.
-        grads = {index: grad.mul_(grad_output) for index, grad in vars(ctx).pop("input_grads").items()}
+        how, input_grads, count = vars(ctx).pop("how"), vars(ctx).pop("input_grads"), len(terms) // 2
+        inputs, weights, grad_output = terms[:count], terms[count:], grad_outputs[-1 if how.teacher else 0][:, None]
+        grads = {index: grad.mul_(grad_output) for index, grad in input_grads.items()}
         trained = [index for index in range(count) if weights[index].requires_grad]
         grads.update({count + index: torch.empty_like(weights[index]) for index in trained})
         # Cut along the vocabulary, each piece of a weight's gradient is one product, and nothing is summed in 16 bits.
-        for vocab in _slices(len(weights[0]) if trained else 0, ctx.chunk // 4 // max(len(targets), 1)):
-            logits, slope = ctx.rule.logits(_product(inputs, [weight[vocab] for weight in weights]))
-            grad_product = grad_of_log_probs(logits.sub_(max_logits).exp_().div_(sum_exp), targets - vocab.start, slope)
-            grad_product = grad_product.mul_(grad_output).to(weights[0].dtype)
+        for vocab in _slices(len(weights[0]) if trained else 0, how.chunk // 4 // max(len(targets), 1)):
+            product = _product(inputs, [weight[vocab] for weight in weights])
+            if teacher := how.teacher:
+                theirs = teacher.product(how.teacher_hidden, vocab)
+                grad = grad_of_reverse_kl(product, theirs, (how.rule, teacher.rule), ctx.divergence)
+            else:
+                logits, slope = how.rule.logits(product)
+                grad = grad_of_log_probs(logits.sub_(max_logits).exp_().div_(sum_exp), targets - vocab.start, slope)
+            del product
+            grad = grad.mul_(grad_output).to(weights[0].dtype)
             for index in trained:
-                grads[count + index][vocab] = grad_product.T @ inputs[index]
-        return None, None, None, None, *(grads.get(index) for index in range(len(terms)))
+                grads[count + index][vocab] = grad.T @ inputs[index]
+        return None, None, *(grads.get(index) for index in range(len(terms)))
 
 
 def _product(inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -109,8 +164,19 @@ class ChunkedHead(nn.Module):
             self.lora_scale = head.scaling["default"]
             self.lora_dropout = getattr(head.lora_dropout["default"], "p", 0.0)
 
-    def forward(self, hidden: torch.Tensor, targets: torch.Tensor | None) -> TokenOutputs | torch.Tensor:
-        """Score `targets`, [tokens], after `hidden`, [tokens, hidden_size]. Without targets, return all the logits."""
+    def forward(
+        self,
+        hidden: torch.Tensor,
+        targets: torch.Tensor | None,
+        temperature: float | None = None,
+        teacher: tuple[torch.Tensor | None, HeadWeights | None] = (None, None),
+        *,
+        as_teacher: bool = False,
+    ) -> Any:
+        """Score `targets`, [tokens], after `hidden`, [tokens, hidden_size]. Without targets, return all the logits.
+
+        With `as_teacher`, return instead the pair that a student's head takes as `teacher`.
+        """
         inputs, weights = [hidden], [self.weight]
         if self.bias is not None:
             inputs.append(hidden.new_ones(len(hidden), 1))
@@ -119,6 +185,11 @@ class ChunkedHead(nn.Module):
             dropped = nn.functional.dropout(hidden, self.lora_dropout, self.training)
             inputs.append(nn.functional.linear(dropped, self.lora_a) * self.lora_scale)
             weights.append(self.lora_b)
+        rule = self.rule.at(temperature)
+        if as_teacher:
+            # A detached weight keeps its gathered values when ZeRO-3 releases the parameter.
+            return torch.cat(inputs, dim=1), HeadWeights([weight.detach() for weight in weights], rule)
         if targets is None:
-            return self.rule.logits(_product(inputs, weights))[0]
-        return TokenOutputs(*_TargetLogProbs.apply(targets, self.rule, self.chunk, self.fast, *inputs, *weights))
+            return rule.logits(_product(inputs, weights))[0]
+        how = _Scoring(rule, self.chunk, self.fast, temperature is not None, teacher[1], teacher[0])
+        return TokenOutputs(*_ScoreTargets.apply(targets, how, *inputs, *weights))

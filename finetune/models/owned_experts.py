@@ -6,6 +6,7 @@ its device, or else on the host, from where a few at a time stream through the G
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import torch
@@ -66,8 +67,10 @@ class ExpertLoader:
     ) -> None:
         self._weights, self._quantized, self._home, self._dtype, self._device = weights, quantized, home, dtype, device
         self._stream = CopyStream(device) if device.type == "cuda" and home != "device" else None
+        self.load = cache(self._load)
+        """A second model that shares this loader shares the experts too."""
 
-    def load(self, name: str, owned: range) -> Matrices:
+    def _load(self, name: str, owned: range) -> Matrices:
         """Load the experts `owned` of the fused tensor `name`, and return what serves them."""
         is_quantized = name in self._quantized.specs
         spec = (self._quantized if is_quantized else self._weights).specs[name]

@@ -11,11 +11,12 @@ import torch
 from finetune.chat.messages import Tokens
 from finetune.chat.replies import Reply
 from finetune.config.sampling import Sampling
-from finetune.config.schema import TrainSection
+from finetune.config.schema import RolloutSection, TrainSection
 from finetune.data.batch import GlobalBatch, MicroBatch
+from finetune.data.dataset import Dataset
 from finetune.distributed.group import Group
 from finetune.models.causal_lm import Forward
-from finetune.models.lm_head import TokenOutputs
+from finetune.models.lm_head import HeadWeights, TokenOutputs
 
 Metrics = dict[str, torch.Tensor]
 """Scalars by name, each a sum over one micro-batch. `loss` is the one that is minimised, and all are logged."""
@@ -26,12 +27,27 @@ ReferenceLogProbs = Callable[[GlobalBatch], torch.Tensor]
 
 
 @dataclass(frozen=True)
+class RunContext:
+    """What a run offers to an objective's `prepare`. All ranks must call each of these functions equally often."""
+
+    group: Group
+    rollout: RolloutSection
+    load: Callable[[Dataset, Sequence[int]], GlobalBatch]
+    """Packs conversations of any dataset, such as a `ListedDataset`, as a training step would."""
+    reference: Forward | None = None
+    """Runs a micro-batch with the weights that the run began with, if the objective's line has `initial_weights`."""
+    teacher: Callable[[GlobalBatch], list[tuple[torch.Tensor, HeadWeights]]] | None = None
+    """Runs the teacher up to its LM head, on each micro-batch."""
+
+
+@dataclass(frozen=True)
 class Objective(ABC):
     """A training objective. A subclass defines `loss`, and may override `prepare` and `normalizer`."""
 
     train: TrainSection
     reference: ReferenceLogProbs | None = None
     """The reference model's log-probabilities, if the objective's line in `OBJECTIVES` has `reference=True`."""
+    context: RunContext | None = None
 
     is_sequence_level: ClassVar[bool] = False
     """Whether the loss needs whole samples. If so, and a conversation is split over micro-batches, `loss` finds the
@@ -53,9 +69,11 @@ class Objective(ABC):
         return batch.supervised_tokens
 
 
-def load_objective(train: TrainSection, reference: ReferenceLogProbs | None = None) -> Objective:
+def load_objective(
+    train: TrainSection, reference: ReferenceLogProbs | None = None, context: RunContext | None = None
+) -> Objective:
     """Import and construct the objective that `train.objective` names."""
-    return resolve_name(f"{__package__}.{train.objective_spec.path}")(train, reference)
+    return resolve_name(f"{__package__}.{train.objective_spec.path}")(train, reference, context)
 
 
 def sample_log_probs(outputs: TokenOutputs, micro_batch: MicroBatch) -> torch.Tensor:
@@ -74,3 +92,11 @@ def total_log_probs(batch: GlobalBatch, outputs: Sequence[TokenOutputs], group: 
     for micro_batch, each in zip(batch.micro_batches, outputs, strict=True):
         total[micro_batch.columns["sample_index"]] += sample_log_probs(each.cpu(), micro_batch)
     return group.sum_over_data(total, batch.dims).cpu()
+
+
+def token_log_probs(batch: GlobalBatch, model: Forward, group: Group) -> torch.Tensor:
+    """Run a rollout's batch, and return the log-probabilities of all ranks' targets, [supervised_tokens], on the host."""
+    found = [model(micro_batch, "tokens").log_probs for micro_batch in batch.micro_batches]
+    whole = torch.zeros(batch.supervised_tokens)
+    whole[torch.cat(list(map(batch.target_indices, batch.micro_batches)))] = torch.cat(found).cpu()
+    return group.sum_over_data(whole, batch.dims).cpu()

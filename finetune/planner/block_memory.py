@@ -87,3 +87,12 @@ def block_memory(block: Block, run: BlockRun, itemsize: int, experts_bytes: int,
     # The result is freed head by head, as the queries' gradient grows.
     attending = stream + gradients - attention.output * (attention.sparse.saved == 0)
     return BlockMemory(saved, attention.sparse.carried, kept + max(finishing, mixing, attending) + fetched)
+
+
+def forward_bytes(block: Block, run: BlockRun, itemsize: int, experts: int) -> int:
+    """Return the memory of a block in a forward pass that saves nothing, with the decoder's input embeddings."""
+    own = block.activations
+    whole = (own.saved_bytes + 2 * own.input_bytes) * run.tokens + max(
+        own.attention_bytes(run.tokens, run.longest), experts
+    )
+    return min(whole, block_memory(block, run, itemsize, experts, tiles_mlp=not block.moe).at_work)

@@ -13,9 +13,11 @@ from finetune.kernels.cross_entropy import FP32_PIECES
 from finetune.models.frozen_encoder import SWEEP_IMAGES, EncoderWeights
 from finetune.models.frozen_inputs import WAITING_BYTES
 from finetune.models.lm_head import chunk_elements
-from finetune.planner.block_memory import BlockMemory, BlockRun, block_memory
+from finetune.planner.block_memory import BlockMemory, BlockRun, block_memory, forward_bytes
 from finetune.planner.experts import ExpertMemory
+from finetune.planner.frozen import FrozenPlan
 from finetune.planner.model_stats import Block, ModelStats
+from finetune.planner.rollouts import RolloutMemory, RolloutStrategy
 from finetune.planner.workload import MicroBatchShape
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
@@ -26,6 +28,8 @@ _PATCHES = 4
 _FP32 = 4
 # DeepSpeed's CPU Adam sends bf16 weights to the GPU through two pinned buffers of 2**26 elements.
 _ADAM_STAGING = 2 * 2 * 2**26
+# The elements of one all-gather message, which is unpacked into a second copy.
+_GATHERED_AT_ONCE = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -127,6 +131,17 @@ class MemoryModel:
         self._place_weights(keeps_gathered)
         self._place_experts()
         self._place_optimizer()
+        self.samples = False
+        """Whether the targets are sampled, so that the head also computes their entropy."""
+        self.rollouts: RolloutMemory | None = None
+        """The sizes of a rollout, if the ranks sample it themselves."""
+        self.frozen: FrozenPlan | None = None
+
+    def add_frozen(self, frozen: FrozenPlan) -> None:
+        """Count a teacher or a reference model too."""
+        self.frozen = frozen
+        self._device["weights"] += frozen.device_bytes
+        self._host["weights"] += frozen.host_bytes
 
     def _place_weights(self, keeps_gathered: bool) -> None:
         stats, size, ranks = self.stats, self._size, self._hardware.ranks
@@ -205,13 +220,18 @@ class MemoryModel:
         is_elsewhere = self._offloads_weights == "nvme" or (self._on_gpu and bool(self._offloads_weights))
         return self._gathers and (self._hardware.ranks > 1 or is_elsewhere)
 
-    def predict(self, strategy: MemoryStrategy, shape: MicroBatchShape) -> Memory:
-        """Return the peak memory of a step whose fullest micro-batch has that shape."""
+    def predict(
+        self, strategy: MemoryStrategy, shape: MicroBatchShape, rollout: RolloutStrategy | None = None
+    ) -> Memory:
+        """Return the peak memory of a step whose fullest micro-batch has that shape. By default its rollout is lean."""
         stats, size = self.stats, self._size
-        peak = max(self._moments(strategy, shape), key=Counter.total)
+        peak = max(self._moments(strategy, shape), key=Counter.total) + self._from_the_teacher(shape)
+        peak = max([peak, *self._before_training(strategy, shape, rollout)], key=Counter.total)
         # The input embeddings of this step and of the next one wait on the host, unless they are too large for that.
         embedding = stats.hidden_size * size * bool(stats.spec.frozen_modules.modules)
         waiting = 2 * min(shape.step_tokens * embedding, max(WAITING_BYTES, shape.tokens * embedding // 2))
+        if self.frozen and self.frozen.frozen.role == "teacher":
+            waiting += shape.step_tokens * self.frozen.stats.hidden_size * size
         offloaded = sum(self._input_of(block, shape) for block in stats.blocks if block.has_backward)
         device = {part: int(self._device[part] + peak[part]) for part in PARTS}
         encoder = Counter({self.encoder_weights(strategy): sum(stats.stages) * size * bool(shape.step_images)})
@@ -273,6 +293,36 @@ class MemoryModel:
             share = int(stats.trained.sum()) // self._hardware.ranks
             yield Counter(gradients=_FP32 * min(share, int(self._zero.get("sub_group_size", share))))
 
+    def _from_the_teacher(self, shape: MicroBatchShape) -> Bytes:
+        """Count what a teacher leaves on the device for the student's passes: its head, and that head's inputs."""
+        if not (self.frozen and self.frozen.frozen.role == "teacher"):
+            return Counter()
+        inputs = shape.supervised * self.frozen.stats.hidden_size * self._size
+        return Counter(activations=inputs, buffers=self.frozen.held_head_bytes(lender_gathers=self._copies_to_gather))
+
+    def _before_training(
+        self, strategy: MemoryStrategy, shape: MicroBatchShape, rollout: RolloutStrategy | None
+    ) -> Iterator[Bytes]:
+        """Yield the fullest moments of a frozen model's forward pass, and of a rollout."""
+        stats, size = self.stats, self._size
+        if self.frozen:
+            run = BlockRun(shape.tokens, shape.longest, strategy.sequence_ranks, strategy.tiles, False, self._on_gpu)
+            activations, gathered = self.frozen.forward_bytes(run, lender_gathers=self._copies_to_gather)
+            yield Counter(activations=activations, buffers=gathered)
+        if not self.rollouts:
+            return
+        rollout, prompt = rollout or self.rollouts.leanest, self.rollouts.longest_prompt
+        run = BlockRun(prompt, prompt, 1, False, False, self._on_gpu)
+        prefill = max(forward_bytes(b, run, size, self._experts_bytes(prompt) if b.moe else 0) for b in stats.blocks)
+        gathered = self._gathered(max(self._largest_block, stats.head.numel()))
+        if rollout.gathers_once and self._copies_to_gather:
+            gathered = (stats.elements + _GATHERED_AT_ONCE) * size
+        yield Counter(
+            activations=self.rollouts.kv_cache_bytes(rollout) + prefill,
+            logits=self.rollouts.logit_bytes(rollout),
+            buffers=gathered + stats.largest_quantized * size,
+        )
+
     def _block_memory(self, block: Block, run: BlockRun) -> BlockMemory:
         tiles_mlp = not (block.moe and self.expert_home)
         routed = min(run.tokens, block.tile) if run.tiles and block.can_tile and tiles_mlp else run.tokens
@@ -288,6 +338,10 @@ class MemoryModel:
         logits = chunk * size + 2 * min(most // FP32_PIECES, chunk) * _FP32 * (size < _FP32)
         if "cross_entropy" in self._fast:
             logits = 2 * chunk * size
+        if self.samples:
+            # The entropy takes three pieces in fp32. A teacher's logits are one more chunk, and as many pieces.
+            is_taught = bool(self.frozen and self.frozen.frozen.role == "teacher")
+            logits = max(logits, chunk * size * (1 + is_taught) + 3 * chunk // FP32_PIECES * _FP32)
         if stats.spec.family.remote_logits:
             logits = vocab_size * (shape.tokens * size + 3 * shape.supervised * _FP32)
         yield Counter(activations=saved, buffers=held + self._gathered(elements))

@@ -20,13 +20,16 @@ from finetune.distributed.precision import DTYPES
 from finetune.kernels import FastKernels
 from finetune.models.activation_checkpointing import Recomputation
 from finetune.models.build import Placement, TrainingLayout
+from finetune.models.frozen_spec import FrozenSpec
 from finetune.models.owned_experts import ExpertHome
 from finetune.models.spec import ModelSpec
 from finetune.planner.experts import expert_rank_choices, owns_experts
+from finetune.planner.frozen import FrozenPlan
 from finetune.planner.memory import Memory, MemoryModel, MemoryStrategy
 from finetune.planner.model_stats import ModelStats
+from finetune.planner.rollouts import RolloutMemory, RolloutStrategy
 from finetune.planner.search import CPU_SHARE, Sharding, StrategySearch
-from finetune.planner.sequence import sequence_rank_choices
+from finetune.planner.sequence import also_for_teacher, sequence_rank_choices
 from finetune.planner.workload import Workload
 
 # The CUDA context and NCCL take about a GiB, and the allocator leaves holes.
@@ -57,6 +60,8 @@ class Plan:
     stored: torch.dtype
     """The dtype of the weights in the model's files."""
     fast: FastKernels = frozenset()
+    frozen: FrozenSpec | None = None
+    """The teacher or the reference model, if the run has one."""
     known_stats: dict[tuple[Path, Precision, bool], ModelStats] = field(default_factory=dict, repr=False)
     """These are by the DeepSpeed file, the precision, and whether the ranks own their experts."""
     known_workloads: dict[tuple[ParallelDims, int], Workload] = field(default_factory=dict, repr=False)
@@ -66,6 +71,8 @@ class Plan:
         ranks = self.hardware.ranks
         expert_ranks = expert_rank_choices(self.recipe, self.model, self.zero, ranks)
         self._sequence_ranks = sequence_rank_choices(self.recipe, self.model, ranks)
+        if self.frozen and self.frozen.role == "teacher":
+            self._sequence_ranks = also_for_teacher(self._sequence_ranks, self.recipe, self.frozen.spec, ranks)
         # Until a strategy is chosen, only those sizes are used that do not depend on it.
         self.stats = self._stats_for(expert_ranks[0])
         self.workload = self._workload(UNLIMITED, 1)
@@ -111,10 +118,37 @@ class Plan:
             # No micro-batch can be the fullest unless it leads in one of these.
             keys = ("tokens", "supervised", "longest", "image_tokens") if shapes else ()
             leading = {max(shapes, key=lambda shape: getattr(shape, key)) for key in keys}
-            found += (self._memory_model(strategy).predict(strategy, shape) for shape in leading)
+            found += (self._memory_model(strategy).predict(strategy, shape, self.rollout_strategy) for shape in leading)
         fullest = max(found, key=lambda memory: (memory.device_bytes, memory.host_bytes))
         on_host = fullest if len(self.tiers) == 1 else max(found, key=lambda memory: memory.host_bytes)
         return replace(on_host, device=fullest.device)
+
+    @cached_property
+    def rollout_strategy(self) -> RolloutStrategy | None:
+        """The fastest way to sample that fits beside the lasting tensors, or None if the ranks do not sample."""
+        model = self._memory_model(self.strategy)
+        if not model.rollouts:
+            return None
+        ways = model.rollouts.strategies(can_gather=self.gathers_by_block and self.zero.offload("param") != "nvme")
+        shape = self._workload(UNLIMITED, self.strategy.sequence_ranks).bound(self.strategy.micro_batch_tokens)
+        leanest = model.predict(self.strategy, shape)
+
+        def fits(way: RolloutStrategy) -> bool:
+            memory = model.predict(self.strategy, shape, way)
+            return memory.device_bytes <= leanest.device_bytes or self._search.is_affordable(memory)
+
+        return next(filter(fits, ways))
+
+    @property
+    def kv_cache_bytes(self) -> int:
+        """The size of a rank's KV cache in the largest rollout."""
+        rollouts = self._memory_model(self.strategy).rollouts
+        return rollouts.kv_cache_bytes(self.rollout_strategy) if rollouts and self.rollout_strategy else 0
+
+    @property
+    def frozen_plan(self) -> FrozenPlan | None:
+        """Where the teacher or the reference model lies."""
+        return self._memory_model(self.strategy).frozen
 
     @property
     def fits(self) -> bool:
@@ -169,6 +203,26 @@ class Plan:
             device, dtype, model.quantize, cache_gib, self.fast, layout, quantize_experts=model.quantize_experts
         )
 
+    def frozen_placement(self, device: torch.device) -> Placement:
+        """Return the placement of the teacher or the reference model."""
+        frozen, trained = self.frozen_plan, self.placement(device)
+        assert frozen
+        assert trained.training
+        layout = replace(
+            trained.training,
+            dims=replace(trained.training.dims, experts=frozen.expert_ranks),
+            engine_config=frozen.zero_config(trained.training.engine_config),
+            gathers_by_block=False,
+            flat_adapters=False,
+            maps_weights=False,
+            encoder_weights="files",
+            expert_home=self.expert_home if frozen.borrows_experts else frozen.expert_home,
+            blocks=[block.name for block in frozen.stats.blocks],
+            is_frozen=True,
+        )
+        settings = frozen.frozen.settings
+        return replace(trained, quantize=settings.quantize, quantize_experts=settings.quantize_experts, training=layout)
+
     @property
     def has_room(self) -> bool:
         """Whether the ranks' processes together leave most of the host's memory free."""
@@ -201,9 +255,16 @@ class Plan:
     def _new_memory_model(self, keeps_gathered: bool, expert_ranks: int) -> MemoryModel:
         stats, is_stored_dtype = self._stats_for(expert_ranks), self.stored == DTYPES[self.precision]
         config = self._config(stats, keeps_gathered)
-        return MemoryModel(
+        model = MemoryModel(
             stats, config, self.hardware, self.fast, keeps_gathered, expert_ranks, is_stored_dtype=is_stored_dtype
         )
+        model.samples = self.recipe.train.objective_spec.prompts
+        if model.samples and not self.recipe.rollout.server:
+            model.rollouts = RolloutMemory(stats, self.recipe, self.dataset, self.hardware.ranks)
+        if self.frozen:
+            is_stored_dtype = self.frozen.spec.stated_dtype == DTYPES[self.precision]
+            model.add_frozen(FrozenPlan(self.frozen, self.recipe, stats, self.hardware, expert_ranks, is_stored_dtype))
+        return model
 
     def _memory_model(self, strategy: MemoryStrategy) -> MemoryModel:
         return self._memory_models[strategy.keeps_gathered, strategy.expert_ranks]
@@ -215,7 +276,7 @@ class Plan:
     def _workload(self, limit: int, sequence_ranks: int) -> Workload:
         dims = ParallelDims(self.hardware.ranks // sequence_ranks, sequence_ranks)
         if (dims, limit) not in self.known_workloads:
-            self.known_workloads[dims, limit] = Workload(self.stats, self.dataset, self.recipe.train, dims, limit)
+            self.known_workloads[dims, limit] = Workload(self.stats, self.dataset, self.recipe, dims, limit)
         return self.known_workloads[dims, limit]
 
     def _search_within(self, limit: int, shardings: Sequence[Sharding]) -> StrategySearch:

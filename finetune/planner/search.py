@@ -59,7 +59,7 @@ class StrategySearch:
     def choose(self) -> MemoryStrategy:
         """Return the fastest strategy that fits or, if none does, the most frugal one."""
         options = self._with_sharing_if_needed(list(self._options(self.sequence_ranks[0])))
-        if affordable := [option for option in options if self._is_affordable(option.memory)]:
+        if affordable := [option for option in options if self.is_affordable(option.memory)]:
             fastest = min(self.cost(option.strategy) for option in affordable)
             options = [option for option in affordable if self.cost(option.strategy) <= _WORTHWHILE * fastest]
         else:
@@ -76,7 +76,7 @@ class StrategySearch:
         host = self.hardware.host_bytes
         return memory.device_bytes <= self.usable_bytes and (host is None or memory.host_bytes <= host)
 
-    def _is_affordable(self, memory: Memory) -> bool:
+    def is_affordable(self, memory: Memory) -> bool:
         if self.hardware.gpu_bytes or self.train.device_memory_gib:
             return memory.device_bytes <= self.usable_bytes
         return memory.device_bytes * self.hardware.local_ranks <= CPU_SHARE * (self.hardware.host_bytes or 0)
@@ -130,10 +130,10 @@ class StrategySearch:
         def option(count: int) -> _Option:
             return self._option(replace(strategy, recomputed=count))
 
-        if not self._is_affordable((leanest := self._option(strategy)).memory):
+        if not self.is_affordable((leanest := self._option(strategy)).memory):
             return leanest
         counts = range(strategy.recomputed)
-        return option(bisect_left(counts, True, key=lambda count: self._is_affordable(option(count).memory)))
+        return option(bisect_left(counts, True, key=lambda count: self.is_affordable(option(count).memory)))
 
     def _micro_batch_sizes(self, sequence_ranks: int) -> list[int]:
         """List the limits to try on a rank's tokens."""

@@ -24,6 +24,15 @@ def sequence_rank_choices(recipe: Recipe, model: ModelSpec, ranks: int) -> list[
     return [asked]
 
 
+def also_for_teacher(choices: list[int], recipe: Recipe, teacher: ModelSpec, ranks: int) -> list[int]:
+    """Return those of the student's choices that its teacher allows too, since both run the same slices."""
+    try:
+        allowed = sequence_rank_choices(recipe, teacher, ranks)
+    except UserError as error:
+        raise UserError(f"For the teacher, {str(error).replace('model.path', 'teacher.path')}") from error
+    return [count for count in choices if count in allowed]
+
+
 def obstacle_to_sharing(recipe: Recipe, model: ModelSpec) -> str | None:
     """Say why ranks could not share a sequence of this model and get exact results, if there is a reason."""
     if model.family.remote_logits:

@@ -2,6 +2,7 @@
 
 from finetune.distributed.hardware import gib
 from finetune.errors import counted, one_line
+from finetune.planner.frozen import FrozenPlan
 from finetune.planner.memory import MemoryStrategy
 from finetune.planner.plan import Plan
 
@@ -41,9 +42,10 @@ def quantization_notes(plan: Plan) -> list[str]:
 def plan_warnings(plan: Plan) -> list[str]:
     """Say if some ranks will have nothing to train on."""
     ranks, batch_size = plan.strategy.dims(plan.hardware.ranks).data, plan.recipe.train.batch_size
-    if ranks <= (in_a_step := min(batch_size, len(plan.dataset))):
+    samples = plan.recipe.rollout.samples if plan.recipe.train.objective_spec.prompts else 1
+    if ranks <= samples * (in_a_step := min(batch_size, len(plan.dataset))):
         return []
-    advice = f"Raise train.batch_size to at least {ranks}, or use" if in_a_step == batch_size else "Use"
+    advice = f"Raise train.batch_size to at least {-(-ranks // samples)}, or use" if in_a_step == batch_size else "Use"
     groups = "ranks" if plan.strategy.sequence_ranks == 1 else "groups of ranks"
     return [
         f"There are {ranks} {groups}, but a step has only {counted(in_a_step, plan.dataset.unit)}, so some ranks have "
@@ -101,6 +103,53 @@ def shorter_steps_texts(plan: Plan) -> list[str]:
         + ", ".join([_packing_text(plan, strategy), *(_activation_facts(plan, strategy) or ["no recomputation"])])
         for longest, strategy in plan.tiers[1:]
     ]
+
+
+def objective_rows(plan: Plan) -> list[tuple[str, str]]:
+    """Describe how replies are sampled, their rewards, and any teacher or reference model."""
+    recipe, rows = plan.recipe, []
+    if recipe.train.objective_spec.prompts:
+        rows.append(("rollouts", _rollout_text(plan)))
+    if recipe.rewards:
+        names = ", ".join(
+            each.function + (f" x {each.weight:g}" if each.weight != 1 else "") for each in recipe.rewards
+        )
+        rows.append(("rewards", names if recipe.train.objective_spec.rewards else f"{names} (only logged)"))
+    if frozen := plan.frozen_plan:
+        rows.append((frozen.frozen.role, _frozen_text(plan, frozen)))
+    return rows
+
+
+def _rollout_text(plan: Plan) -> str:
+    settings = plan.recipe.rollout
+    facts = [f"{counted(settings.samples, 'sample')} of up to {settings.max_new_tokens:,} tokens for each prompt"]
+    if settings.updates > 1:
+        facts.append(f"{settings.updates} steps on each rollout")
+    if not (strategy := plan.rollout_strategy):
+        return ", ".join([*facts, f"from {settings.server}"])
+    facts.append(f"{strategy.slots} at a time on each rank, with {gib(plan.kv_cache_bytes)} of KV cache")
+    if plan.gathers_by_block:
+        facts.append("weights gathered " + ("once" if strategy.gathers_once else "for every token, which is slow"))
+    return ", ".join(facts)
+
+
+def _frozen_text(plan: Plan, frozen: FrozenPlan) -> str:
+    facts = ["the model as the run found it"]
+    if frozen.frozen.role == "teacher":
+        spec, quantize = frozen.frozen.spec, frozen.frozen.settings.quantize
+        facts = [
+            spec.path
+            + (f" with {spec.adapter.folder}" if spec.adapter else "")
+            + (f" in {quantize}" if quantize else "")
+        ]
+    if frozen.frozen.borrows and plan.recipe.tune.language != "full":
+        facts.append("sharing the frozen weights")
+    elif frozen.expert_ranks > 1:
+        facts.append(f"experts spread over {frozen.expert_ranks} ranks")
+    facts.append(f"{gib(frozen.device_bytes)} of its own on a {'GPU' if plan.hardware.gpu_bytes else 'rank'}")
+    if frozen.host_bytes:
+        facts.append(f"{gib(frozen.host_bytes * plan.hardware.local_ranks)} on the host")
+    return ", ".join(facts)
 
 
 def memory_text(plan: Plan) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from finetune.chat.messages import UNLIMITED
-from finetune.config.schema import TrainSection
+from finetune.config.schema import Recipe
 from finetune.data.dataset import Dataset
 from finetune.data.packing import Packer
 from finetune.data.sampler import Sampler
@@ -52,14 +52,15 @@ class Workload:
     """A training dataset, as it is sampled and packed for one grid of ranks. Shapes are those on one rank."""
 
     def __init__(
-        self, stats: ModelStats, dataset: Dataset, train: TrainSection, dims: ParallelDims, limit: int = UNLIMITED
+        self, stats: ModelStats, dataset: Dataset, recipe: Recipe, dims: ParallelDims, limit: int = UNLIMITED
     ) -> None:
         """Find `step_tokens` and `step_images`: the most that a data-parallel group can get in a step, in any order.
 
         Conversations with more than `limit` tokens are left out.
         """
         self._stats, self._dataset, self._dims, self.packs = stats, dataset, dims, stats.spec.packs
-        self._sampler = Sampler.of(dataset, train)
+        train = recipe.train
+        self._sampler = Sampler.of(dataset, train, recipe.rollout.updates)
         self._tokens = dataset.by_conversation(dataset.lengths)
         self._is_within = self._tokens <= limit
         sequences = np.repeat(self._is_within, dataset.by_conversation(np.ones_like(dataset.lengths)))

@@ -18,18 +18,31 @@ from finetune.inference.requests import Request, RequestSpool, read_requests
 from finetune.objectives.base import Objective
 from finetune.training.logging import finite
 from finetune.training.model import TrainingModel
+from finetune.training.rollouts import Rollouts
 from finetune.training.run_spec import RunSpec
 
-_LOWER_IS_BETTER = ("loss", "perplexity")
+_LOWER_IS_BETTER = ("loss", "perplexity", "kl")
 
 
 def evaluate(
-    model: TrainingModel, objective: Objective, dataset: Dataset, requests: RequestSpool | None
+    model: TrainingModel,
+    objective: Objective,
+    dataset: Dataset,
+    requests: RequestSpool | None,
+    rollouts: Rollouts | None = None,
 ) -> dict[str, float | None]:
     """Return the `eval_` metrics. Each conversation counts once. `requests` are this rank's rows to reply to."""
     evaluator = Evaluator(model.infer, generates=requests is not None, group=model.group)
-    for batch in model.eval_batches(dataset, range(len(dataset))):
-        evaluator.add_batch(objective.prepare(batch, model.infer, model.generate), objective)
+    if rollouts:
+        for rollout in rollouts.eval_rollouts(dataset):
+            evaluator.add_rollout(rollout)
+            # With one reply to a prompt, GRPO has no loss.
+            if objective.train.objective_spec.teacher:
+                model.check_inputs(batch := rollouts.batch_of(dataset, rollout))
+                evaluator.add_batch(objective.prepare(batch, model.infer, model.generate), objective)
+    else:
+        for batch in model.eval_batches(dataset, range(len(dataset))):
+            evaluator.add_batch(objective.prepare(batch, model.infer, model.generate), objective)
     if requests is not None:
         for request, reply in model.replies(requests, Sampling(objective.train.eval_max_new_tokens)):
             evaluator.add_reply(request, reply)
@@ -69,7 +82,7 @@ def best_after(best: Best | None, spec: RunSpec, line: dict[str, float | None], 
     """Return the best step, with this evaluation counted. The lower loss breaks a tie, and NaN is never the best."""
     if not (spec.data.eval and (metric := spec.recipe.train.best_metric)):
         return None
-    value, loss, sign = line[f"eval_{metric}"], line["eval_loss"], -1 if metric in _LOWER_IS_BETTER else 1
+    value, loss, sign = line[f"eval_{metric}"], line.get("eval_loss"), -1 if metric in _LOWER_IS_BETTER else 1
 
     def merit(value: float, loss: float | None) -> tuple[float, float]:
         return sign * value, -math.inf if loss is None else -loss

@@ -18,6 +18,7 @@ from finetune.checkpoint.run_folder import RunFolder
 from finetune.storage.durable import explain_write_errors, staging_path, write_text
 
 _ALSO_SHOWN = {
+    "eval_reward": "eval reward",
     "eval_reward_margin": "margin",
     "eval_reward_accuracy": "accuracy",
     "eval_exact_match": "exact",
@@ -28,6 +29,12 @@ _RECENT_STEPS = 20
 _FIRST_STEPS_SHOWN = 10
 _SECONDS_BETWEEN_LINES = 10
 _PANELS = {"loss": "Loss", "eval_loss": "Evaluation loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
+_REWARD_PANELS = {
+    "reward": "Reward",
+    "eval_reward": "Evaluation reward",
+    "reply_length": "Reply length",
+    "entropy": "Entropy",
+}
 _MAX_MARKED_POINTS = 50
 
 
@@ -102,7 +109,12 @@ class ProgressDisplay:
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = timedelta(seconds=round(seconds / len(self._recent) * (self._total - line["step"])))
         pairs = f"  margin {_number(line['reward_margin'])}" if "reward_margin" in line else ""
-        return f"loss {_number(line['loss'])}{pairs}  {speed:,.0f} tokens/s  {left} left"
+        values = f"loss {_number(line['loss'])}{pairs}"
+        if "reply_length" in line:
+            # GRPO's loss is about 0 by construction, and says nothing of the progress.
+            values = "  ".join(f"{key} {_number(line[key])}" for key in ("reward", "kl") if key in line)
+            values += f"  length {line['reply_length']:.0f}"
+        return f"{values}  {speed:,.0f} tokens/s  {left} left"
 
 
 def _number(value: float | None) -> str:
@@ -118,7 +130,8 @@ def draw_curves(run: RunFolder) -> None:
 
         lines, figure = read_metrics(run.metrics), Figure(figsize=(10, 6.5))
         panels = figure.subplots(2, 2, sharex=True, gridspec_kw={"left": 0.08, "right": 0.98, "top": 0.94})
-        for panel, (key, title) in zip(panels.flat, _PANELS.items(), strict=True):
+        titles = _REWARD_PANELS if lines and "clipped" in lines[0] else _PANELS
+        for panel, (key, title) in zip(panels.flat, titles.items(), strict=True):
             points = {line["step"]: math.nan if line[key] is None else line[key] for line in lines if key in line}
             marker = "." if len(points) <= _MAX_MARKED_POINTS else ""
             panel.plot(list(points), list(points.values()), marker=marker, linewidth=1)

@@ -1,8 +1,8 @@
 """`TrainingModel`: the model inside its DeepSpeed engine on one rank, and the way that data reaches it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,9 +26,11 @@ from finetune.inference.generation import Generator
 from finetune.inference.requests import Request
 from finetune.models.build import build_model
 from finetune.models.causal_lm import CausalLM, Output, check_against_stock_forward
+from finetune.objectives.base import RunContext
 from finetune.planner.advice import after_running_out
 from finetune.planner.plan import Plan
 from finetune.storage.tensors import first_holding
+from finetune.training.frozen_model import FrozenModel
 from finetune.training.setup import RunSetup
 
 # Evaluation has no steps, so it packs this many conversations for each rank at a time.
@@ -43,6 +45,8 @@ class TrainingModel:
     engine: Engine
     plan: Plan
     group: Group
+    frozen: FrozenModel | None = None
+    """The teacher or the reference model, if the objective runs one."""
 
     def forward(self, micro_batch: MicroBatch, output: Output = "tokens") -> Any:
         """Run a micro-batch, and return its `TokenOutputs` or its logits, [len(logits_to_keep), vocab_size]."""
@@ -59,8 +63,22 @@ class TrainingModel:
 
     def train_batches(self, steps: Iterable[Sequence[int]]) -> Iterator[GlobalBatch]:
         """Yield a global batch for each list of training conversations."""
-        dummy_images: DummyImages = "each_micro_batch" if self.plan.model.trains_only_vision else "each_step"
-        return self._batches(self.plan.dataset, steps, dummy_images)
+        return self.causal_lm.frozen_inputs.global_batches(self._loader(self.plan.dataset), steps)
+
+    def load(self, dataset: Dataset, conversations: Sequence[int]) -> GlobalBatch:
+        """Pack conversations of any dataset as a training step would."""
+        (batch,) = self.causal_lm.frozen_inputs.global_batches(self._loader(dataset), [conversations])
+        return batch
+
+    @property
+    def context(self) -> RunContext:
+        """What an objective may use of the run."""
+        context = RunContext(self.group, self.plan.recipe.rollout, self.load)
+        if not (frozen := self.frozen):
+            return context
+        if self.plan.recipe.train.objective_spec.teacher:
+            return replace(context, teacher=lambda batch: frozen.teach(batch, self._loader(batch.dataset)))
+        return replace(context, reference=frozen.forward)
 
     def eval_batches(self, dataset: Dataset, conversations: Sequence[int]) -> Iterator[GlobalBatch]:
         """Yield the conversations in batches. Until the last has been used, the model has no gradients or dropout."""
@@ -68,14 +86,16 @@ class TrainingModel:
         with self.engine.evaluating():
             pieces = (conversations[start : start + size] for start in range(0, len(conversations), size))
             self.check_inputs()
-            for batch in self._batches(dataset, pieces, "with_other_ranks"):
+            for batch in self.causal_lm.frozen_inputs.global_batches(self._loader(dataset, "with_other_ranks"), pieces):
                 self.check_inputs(batch)
                 yield batch
 
     def changed_weights(self) -> str | None:
-        """If one of the base model's files has changed since the run began, return a sentence that says so."""
-        path = self.plan.model.weights.stored.changed_file()
-        return f"The base model's file {path} has been changed or removed since the run began." if path else None
+        """If a weight file has changed since the run began, return a sentence that says so."""
+        for owner, spec in (("base model", self.plan.model), ("teacher", self.plan.frozen and self.plan.frozen.spec)):
+            if spec and (path := spec.weights.stored.changed_file()):
+                return f"The {owner}'s file {path} has been changed or removed since the run began."
+        return None
 
     def check_inputs(self, batch: GlobalBatch | None = None) -> None:
         """Raise `InputChanged` on all ranks if any has found a change in a weight file or in an image of the batch."""
@@ -83,10 +103,27 @@ class TrainingModel:
         if self.group.all_reduce_max([bool(problem)])[0]:
             raise InputChanged(next(filter(None, self.group.all_gather_object(problem))))
 
-    def _batches(self, dataset: Dataset, steps: Iterable[Sequence[int]], dummy: DummyImages) -> Iterator[GlobalBatch]:
-        spec, layouts = self.plan.model, self.plan.step_layouts(dataset)
-        loader = DataLoader(layouts, spec.processor.images, self.group.rank, dummy if spec.trains_vision else "never")
-        return self.causal_lm.frozen_inputs.global_batches(loader, steps)
+    def _loader(self, dataset: Dataset, dummy: DummyImages | None = None) -> DataLoader:
+        """Return a loader, which by default has the dummy images that a training step needs."""
+        spec, rollout, planned = self.plan.model, self.plan.recipe.rollout, 0
+        dummy = dummy or ("each_micro_batch" if spec.trains_only_vision else "each_step")
+        if self.plan.recipe.train.objective_spec.prompts:
+            # Replies differ in length, so their sum does not tell which of the plan's tiers has room for the longest.
+            planned = int(dataset.lengths.max()) * rollout.samples
+        dummy = dummy if spec.trains_vision else "never"
+        return DataLoader(self.plan.step_layouts(dataset), spec.processor.images, self.group.rank, dummy, planned)
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[int]]:
+        """Return the ids of a reply to each of this rank's requests, as fast as the plan has memory for."""
+        strategy, plan = self.plan.rollout_strategy, self.plan
+        assert strategy
+        # With whole weights and no experts on other ranks, a rank need not wait for the others at each token.
+        is_alone = (strategy.gathers_once or not plan.gathers_by_block) and plan.strategy.expert_ranks == 1
+        with self.engine.evaluating(), self.engine.gathered() if strategy.gathers_once else nullcontext():
+            generator = Generator(self.forward, plan.model, strategy.slots, None if is_alone else self.group)
+            replies = [reply.token_ids for _, reply in generator.replies(requests, sampling)]
+        self.causal_lm.kv_caches.clear()
+        return replies
 
     def replies(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:
         """Generate a reply to each request that has a prompt. Ranks may have different numbers of requests."""
@@ -115,6 +152,16 @@ def training_model(setup: RunSetup, group: Group, checkpoint: Checkpoint | None)
             model, ids = TrainingModel(causal_lm, engine, plan, group), plan.dataset.tokens(0).input_ids
             group.on_all_ranks(lambda: _load_optimizer_state(model, checkpoint))
             group.on_all_ranks(lambda: check_against_stock_forward(model.infer, plan.model, ids, placement.dtype))
+            if plan.frozen:
+                built = build_model(
+                    plan.frozen.spec,
+                    plan.frozen_placement(group.device),
+                    lender=causal_lm if plan.frozen.borrows else None,
+                )
+                model = replace(model, frozen=(frozen := FrozenModel(built, engine, plan, group)))
+                group.on_all_ranks(
+                    partial(check_against_stock_forward, frozen.forward, plan.frozen.spec, ids, placement.dtype)
+                )
             yield model
         causal_lm.frozen_inputs.finish_writing()
 

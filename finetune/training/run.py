@@ -30,6 +30,7 @@ from finetune.training.evaluation import eval_requests
 from finetune.training.logging import ProgressDisplay, draw_curves, rewind_metrics
 from finetune.training.model import training_model
 from finetune.training.reference import Reference
+from finetune.training.rollouts import Rollouts, Services, rollout_services
 from finetune.training.run_spec import RunSpec
 from finetune.training.setup import choose_setup
 from finetune.training.summary import summary
@@ -76,7 +77,8 @@ def train(recipe: Recipe, zero: DeepSpeedFile, run: RunFolder, console: Console,
                 console.print(printable(f"These changes have no effect on its result:\n{listing(changes)}\n{advice}"))
             group.on_first_rank(lambda: store.prune(recipe.output.keep, checkpoint.manifest.progress.best))
         else:
-            step, best = _train_on(spec, run, store, best, group, console, stop)
+            with rollout_services(spec, group) as services:
+                step, best = _train_on(spec, run, store, best, group, console, stop, services)
     # From here on a rank may end at any time, so none may still be watching the others.
     group.all_gather_object(None)
     if group.rank == 0:
@@ -108,6 +110,7 @@ def _check_shared_folder(run: RunFolder, group: Group) -> None:
 
 def _check_same_inputs(spec: RunSpec, group: Group) -> None:
     own = {"model.path": spec.identity.base.fingerprint, "data.train": spec.identity.data.fingerprint}
+    own["teacher"] = spec.identity.teacher or ""
     first, *others = group.all_gather_object(own | {"data.eval": spec.data.eval and spec.data.eval.fingerprint})
     for rank, theirs in enumerate(others, 1):
         if differing := [key for key in first if theirs[key] != first[key]]:
@@ -137,6 +140,7 @@ def _train_on(
     group: Group,
     console: Console,
     stop: StopRequest,
+    services: Services | None,
 ) -> tuple[int, Best | None]:
     """Build the model and train it. Return the step that was reached, and the best so far."""
     recipe, checkpoint, reference = spec.recipe, spec.checkpoint, None
@@ -156,7 +160,10 @@ def _train_on(
     with training_model(setup, group, checkpoint) as model:
         if reference:
             reference.complete(model, console)
-        trainer = Trainer(spec, model, load_objective(recipe.train, reference), run, store, requests, best)
+        objective = load_objective(recipe.train, reference, model.context)
+        trainer = Trainer(
+            spec, model, objective, run, store, requests, best, services and Rollouts(spec, model, *services)
+        )
         if checkpoint:
             console.print(f"Resuming from {one_line(checkpoint.folder)}")
             if changes := changed_settings(checkpoint.manifest, portable(recipe)):

@@ -4,14 +4,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from finetune.checkpoint.manifest import Adapter, Base, Best, Data, Identity
+from finetune.checkpoint.run_folder import RunFolder
 from finetune.checkpoint.shards import Checkpoint
 from finetune.config.deepspeed_file import DeepSpeedFile
 from finetune.config.recipe import portable
-from finetune.config.schema import Recipe
+from finetune.config.schema import Recipe, expand_home
+from finetune.data.dataset import Dataset
 from finetune.data.prepare import PreparedData, Progress, prepare
+from finetune.data.rollout import LongestRollouts
 from finetune.data.sampler import Sampler
 from finetune.errors import UserError
 from finetune.models.adapter import SavedAdapter
+from finetune.models.frozen_spec import FrozenSpec, check_teacher_reads, check_vocabulary
 from finetune.models.locate import processor_fingerprint
 from finetune.models.lora import adapted_parameters, lora_scales, transposed_layers
 from finetune.models.spec import ModelSpec
@@ -32,6 +36,8 @@ class RunSpec:
     """The checkpoint that the run resumes from."""
     notes: list[str]
     """What the user should know about how the recipe was understood."""
+    frozen: FrozenSpec | None = None
+    """The teacher or the reference model, if the objective runs one in its steps."""
 
     @classmethod
     def open(
@@ -45,24 +51,46 @@ class RunSpec:
             )
         model = ModelSpec.open(recipe.model, _adapter_to_continue(recipe, checkpoint), recipe)
         model.check_tuning()
+        frozen = _frozen_model(recipe, model, checkpoint)
         data = prepare(recipe, processor_fingerprint(recipe.model, model.folder), lambda: model.processor, progress)
         _check_data(recipe, model, data)
         chat, notes = model.processor.format, [*model.tuning.notes]
-        if chat and not any(part.findings.has_reasoning for part in data.parts) and chat.teaches_thinking_off:
+        lacks_reasoning = not any(part.findings.has_reasoning for part in data.parts)
+        if chat and lacks_reasoning and chat.teaches_thinking_off and not recipe.train.objective_spec.prompts:
             # The tokens stay the same. Inference reads the run's recipe, and so prompts the model as it was taught.
             recipe = _with_model(recipe, thinking=False)
             model.processor = ModelSpec.open(recipe.model).processor
             notes.append(_THINKING_OFF)
-        # Our own attention serves a known architecture even if each micro-batch has a single sequence.
-        if recipe.data.packing or model.family.is_known:
-            model.enable_packing(data.max_length + recipe.train.eval_max_new_tokens * recipe.train.eval_generate)
-            model.packs &= recipe.data.packing
-        return cls(recipe, zero, model, data, checkpoint, notes)
+        spec = cls(recipe, zero, model, data, checkpoint, notes, frozen)
+        spec._enable_packing()
+        if frozen and frozen.role == "teacher":
+            for prompts in filter(None, (data.train, data.eval)):
+                check_teacher_reads(
+                    frozen.spec, model, LongestRollouts(prompts, recipe.rollout, model.processor.context)
+                )
+        return spec
+
+    def _enable_packing(self) -> None:
+        recipe, models = self.recipe, [self.model, *([self.frozen.spec] if self.frozen else [])]
+        generated = recipe.train.eval_max_new_tokens * recipe.train.eval_generate
+        generated = max(generated, recipe.rollout.max_new_tokens * recipe.train.objective_spec.prompts)
+        for model in models:
+            # Our own attention serves a known architecture even if each micro-batch has a single sequence.
+            if recipe.data.packing or model.family.is_known:
+                model.enable_packing(self.data.max_length + generated)
+        self.model.packs = recipe.data.packing and all(model.packs for model in models)
+
+    @cached_property
+    def planned_data(self) -> Dataset:
+        """The dataset that memory is planned for. If replies are sampled, it has the longest that there can be."""
+        if self.recipe.train.objective_spec.prompts:
+            return LongestRollouts(self.data.train, self.recipe.rollout, self.model.processor.context)
+        return self.data.train
 
     @property
     def sampler(self) -> Sampler:
         """The order of the training data."""
-        return Sampler.of(self.data.train, self.recipe.train)
+        return Sampler.of(self.data.train, self.recipe.train, self.recipe.rollout.updates)
 
     @property
     def total_steps(self) -> int:
@@ -87,9 +115,8 @@ class RunSpec:
         if self.checkpoint:
             first_adapter = self.checkpoint.manifest.identity.first_adapter
         else:
-            first_adapter = (
-                model.adapter.fingerprint() if model.adapter and recipe.train.objective_spec.reference else None
-            )
+            has_reference = recipe.train.objective_spec.reference or recipe.train.objective_spec.initial_weights
+            first_adapter = model.adapter.fingerprint() if model.adapter and has_reference else None
         return Identity(
             base=Base(
                 path=portable(recipe)["model"]["path"],
@@ -104,6 +131,7 @@ class RunSpec:
             quantize=recipe.model.quantize,
             quantize_experts=recipe.model.quantize_experts and model.has_experts_for(recipe.model.quantize),
             first_adapter=first_adapter,
+            teacher=self.frozen.fingerprint() if self.frozen and self.frozen.role == "teacher" else None,
         )
 
 
@@ -118,6 +146,53 @@ def _adapter_to_continue(recipe: Recipe, checkpoint: Checkpoint | None) -> Saved
     if not folder.exists() and checkpoint and (adapter := checkpoint.manifest.identity.adapter):
         return SavedAdapter(checkpoint.folder, adapter.config, checkpoint)
     return SavedAdapter.open(folder)
+
+
+def _frozen_model(recipe: Recipe, model: ModelSpec, checkpoint: Checkpoint | None) -> FrozenSpec | None:
+    if recipe.train.objective_spec.teacher:
+        return _teacher(recipe, model)
+    if not (recipe.train.objective_spec.initial_weights and recipe.train.beta_value):
+        return None
+    identity = checkpoint.manifest.identity if checkpoint else None
+    is_same_objective = identity and identity.objective == recipe.train.objective
+    if identity and is_same_objective and identity.first_adapter != (model.adapter and model.adapter.fingerprint()):
+        raise UserError(
+            "lora.init_from is not the adapter that this run began from, and the reference model is made of that one. "
+            f"It was {(checkpoint and checkpoint.manifest.recipe['lora']['init_from']) or 'unset'}. Put it back to resume."
+        )
+    return FrozenSpec.reference(recipe, model)
+
+
+def _teacher(recipe: Recipe, student: ModelSpec) -> FrozenSpec:
+    """Open the teacher. A run folder stands for its result."""
+    path, adapter = recipe.teacher.path or recipe.model.path, recipe.teacher.adapter
+    if (run := RunFolder(expand_home(path))).is_run:
+        if run.current_result() != run.result(is_adapter=False):
+            raise UserError(
+                f"teacher.path: the run in {path} has no whole model as its result. If it is a finished LoRA run, give "
+                "it as teacher.adapter, and its base as teacher.path. Otherwise use `finetune export` first."
+            )
+        path = str(run.result(is_adapter=False))
+    if adapter and RunFolder(adapter).is_run:
+        adapter = RunFolder(adapter).current_result()
+    if recipe.teacher.adapter and not (adapter and (adapter / "adapter_config.json").is_file()):
+        raise UserError(
+            f"teacher.adapter: {recipe.teacher.adapter} is neither a PEFT adapter nor a finished LoRA run. Give a whole "
+            "model as teacher.path, and use `finetune export` on a run that has not finished."
+        )
+    try:
+        teacher = FrozenSpec.teacher(recipe, student, path, adapter)
+    except UserError as error:
+        text = str(error).replace("model.path", "teacher.path").replace("lora.init_from", "teacher.adapter")
+        raise UserError(text if "teacher." in text else f"teacher.path: {text}") from error
+    check_vocabulary(teacher.spec, student)
+    is_itself = teacher.borrows and not (adapter or student.adapter)
+    if is_itself:
+        raise UserError(
+            "teacher.path is the model that the student starts as, so there is nothing to learn. Name another model, "
+            "or add teacher.adapter."
+        )
+    return teacher
 
 
 def _check_data(recipe: Recipe, model: ModelSpec, data: PreparedData) -> None:

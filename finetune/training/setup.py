@@ -14,8 +14,10 @@ from finetune.distributed.zero.optimizer import (
     require_async_io,
     require_quantizer,
 )
+from finetune.kernels.probes import Probe
 from finetune.kernels.selection import KernelChoice, choose_kernels
 from finetune.models.fusion import Fusion
+from finetune.models.spec import ModelSpec
 from finetune.planner.plan import Plan
 from finetune.training.run_spec import RunSpec
 
@@ -40,7 +42,7 @@ def choose_setup(spec: RunSpec, group: Group) -> RunSetup:
     bf16_works = all(group.all_gather_object(has_bf16(group.device)))
     precision = choose_precision(zero.allowed(recipe), stored, group.device, bf16_works)
     kernels = checked_kernels(spec, DTYPES[precision], group)
-    plan = Plan(recipe, zero, spec.model, spec.data.train, hardware, precision, stored, kernels.fast)
+    plan = Plan(recipe, zero, spec.model, spec.planned_data, hardware, precision, stored, kernels.fast, spec.frozen)
     check_config(plan.engine_config(), zero.path)
     if "nvme" in (zero.offload("optimizer"), zero.offload("param")):
         require_async_io(group)
@@ -54,8 +56,20 @@ def checked_kernels(spec: RunSpec, dtype: torch.dtype, group: Group) -> KernelCh
     """Compile the fast kernels at this model's sizes, and keep those that agree with the plain operations."""
     if spec.recipe.model.kernels == "torch":
         return KernelChoice()
-    model, on_nvme = spec.model, spec.zero.offload("param") == "nvme"
+    probes = _probes(spec.model, spec)
+    if spec.frozen and spec.frozen.role == "teacher":
+        probes += _probes(spec.frozen.spec, spec)
+    if (temperature := spec.recipe.rollout.temperature) != 1:
+        probes = [
+            Probe(each.kernel, (each.sizes[0], each.sizes[1].at(temperature)))
+            if each.kernel == "cross_entropy"
+            else each
+            for each in probes
+        ] + probes
+    return choose_kernels(list(dict.fromkeys(probes)), dtype, group)
+
+
+def _probes(model: ModelSpec, spec: RunSpec) -> list[Probe]:
     # No block is fused when its weights come from NVMe, so only the head and the attention are left to check.
-    fusion = Fusion(model.family, packs=model.has_packed_attention)
-    probes = fusion.probes(model.meta_model, lambda name: on_nvme or model.frozen_modules.holds(name))
-    return choose_kernels(probes, dtype, group)
+    on_nvme, fusion = spec.zero.offload("param") == "nvme", Fusion(model.family, packs=model.has_packed_attention)
+    return fusion.probes(model.meta_model, lambda name: on_nvme or model.frozen_modules.holds(name))

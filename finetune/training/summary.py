@@ -15,6 +15,7 @@ from finetune.planner.advice import advise, shortfall
 from finetune.planner.summary import (
     as_rows,
     memory_text,
+    objective_rows,
     plan_warnings,
     precision_text,
     quantization_notes,
@@ -41,10 +42,11 @@ def summary(spec: RunSpec, setup: RunSetup) -> str:
     if spec.data.eval:
         rows.append(("eval", _data(spec.data.eval, held_out=not recipe.data.eval)))
     if recipe.train.objective != "sft":
-        beta = f", with beta {recipe.train.beta_value:g}" if recipe.train.objective_spec.beta else ""
+        beta = f", with beta {recipe.train.beta_value:g}" if recipe.train.beta_value else ""
         rows.append(("objective", recipe.train.objective + beta))
     rows += [("steps", steps_text(plan)), ("ranks", ranks_text(plan))]
     rows += [("shorter", text) for text in shorter_steps_texts(plan)]
+    rows += objective_rows(plan)
     if plan.hardware.gpu_bytes or setup.kernels.seconds:
         rows.append(("kernels", _kernels(spec, setup.kernels)))
     rows += [("memory", memory_text(plan)), ("output", str(recipe.output.dir))]

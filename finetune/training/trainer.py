@@ -12,6 +12,7 @@ from transformers import get_scheduler
 
 from finetune.checkpoint.manifest import Best, Manifest, Progress, Schedule
 from finetune.checkpoint.run_folder import RunFolder
+from finetune.checkpoint.saved_rollout import save_rollout
 from finetune.checkpoint.store import CheckpointStore
 from finetune.config.recipe import portable
 from finetune.config.schema import TrainSection
@@ -20,14 +21,19 @@ from finetune.distributed.signals import StopRequest
 from finetune.errors import FinetuneError, InputChanged, UserError
 from finetune.inference.requests import RequestSpool
 from finetune.objectives.base import Objective
+from finetune.scoring.rewards import RewardError
 from finetune.storage.durable import explain_write_errors, sync
 from finetune.training.evaluation import best_after, evaluate
 from finetune.training.logging import ProgressDisplay, append_metrics, draw_curves, finite
 from finetune.training.model import TrainingModel
+from finetune.training.rollouts import Rollouts
 from finetune.training.run_spec import RunSpec
 from finetune.training.step import train_step
+from finetune.training.vllm_server import ServerError
 
 MAX_SKIPPED_IN_A_ROW = 3
+# All ranks raise these together, and before any weight has changed, so the last step can still be saved.
+_INPUT_FAILURES = (InputChanged, RewardError, ServerError)
 
 
 def learning_rates(train: TrainSection, total_steps: int) -> Callable[[int], float]:
@@ -50,6 +56,8 @@ class Trainer:
     eval_requests: RequestSpool | None
     """With `train.eval_generate`, the evaluation rows that this rank generates replies to."""
     best: Best | None
+    rollouts: Rollouts | None = None
+    """If the objective samples its own replies, this makes the batches."""
 
     def __post_init__(self) -> None:
         self.engine, self.group = self.model.engine, self.model.group
@@ -68,23 +76,27 @@ class Trainer:
             if self._conclude_step(line, stop, display):
                 return
         schedule = learning_rates(spec.recipe.train, last)
-        began = time.perf_counter()
-        for batch in self.model.train_batches(map(spec.sampler.conversations_of, range(self.step + 1, last + 1))):
-            with self._saving_if_an_input_changes(line):
-                line = self._advance(batch, schedule(self.step + 1), began)
+        steps = range(self.step + 1, last + 1)
+        if self.rollouts:
+            batches = self.rollouts.train_batches(steps)
+        else:
+            batches = self.model.train_batches(map(spec.sampler.conversations_of, steps))
+        for step in steps:
+            began = time.perf_counter()
+            with self._saving_if_an_input_fails(line):
+                line = self._advance(next(batches), schedule(step), began)
             if self._conclude_step(line, stop, display):
                 return
-            began = time.perf_counter()
 
     def _conclude_step(self, line: dict[str, Any], stop: StopRequest, display: ProgressDisplay) -> bool:
         """Log the step whose metrics are `line`, and evaluate and save if that is due. Return whether the run ends."""
         spec, output, was_pending = self.spec, self.spec.recipe.output, self._evaluation_is_pending
         eval_every = spec.recipe.train.eval_every or output.save_every
-        with self._saving_if_an_input_changes(line):
+        with self._saving_if_an_input_fails(line):
             if spec.data.eval and (was_pending or self.step % eval_every == 0 or self.step == spec.total_steps):
                 try:
-                    line |= evaluate(self.model, self.objective, spec.data.eval, self.eval_requests)
-                except InputChanged:
+                    line |= evaluate(self.model, self.objective, spec.data.eval, self.eval_requests, self.rollouts)
+                except _INPUT_FAILURES:
                     self._evaluation_is_pending = True
                     self._log(line, stop, display)
                     raise
@@ -113,15 +125,17 @@ class Trainer:
         return bool(stopping)
 
     @contextmanager
-    def _saving_if_an_input_changes(self, line: dict[str, Any]) -> Iterator[None]:
-        """If the block finds a changed file, save the last finished step, whose metrics are `line`, and then stop."""
+    def _saving_if_an_input_fails(self, line: dict[str, Any]) -> Iterator[None]:
+        """If a file, a reward or a server fails the block, save the last step, whose metrics are `line`, and stop."""
         try:
             yield
-        except InputChanged as error:
+        except _INPUT_FAILURES as error:
             if self.step > self._saved_step:
                 self._save(line)
             saved = f"The run has stopped, and is saved at step {self.step}." if self.step else "The run has stopped."
-            raise UserError(f"{error} {saved} Put the file back as it was, and repeat the command.") from error
+            if isinstance(error, InputChanged):
+                raise UserError(f"{error} {saved} Put the file back as it was, and repeat the command.") from error
+            raise type(error)(f"{error}\n{saved} Once that is put right, repeat the command.") from error
 
     def _advance(self, batch: GlobalBatch, learning_rate: float, began: float) -> dict[str, Any]:
         """Take one optimizer step, and return its line of `metrics.jsonl`."""
@@ -168,6 +182,7 @@ class Trainer:
     def _save(self, line: dict[str, Any]) -> None:
         spec, train = self.spec, self.spec.recipe.train
         epoch, conversations = spec.sampler.position_after(self.step)
+        unfinished = self.rollouts.latest if self.rollouts and self.step % spec.sampler.updates else None
         progress = Progress(
             step=self.step,
             updates=self.updates,
@@ -185,6 +200,7 @@ class Trainer:
             metrics=line,
             best=self.best,
             evaluation_is_pending=self._evaluation_is_pending,
+            rollout=save_rollout(unfinished) if unfinished else None,
         )
         if self.group.rank == 0:
             with explain_write_errors(self.run.metrics):

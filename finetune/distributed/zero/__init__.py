@@ -7,6 +7,7 @@ ZeRO-3 partitions each parameter: every rank keeps one slice of the flattened te
 - `gather.py` explains when a weight is all-gathered and released, and sets how many are gathered at once.
 - `flat.py` holds all LoRA adapters as one parameter.
 - `optimizer.py` creates AdamW, and `engine.py` runs the forward pass, the backward pass and the update.
+- `frozen.py` gathers the weights of a teacher or a reference model, which are outside the engine.
 - `state.py` gives checkpoints access to the optimizer's state.
 """
 

@@ -15,11 +15,12 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
-from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from deepspeed.runtime.zero.utils import is_quantized_param
+from deepspeed.runtime.zero.partition_parameters import is_zero_param
 from torch import nn
 
+from finetune.distributed.zero import temporary_attribute
 from finetune.distributed.zero.flat import FlatAdapters
+from finetune.distributed.zero.frozen import released_in_groups
 from finetune.distributed.zero.gather import further_leaves_checked
 from finetune.distributed.zero.state import OptimizerShard
 from finetune.errors import UserError
@@ -61,6 +62,7 @@ class Engine:
     ) -> None:
         """`trained` are the trained parameters that are not among `adapters`."""
         self.model, self._adapters, self._optimizer = model, adapters, optimizer
+        self._trained, self._gathers_by_block = trained, gathers_by_block
         module = model if gathers_by_block else _TrainedOnly(model.__call__, trained.values())
         module.add_module("flat_adapters", adapters)
         with _fp16_allowed_on_cpu(), further_leaves_checked(module):
@@ -117,15 +119,42 @@ class Engine:
         """All-gather the updated weights that stay whole on every rank, in a few large messages."""
         if self._adapters:
             self._adapters.gather()
-        released = [parameter for parameter in self._resident if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE]
-        # Under hpZ a frozen weight comes from its secondary slices, among fewer ranks than an updated weight does.
-        # Quantized slices cannot share a message with plain ones either.
-        alike: dict[tuple[bool, bool], list[Any]] = {}
-        for parameter in released:
-            kind = parameter.ds_secondary_tensor is None, is_quantized_param(parameter)
-            alike.setdefault(kind, []).append(parameter)
-        for parameters in alike.values():
-            _all_gather(parameters)
+        _all_gather(self._resident)
+
+    def finish_prefetching(self) -> None:
+        """Wait for the weights that a forward pass without a backward pass has asked for, and release them."""
+        if self._gathers_by_block:
+            self._zero.parameter_offload.get_param_coordinator()._clean_inflight_param_registry()
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Hold all weights whole inside the block, and run the model without ZeRO's hooks, and so without collectives."""
+        if not self._gathers_by_block:
+            yield
+            return
+        self.finish_prefetching()
+        offload = self._zero.parameter_offload
+        handles = [offload.fwd_pre_hook, *offload.forward_hooks, *offload.backward_hooks]
+        hooks = [handle.hooks_dict_ref().pop(handle.id) for handle in handles]
+        flat = self._adapters.flat if self._adapters else None
+        gathered = _all_gather(each for each in self.model.parameters() if each is not flat)
+        with temporary_attribute(self, "_is_bypassed", True):
+            yield
+        for parameter in gathered:
+            parameter.partition()
+        for handle, hook in zip(handles, hooks, strict=True):
+            handle.hooks_dict_ref()[handle.id] = hook
+
+    def trained_tensors(self) -> dict[str, torch.Tensor]:
+        """Return a whole copy of each trained tensor, on the host. All ranks must call this."""
+        self.finish_prefetching()
+        tensors = self._adapters.tensors() if self._adapters else {}
+        for name, parameter in self._trained.items():
+            gathered = _all_gather([parameter]) if is_zero_param(parameter) else []
+            tensors[name] = parameter.detach().to("cpu", copy=True)
+            for each in gathered:
+                each.partition()
+        return tensors
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -159,12 +188,15 @@ class Engine:
         self._engine.destroy()
 
 
-def _all_gather(parameters: list[Any]) -> None:
-    """All-gather released parameters in messages of a bounded size."""
-    ends = accumulate(parameter.ds_numel for parameter in parameters)
-    for _, pairs in groupby(zip(ends, parameters, strict=True), key=lambda pair: pair[0] // _MESSAGE_ELEMENTS):
-        together = [parameter for _, parameter in pairs]
-        together[0].all_gather_coalesced(together).wait()
+def _all_gather(parameters: Iterable[Any]) -> list[Any]:
+    """All-gather those of the parameters that are released, in messages of a bounded size, and return them."""
+    groups = released_in_groups(parameters)
+    for group in groups:
+        ends = accumulate(parameter.ds_numel for parameter in group)
+        for _, pairs in groupby(zip(ends, group, strict=True), key=lambda pair: pair[0] // _MESSAGE_ELEMENTS):
+            together = [parameter for _, parameter in pairs]
+            together[0].all_gather_coalesced(together).wait()
+    return [parameter for group in groups for parameter in group]
 
 
 @contextmanager

@@ -64,6 +64,11 @@ class FlatAdapters(nn.Module):
         own = self.flat.ds_tensor.detach().to(self._whole.device)
         dist.all_gather_into_tensor(self._whole.detach(), own)
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Return a copy of each adapter's matrix, on the host."""
+        whole, pairs = self._whole.to("cpu", copy=True), zip(self._spans.items(), self._views, strict=True)
+        return {name: whole[span.start : span.stop].view(view.shape).clone() for (name, span), view in pairs}
+
     def accumulate(self) -> None:
         """Add the gradients of the last micro-batch to the step's fp32 sum, and clear them."""
         grads = [torch.zeros_like(view) if view.grad is None else view.grad for view in self._views]

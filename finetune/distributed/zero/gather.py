@@ -26,8 +26,9 @@ Even when blocks are gathered, two kinds of weight are kept in this second way: 
 `stage3_param_persistence_threshold` elements, such as norms, and the LoRA matrices, which are joined into one flat
 parameter and gathered in one message (`flat.py`).
 
-Nothing uses DeepSpeed's `GatheredParameters`: loading and saving work on slices. The only other all-gather of weights
-is in `slices.py`, where ranks share the reading of a weight that each of them keeps whole.
+Nothing uses DeepSpeed's `GatheredParameters`: loading and saving work on slices. Weights are all-gathered in three more
+places: in `slices.py`, where ranks share the reading of a weight that each of them keeps whole, in `Engine.gathered`,
+once for a whole rollout, and in `frozen.py`, for a teacher or a reference model.
 """
 
 from collections import Counter

@@ -1,0 +1,170 @@
+"""Rollouts: sampling replies to a step's prompts with the current weights, scoring them, and packing them to train on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from finetune.chat.messages import Tokens
+from finetune.chat.replies import Reply, ReplyReader
+from finetune.checkpoint.run_folder import RunFolder
+from finetune.checkpoint.saved_rollout import load_rollout
+from finetune.config.sampling import Sampling
+from finetune.data.batch import GlobalBatch
+from finetune.data.dataset import Dataset
+from finetune.data.loader import read_checked
+from finetune.data.prompts import PromptRow
+from finetune.data.rollout import Rollout
+from finetune.distributed.group import Group
+from finetune.distributed.subgroups import Subgroup
+from finetune.inference.requests import Request
+from finetune.scoring.rewards import Rewards
+from finetune.training.model import TrainingModel
+from finetune.training.run_spec import RunSpec
+from finetune.training.samples import write_samples
+from finetune.training.vllm_server import VllmServer
+
+# Every evaluation samples as a step of this number would, so that two of them differ only by the weights.
+_EVALUATION = 0
+_TRIAL_REPLY = "This is a made-up reply, to try the rewards on. The answer is 42."
+
+
+class Services(NamedTuple):
+    """What rollouts need from outside the training process."""
+
+    rewards: Rewards
+    server: VllmServer | None
+    """With `rollout.server`, rank 0 has this."""
+
+
+@contextmanager
+def rollout_services(spec: RunSpec, group: Group) -> Iterator[Services | None]:
+    """Start and try the rewards and the server, if the objective samples. All ranks call this before the weights load."""
+    if not spec.recipe.train.objective_spec.prompts:
+        yield None
+        return
+    with ExitStack() as stack:
+
+        def start() -> Services:
+            _try_rewards(rewards := stack.enter_context(Rewards(spec.recipe)), spec)
+            has_server = spec.recipe.rollout.server and group.rank == 0
+            return Services(rewards, stack.enter_context(closing(VllmServer(spec))) if has_server else None)
+
+        yield group.with_heartbeat(start)
+
+
+def _try_rewards(rewards: Rewards, spec: RunSpec) -> None:
+    """Score a made-up reply to the first row, so that a broken reward is found before the weights load."""
+    processor, prompts = spec.model.processor, spec.data.train
+    ids, row = [*processor.tokenizer.encode(_TRIAL_REPLY), *processor.stop_ids[:1]], prompts.prompt_row(0)
+    rewards.try_on(row, ReplyReader(processor).reply(prompts.tokens(0), ids, row.tools))
+
+
+@dataclass
+class Rollouts:
+    """Turns prompts into global batches. All ranks call each method together, and get the same rollout."""
+
+    spec: RunSpec
+    model: TrainingModel
+    rewards: Rewards
+    server: VllmServer | None
+
+    def __post_init__(self) -> None:
+        saved = self.spec.checkpoint.manifest.progress.rollout if self.spec.checkpoint else None
+        self.latest = load_rollout(saved) if saved else None
+        """The rollout that the last step trained on."""
+
+    def train_batches(self, steps: range) -> Iterator[GlobalBatch]:
+        """Yield the batch of each step. It is sampled only when it is asked for, and so with that step's weights."""
+        spec, batch = self.spec, None
+        for step in steps:
+            if (step - 1) % spec.sampler.updates == 0:
+                conversations = spec.sampler.conversations_of(step)
+                self.latest, batch = (
+                    self._roll_out(spec.data.train, conversations, spec.recipe.rollout.samples, step),
+                    None,
+                )
+            assert self.latest
+            yield (batch := batch or self.batch_of(spec.data.train, self.latest))
+
+    def eval_rollouts(self, prompts: Dataset) -> Iterator[Rollout]:
+        """Sample one reply to each prompt, in rollouts that are no larger than a step's."""
+        size = self.spec.recipe.train.batch_size * self.spec.recipe.rollout.samples
+        for start in range(0, len(prompts), size):
+            yield self._roll_out(prompts, range(len(prompts))[start : start + size], 1, _EVALUATION)
+
+    def batch_of(self, prompts: Dataset, rollout: Rollout) -> GlobalBatch:
+        """Pack the replies. Which rank trains on one has nothing to do with which rank sampled it."""
+        batch = self.model.load(rollout.dataset(prompts), range(len(rollout.conversations)))
+        tempered = [replace(each, temperature=self.spec.recipe.rollout.temperature) for each in batch.micro_batches]
+        return replace(batch, micro_batches=tempered, rollout=rollout)
+
+    def _roll_out(self, prompts: Dataset, conversations: Sequence[int], samples: int, step: int) -> Rollout:
+        group, log_probs = self.model.group, {}
+        if self.spec.recipe.rollout.server:
+            ids, log_probs["server"] = self._sample_on_server(prompts, conversations, samples, step)
+        else:
+            ids = self._sample(prompts, conversations, samples, step)
+        reader = ReplyReader(self.spec.model.processor)
+
+        def group_of(index: int) -> tuple[PromptRow, list[Reply]]:
+            row, prompt = prompts.prompt_row(conversations[index]), prompts.tokens(conversations[index])
+            return row, [reader.reply(prompt, each, row.tools) for each in ids[index * samples : (index + 1) * samples]]
+
+        own = Subgroup(group.size, group.rank).share(len(conversations))
+        # A reward may take longer than a collective is allowed to wait.
+        scored = group.with_heartbeat(lambda: self.rewards.score(list(map(group_of, own)), step, self.spec.total_steps))
+        scores = torch.from_numpy(np.concatenate(group.all_gather_object(scored))).unflatten(
+            0, (len(conversations), samples)
+        )
+        rewards = (scores * torch.tensor(self.rewards.weights, dtype=torch.float64)).nansum(2)
+        rewards[scores.isnan().all(2)] = torch.nan
+        by_name = dict(zip(self.rewards.names, scores.unbind(2), strict=True))
+        is_cut_off = torch.tensor([each[-1] not in self.spec.model.processor.stop_ids for each in ids]).view_as(rewards)
+        rollout = Rollout(list(conversations), ids, rewards, by_name, is_cut_off, log_probs)
+        if step != _EVALUATION:
+            path = RunFolder(self.spec.recipe.output.dir).samples_of(step)
+            group.on_first_rank(lambda: write_samples(path, rollout, group_of))
+        return rollout
+
+    def _seed(self, step: int, *more: int) -> int:
+        return int(np.random.SeedSequence([self.spec.recipe.train.seed, step], spawn_key=more).generate_state(1)[0])
+
+    def _sample(self, prompts: Dataset, conversations: Sequence[int], samples: int, step: int) -> list[list[int]]:
+        """Have each rank sample a run of the replies, so that most prompts are computed on one rank alone."""
+        settings, group = self.spec.recipe.rollout, self.model.group
+        share = Subgroup(group.size, group.rank).share(len(conversations) * samples)
+        wanted = [(conversations[index // samples], index % samples) for index in share]
+        tokens = {conversation: prompts.tokens(conversation) for conversation in dict(wanted)}
+        if prompts.images.any():
+            group.on_all_ranks(lambda: _check_images(prompts, tokens))
+        requests = [Request(tokens[each], number=each * samples + sample) for each, sample in wanted]
+        sampling = Sampling(settings.max_new_tokens, settings.temperature, seed=self._seed(step))
+        return list(chain.from_iterable(group.all_gather_object(self.model.sample(requests, sampling))))
+
+    def _sample_on_server(
+        self, prompts: Dataset, conversations: Sequence[int], samples: int, step: int
+    ) -> tuple[list[list[int]], torch.Tensor]:
+        """Return the replies' ids, and the server's log-probabilities of them all."""
+        adapter, group = self.model.engine.trained_tensors(), self.model.group
+
+        def ask() -> list[tuple[list[int], list[float]]]:
+            if not self.server:
+                return []
+            self.server.load_adapter(adapter, step)
+            seeds = [self._seed(step, conversation) for conversation in conversations]
+            groups = self.server.sample(list(map(prompts.tokens, conversations)), seeds)
+            return [reply for replies in groups for reply in replies[:samples]]
+
+        replies = group.all_gather_object(group.with_heartbeat(ask))[0]
+        return [ids for ids, _ in replies], torch.tensor([value for _, values in replies for value in values])
+
+
+def _check_images(prompts: Dataset, tokens: Mapping[int, Tokens]) -> None:
+    for conversation, prompt in tokens.items():
+        for image in prompt.images:
+            read_checked(prompts, conversation, image)
