@@ -127,7 +127,7 @@ class Progress(BaseModel):
     evaluation_is_pending: bool = False
     """Whether a changed file interrupted this step's evaluation, which a resumed run must then do first."""
     rollout: str | None = None
-    """If the step's rollout has updates left, a safetensors file of it, in base64. The weights that sampled it are gone."""
+    """If the step's rollout has updates left, a safetensors file of it in base64. It could not be sampled again."""
 
 
 class Shard(BaseModel):

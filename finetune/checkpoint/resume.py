@@ -73,7 +73,7 @@ def _changes(manifest: Manifest, now: Identity) -> Iterator[str]:
         if was != is_now:
             yield f"{name} was {was}, and is now {is_now}"
     if then.teacher and now.teacher and then.teacher != now.teacher:
-        yield f"the teacher differs in its weights, adapter or quantization from {json.dumps(manifest.recipe['teacher'])}"
+        yield f"the teacher: its weights or quantization differ from {json.dumps(manifest.recipe['teacher'])}"
     if then.quantize == now.quantize and then.quantize_experts != now.quantize_experts:
         before, after = (json.dumps(each.quantize_experts) for each in (then, now))
         yield f"model.quantize_experts was {before}, and is now {after}"

@@ -1,4 +1,4 @@
-"""Checks of the keys that belong to KTO, GRPO and distillation: each must have its objective, and that must have them."""
+"""Checks that the keys of KTO, GRPO and distillation go with the recipe's objective."""
 
 from collections.abc import Iterator
 from typing import get_args

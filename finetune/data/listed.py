@@ -1,4 +1,4 @@
-"""Datasets that a run derives from its data, such as the replies that it has sampled. They are packed like any other."""
+"""Datasets that a run derives from its data, such as sampled replies. They are packed like any other."""
 
 from collections.abc import Sequence
 

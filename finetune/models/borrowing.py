@@ -15,7 +15,7 @@ _SMALLEST_VECTOR = 1 << 16
 
 
 def borrow_frozen_tensors(model: nn.Module, spec: ModelSpec, lender: CausalLM) -> set[str]:
-    """Replace each tensor that is frozen in `lender`, by the lender's, unless the adapter has it. Return their names."""
+    """Replace each tensor that is frozen in `lender`, by the lender's, unless the adapter has it. Return the names."""
     lent = {name: getattr(module, attribute) for name, module, attribute in _tensors(lender.model)}
     places = [(*place, getattr(*place[1:])) for place in _tensors(model)]
     # A tied weight has several names, of which an adapter may have only one.

@@ -1,4 +1,4 @@
-"""`FrozenSpec`: the second model of a run, which is a teacher or a reference, and the checks that a teacher must pass."""
+"""`FrozenSpec`: a run's teacher or reference model, and the checks that a teacher must pass."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -95,7 +95,7 @@ def total_log_probs(batch: GlobalBatch, outputs: Sequence[TokenOutputs], group: 
 
 
 def token_log_probs(batch: GlobalBatch, model: Forward, group: Group) -> torch.Tensor:
-    """Run a rollout's batch, and return the log-probabilities of all ranks' targets, [supervised_tokens], on the host."""
+    """Return the log-probabilities of a rollout's targets on all ranks, [supervised_tokens], on the host."""
     found = [model(micro_batch, "tokens").log_probs for micro_batch in batch.micro_batches]
     whole = torch.zeros(batch.supervised_tokens)
     whole[torch.cat(list(map(batch.target_indices, batch.micro_batches)))] = torch.cat(found).cpu()

@@ -12,7 +12,7 @@ class Distillation(Objective):
     """The reverse KL divergence from the teacher, over the whole vocabulary, as a mean over the sampled positions."""
 
     def prepare(self, batch: GlobalBatch, model: Forward, generate: Generate) -> GlobalBatch:
-        """Run the teacher up to its LM head. The student's head then computes both models' logits, a chunk at a time."""
+        """Run the teacher up to its LM head. The student's head then computes both models' logits in chunks."""
         assert self.context
         assert self.context.teacher
         taught = zip(batch.micro_batches, self.context.teacher(batch), strict=True)

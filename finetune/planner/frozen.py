@@ -99,7 +99,7 @@ class FrozenPlan:
 
     @property
     def _heads_at_once(self) -> int:
-        """A teacher's head is gathered for each micro-batch, while the copy that the step will keep is there already."""
+        """A teacher's head is gathered for each micro-batch, while the copy of the one before is still there."""
         return 2 if self.frozen.role == "teacher" else 1
 
     def held_head_bytes(self, *, lender_gathers: bool) -> int:

@@ -77,6 +77,7 @@ class StrategySearch:
         return memory.device_bytes <= self.usable_bytes and (host is None or memory.host_bytes <= host)
 
     def is_affordable(self, memory: Memory) -> bool:
+        """Tell whether `auto` may spend that much memory."""
         if self.hardware.gpu_bytes or self.train.device_memory_gib:
             return memory.device_bytes <= self.usable_bytes
         return memory.device_bytes * self.hardware.local_ranks <= CPU_SHARE * (self.hardware.host_bytes or 0)

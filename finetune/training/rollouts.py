@@ -1,4 +1,4 @@
-"""Rollouts: sampling replies to a step's prompts with the current weights, scoring them, and packing them to train on."""
+"""Rollouts: sampling replies to a step's prompts with the current weights, scoring them, and packing them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -43,7 +43,7 @@ class Services(NamedTuple):
 
 @contextmanager
 def rollout_services(spec: RunSpec, group: Group) -> Iterator[Services | None]:
-    """Start and try the rewards and the server, if the objective samples. All ranks call this before the weights load."""
+    """Start and try the rewards and the server, if the objective samples. No weights need be loaded yet."""
     if not spec.recipe.train.objective_spec.prompts:
         yield None
         return

@@ -128,7 +128,7 @@ class Engine:
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Hold all weights whole inside the block, and run the model without ZeRO's hooks, and so without collectives."""
+        """Hold all weights whole inside the block, and run the model without ZeRO's hooks and collectives."""
         if not self._gathers_by_block:
             yield
             return
