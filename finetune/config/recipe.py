@@ -14,6 +14,7 @@ import yaml
 from pydantic import ValidationError
 
 from finetune.config.paths import HUB_ID, describe_missing, find_file, find_source, portable_source, shipped_folder
+from finetune.config.rewards import describe_keys, locate_rewards, portable_reward, reward_problems
 from finetune.config.schema import PairMetric, Recipe, ReplyMetric, Source, TrainSection, expand_home
 from finetune.config.settings import Setting, is_key, parse_overrides, read_settings, refuse
 from finetune.errors import UserError, brief, did_you_mean, explain_read_errors
@@ -38,9 +39,10 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         found = find_file(chosen.value, "ds_configs", f"{chosen.place}: deepspeed", named_in=chosen.file or path)
         is_shipped = found.resolve().parent == shipped_folder("ds_configs")
         settings["deepspeed"] = Setting("deepspeed", found.name if is_shipped else str(found.absolute()), chosen.place)
-    recipe = validate(settings, path)
+    recipe = locate_rewards(validate(settings, path), settings.get("rewards"))
     conflicts = [f"{settings[key].place}: {key} {problem}" for key, problem in _conflicts(recipe)]
-    refuse([*missing_files(recipe, settings), *_source_problems(recipe, settings), *conflicts])
+    problems = [*missing_files(recipe, settings), *_source_problems(recipe, settings)]
+    refuse([*problems, *reward_problems(recipe, settings), *conflicts])
     return recipe
 
 
@@ -50,6 +52,7 @@ def portable(recipe: Recipe) -> dict[str, Any]:
     for key in ("train", "eval"):
         if sources := [portable_source(source) for source in getattr(recipe.data, key) or ()]:
             content["data"][key] = sources[0] if len(sources) == 1 else sources
+    content["rewards"] = [portable_reward(reward) for reward in recipe.rewards]
     if (folder := expand_home(recipe.model.path)).is_dir():
         content["model"]["path"] = folder
     # The round trip through JSON turns tuples into lists, and paths into absolute ones.
@@ -87,7 +90,9 @@ def _describe_errors(error: ValidationError, settings: dict[str, Setting], path:
     for failure in error.errors():
         key, part = ".".join(map(str, failure["loc"][:2])), failure["loc"][2:]
         setting = settings.get(f"{key}.{part[0]}", settings.get(key)) if part else settings.get(key)
-        if not setting:
+        if failure["loc"][0] == "rewards":
+            yield f"{settings['rewards'].place_of(failure['loc'][1:])}: {_describe_reward_error(failure)}"
+        elif not setting:
             yield f"{path}: {key} is required. Add it to the recipe, or add {key}=... to the command."
         elif part and key.startswith("data.") and key != "data.encoding":
             yield f"{setting.place_of(part)}: {_describe_nested_error(key, failure, setting)}"
@@ -112,6 +117,16 @@ def _describe_nested_error(key: str, failure: Mapping[str, Any], setting: Settin
         )
     is_bare_path = names == ["path"] and not isinstance(setting.value, dict | list)
     return _wrong_value(key if is_bare_path else ".".join([key, *names]), failure["input"], _expectation(failure))
+
+
+def _describe_reward_error(failure: Mapping[str, Any]) -> str:
+    """Reword an error inside an entry of `rewards`."""
+    key = str(failure["loc"][-1])
+    if failure["type"] == "extra_forbidden":
+        return f"a reward has no key {brief(key)}.{describe_keys(key)}"
+    if failure["type"] == "missing":
+        return "a reward has no function. Add one, such as `function: math` or `function: rewards.py:my_reward`."
+    return _wrong_value(f"a reward's {key}", failure["input"], _expectation(failure))
 
 
 def _expectation(failure: Mapping[str, Any]) -> str:

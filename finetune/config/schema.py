@@ -386,16 +386,34 @@ class TeacherSection(Section):
 
 
 class Reward(Section):
-    """One entry of `rewards`."""
+    """One entry of `rewards`. `config/rewards.py` says which shipped reward takes which of the options."""
 
     function: Text
     """The name of a shipped reward, or `FILE.py:FUNCTION`."""
     weight: float = 1.0
     """Its factor in the sum of the rewards."""
+    name: Text | None = None
+    """Its name in the metrics. Unset, it is the function's."""
+    column: Text | None = None
+    """The column that holds what a reply is compared with."""
+    ignore_case: bool | None = None
+    """`true` makes `exact_match` ignore letter case."""
+    pattern: Text | None = None
+    """The regular expression of `format`."""
+    part: Literal["reply", "answer"] | None = None
+    """What the pattern must match: the whole `reply`, or the `answer` after the reasoning."""
+    json_schema: Any = Field(None, alias="schema")
+    """The schema of `json_schema`: a mapping, or the path of a JSON file."""
+    target: CountOrZero | None = None
+    """The most tokens that `length` does not penalize."""
+    limit: Count | None = None
+    """The number of tokens at which the penalty of `length` reaches -1."""
 
 
 def _reward_list(value: Any) -> Any:
-    """Accept a single reward in place of a list, and a bare function in place of a reward."""
+    """Accept a single reward or names with commas in place of a list, and a bare function in place of a reward."""
+    if isinstance(value, str):
+        value = [name.strip() for name in value.split(",")]
     items = value if isinstance(value, list | tuple) else [value]
     return [item if isinstance(item, dict | Reward) else {"function": item} for item in items]
 

@@ -4,6 +4,7 @@ Scalars stay text until the schema gives them a type. YAML's own typing would ma
 `007` a number. So this module walks YAML's node tree, which also has the line of every value.
 """
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,9 +22,12 @@ from finetune.storage.text import read_text
 COMMAND_LINE = "command line"
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
 _SOURCE_KEYS = ("data.train", "data.eval")
+_LIST_KEYS = (*_SOURCE_KEYS, "rewards")
 _MAPPINGS = ("columns", "roles", "template")
 _MAPPING_KEYS = tuple(f"data.{name}" for name in _MAPPINGS)
 _TEMPLATE_VALUES = 1000
+_SCHEMA_VALUES = 100_000
+_JSON_LITERAL = re.compile(r"true|false|null|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?")
 # On the command line, a prompt is YAML only if it is all in quotes, or is a mapping such as `{category: ...}`.
 _QUOTED = re.compile(r"""\"([^"\\]|\\.)*"|'([^']|'')*'""", re.DOTALL)
 _FLOW_MAPPING = re.compile(r"""\{\s*("[^"]*"\s*:|[^{}:]+:\s).*\}""", re.DOTALL)
@@ -150,13 +154,15 @@ def _setting(key: str, root: yaml.Node, place: str, file: Path | None = None) ->
             return None if node.style is None and node.value in _NULLS else node.value
         if _is_template_field(key, part):
             return _template_value(node, f"{place}: {key}")
+        if key == "rewards" and part[1:] == ("schema",):
+            return _json_value(node, f"{place}: {key}")
         if isinstance(node, yaml.SequenceNode) and not part:
             lines.update({(index,): item.start_mark.line + 1 for index, item in enumerate(node.value)})
             return [plain(item, (index,)) for index, item in enumerate(node.value)]
         if not isinstance(node, yaml.MappingNode) or not _takes_mapping(key, part):
             raise UserError(f"{place}: {key} has a value that is nested too deeply. Check the indentation under it.")
-        # A single source is validated as the first item of a list, so its lines are recorded as that.
-        part = part or ((0,) if key in _SOURCE_KEYS else ())
+        # A single source or reward is validated as the first item of a list, so its lines are recorded as that.
+        part = part or ((0,) if key in _LIST_KEYS else ())
         content = {}
         for name_node, item in node.value:
             if (name := _name(name_node)) in content:
@@ -195,8 +201,30 @@ def _template_value(root: yaml.Node, place: str) -> Any:
     return plain(root, 0)
 
 
+def _json_value(root: yaml.Node, place: str) -> Any:
+    """Convert a JSON schema. Scalars get JSON's types, because YAML's would turn `enum: [yes, no]` into booleans."""
+    count = 0
+
+    def plain(node: yaml.Node, depth: int) -> Any:
+        nonlocal count
+        if (count := count + 1) > _SCHEMA_VALUES or depth > 64:
+            raise UserError(f"{place} has a schema that is too large, or nested too deeply. Put it in a JSON file.")
+        if isinstance(node, yaml.ScalarNode):
+            return json.loads(node.value) if node.style is None and _JSON_LITERAL.fullmatch(node.value) else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item, depth + 1) for item in node.value]
+        content = {name.value: plain(item, depth + 1) for name, item in node.value if isinstance(name.value, str)}
+        if len(content) < len(node.value):
+            raise UserError(f"{place} has a schema in which a key is repeated, or is not a name. Correct that key.")
+        return content
+
+    return plain(root, 0)
+
+
 def _takes_mapping(key: str, part: tuple[str | int, ...]) -> bool:
-    """Tell whether this part of a key's value may be a mapping: a source, a template, or names of columns or roles."""
+    """Tell whether this part of a key's value may be a mapping: a source, a reward, a template, or a table of names."""
+    if key == "rewards":
+        return len(part) < 2
     if key in _SOURCE_KEYS:
         return len(part) < 2 or (len(part) == 2 and part[1] in _MAPPINGS)
     return key in _MAPPING_KEYS and not part
