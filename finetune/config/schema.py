@@ -370,6 +370,8 @@ class RolloutSection(Section):
     """The number of optimizer steps on each rollout."""
     server: Text | None = None
     """The URL of a vLLM server that samples in place of the built-in engine."""
+    server_timeout: Annotated[float, Field(gt=0, le=86_400)] = 300
+    """The seconds for which that server may be silent, and for which it is retried before the run saves and stops."""
     reward_timeout: Annotated[float, Field(gt=0)] = 120
     """The seconds that a reward may take for the replies to one prompt, before it counts as hanging."""
 
