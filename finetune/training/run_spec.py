@@ -177,8 +177,8 @@ def _teacher(recipe: Recipe, student: ModelSpec) -> FrozenSpec:
         adapter = RunFolder(adapter).current_result()
     if recipe.teacher.adapter and not (adapter and (adapter / "adapter_config.json").is_file()):
         raise UserError(
-            f"teacher.adapter: {recipe.teacher.adapter} is neither a PEFT adapter nor a finished LoRA run. Give a whole "
-            "model as teacher.path, and use `finetune export` on a run that has not finished."
+            f"teacher.adapter: {recipe.teacher.adapter} is neither a PEFT adapter nor a finished LoRA run. Give a "
+            "whole model as teacher.path, and use `finetune export` on a run that has not finished."
         )
     try:
         teacher = FrozenSpec.teacher(recipe, student, path, adapter)
