@@ -17,7 +17,7 @@ WHEEL_PYTHON := 3.12
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 
 BENCHMARKS := bench bench-null bench-null-memory bench-null-experts bench-null-long bench-sequence bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
-	bench-quantize bench-qlora-memory bench-learning bench-expert-lora bench-fp8
+	bench-quantize bench-qlora-memory bench-learning bench-grpo bench-null-rollouts bench-expert-lora bench-fp8
 .PHONY: help install wheels sft test test-slow lint soak bench-growth $(BENCHMARKS)
 
 help:
@@ -99,5 +99,7 @@ bench-quantize: MODULE := quantization
 bench-qlora-memory: MODULE := qlora_memory
 bench-fp8: MODULE := fp8
 bench-learning: MODULE := learning
+bench-grpo: MODULE := grpo
+bench-null-rollouts: MODULE := null_rollouts
 $(BENCHMARKS): $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.$(MODULE) $(ARGS)
