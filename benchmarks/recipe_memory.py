@@ -28,6 +28,8 @@ class Target(NamedTuple):
     gib: int
     images: bool = False
     length: int = 4096
+    """The tokens of a conversation. If replies are sampled, that has the reference reply, and the prompt is shorter."""
+    write_teacher: WriteModel | None = None
 
 
 def _legacy(*sizes: dict[str, int]) -> WriteModel:
@@ -46,11 +48,13 @@ def _in_fp8(write_model: WriteModel) -> WriteModel:
 _GLM_4, _GLM_4V = _legacy(GLM_4_9B), _legacy(GLM_4_9B, GLM_4V_ENCODER)
 _AIR, _GLM_47_FLASH, _GLM_5 = _native("glm4_moe", head_dim=128), _native("glm4_moe_lite"), _native("glm_moe_dsa")
 _GLM_53_FLASH = _in_fp8(_native("glm5_next", **GLM_53_FLASH))
+_GLM_4_32B = {"num_hidden_layers": 61, "hidden_size": 6144, "num_attention_heads": 48, "intermediate_size": 23_040}
 RECIPES = {
     "chatglm3_lora": Target(_legacy(GLM_4_9B | {"num_hidden_layers": 28, "vocab_size": 65_024}), 1, 16),
     "glm4_lora": Target(_GLM_4, 1, 24),
     "glm4_qlora": Target(_GLM_4, 1, 16),
     "glm4_dpo": Target(_GLM_4, 1, 24),
+    "glm4_grpo": Target(_GLM_4, 1, 24, length=1024),
     "glm4_full": Target(_GLM_4, 4, 24),
     "glm4_long": Target(_legacy(GLM_4_9B_1M), 8, 80, length=1 << 20),
     "glm4v_lora": Target(_GLM_4V, 1, 24, images=True),
@@ -58,6 +62,8 @@ RECIPES = {
     "glm4v_full": Target(_GLM_4V, 4, 24, images=True),
     "glm4_0414_lora": Target(_native("glm4"), 1, 24),
     "glm41v_lora": Target(_native("glm4v"), 1, 24, images=True),
+    "glm41v_grpo": Target(_native("glm4v"), 1, 80, images=True, length=2048),
+    "glm4_0414_distill": Target(_native("glm4"), 1, 80, length=1024, write_teacher=_native("glm4", **_GLM_4_32B)),
     "glm_ocr_lora": Target(_native("glm_ocr", hidden_size=1536, intermediate_size=4608, head_dim=128), 1, 8, True),
     "glm47_flash_lora": Target(_GLM_47_FLASH, 4, 24),
     "glm47_flash_qlora": Target(_GLM_47_FLASH, 1, 24),
@@ -74,13 +80,17 @@ RECIPES = {
 
 
 def write_inputs(name: str, target: Target, folder: Path) -> dict[str, Any]:
-    """Write a target's model, without weights, and 16 conversations. Return the settings that name them."""
+    """Write a target's model, without weights, and a step of conversations. Return the settings that name them."""
     lengths = [target.length - _IMAGE_TOKENS * target.images]
     data = workloads.write_data(folder / f"{name}.jsonl", lengths, images=target.images, size=_IMAGE_SIZE)
+    copies = 32 if target.write_teacher else 16
     if "dpo" in name:
         chosen = json.loads(data.read_text())["messages"]
         data.write_text(json.dumps({"messages": chosen, "rejected": chosen[-1]["content"][::-1]}))
-    return {"model.path": target.write_model(folder / name), "data.train": f"[{{path: {data}, weight: 16}}]"}
+    settings = {"model.path": target.write_model(folder / name), "data.train": f"[{{path: {data}, weight: {copies}}}]"}
+    if target.write_teacher:
+        settings["teacher.path"] = target.write_teacher(folder / f"{name}-teacher")
+    return settings
 
 
 def with_statement(name: str, folder: Path) -> str:
@@ -92,8 +102,9 @@ def with_statement(name: str, folder: Path) -> str:
         plan = our_plan(settings, "--ranks", target.gpus, "--gpu-memory", target.gib, recipe=f"{name}.yaml")
     if not plan["fits"]:
         raise SystemExit(f"{name} does not fit: {plan['advice']}")
+    length = "with the longest replies" if plan["rollout_slots"] else f"at {target.length:,} tokens"
     statement = (
-        f"# Planned, not measured, for {target.gpus} x {target.gib} GB at {target.length:,} tokens: "
+        f"# Planned, not measured, for {target.gpus} x {target.gib} GB {length}: "
         f"{plan['device_bytes'] / GIB:.1f} GiB on each GPU, and {plan['host_bytes'] / GIB:.0f} GiB on the host.\n"
     )
     return _STATEMENT.sub(statement, (ROOT / "recipes" / f"{name}.yaml").read_text(), count=1)

@@ -69,14 +69,19 @@ def test_the_commands_run(workspace):
         (workspace / "pictures.jsonl").write_text("".join(pictured))
         shown = "".join(row for row in rows if row not in pictured)
         (workspace / "pairs.jsonl").write_text(shown)
+        (workspace / "questions.jsonl").write_text(shown)
         with write(workspace / "train.jsonl", ROWS).open("a") as file:
             file.write(shown)
-        scripts = (shlex.join([sys.executable, "-c", code]) for code in blocks(page, "python"))
+        scripts = [shlex.join([sys.executable, "-c", code]) for code in blocks(page, "python")]
+        for code in blocks(page, "python"):
+            if named := re.match(r"# (\w+\.py)\n", code):
+                (workspace / named[1]).write_text(code)
         for command in (*map(as_tested, commands(page)), *scripts):
             ended = subprocess.run(["bash", "-e", "-c", command], **options)
             assert ended.returncode == 0, f"{page.name}: {command}\n{ended.stdout}{ended.stderr}"
     for run in ("mine", "glm4_dpo", "glm4v_qlora", "python", "moved"):
         assert metrics(workspace / "runs" / run)[0]["loss"] > 0
+    assert metrics(workspace / "runs/glm4_grpo")[0]["rewards/word_count"] > 0
     assert len((workspace / "answers.jsonl").read_text().splitlines()) == len(ROWS)
     assert (workspace / "merged/config.json").exists()
 

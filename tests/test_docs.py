@@ -36,7 +36,7 @@ def test_links_and_recipe_keys_exist(page):
     text = page.read_text()
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         assert anchor in anchors(page.parent / file if file else page), (file, anchor)
-    keys = set(re.findall(r"(?<![\w/.])((?:model|tune|lora|data|train|output)\.[a-z_]+)(?![\w.])", text))
+    keys = set(re.findall(r"(?<![\w/.])((?:model|tune|lora|data|train|rollout|teacher|output)\.[a-z_]+)(?![\w.])", text))
     assert {key for key in keys if not key.endswith((".py", ".md", ".jsonl", ".yaml"))} <= recipe_keys().keys()
 
 

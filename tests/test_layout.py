@@ -22,7 +22,7 @@ def test_each_family_and_objective_has_its_row_in_the_docs():
         return set(re.findall(r"`([^`]+)`", "".join(cells)))
 
     assert FAMILIES.keys() <= listed("models.md")
-    assert OBJECTIVES.keys() <= listed("preferences.md") | {"sft"}
+    assert OBJECTIVES.keys() <= listed("preferences.md") | {"sft", "grpo", "distill"}
 
 
 @pytest.mark.parametrize(

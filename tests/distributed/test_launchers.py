@@ -105,6 +105,8 @@ LATER_RECIPES = {
     [
         pytest.param(file.name, marks=[pytest.mark.slow] * (file.name in LATER_RECIPES))
         for file in sorted((ROOT / "recipes").iterdir())
+        # These sample their replies, and `tests/objectives/test_rollouts.py` runs them.
+        if not file.stem.endswith(("grpo", "distill"))
     ],
 )
 def test_every_shipped_recipe(tmp_path, recipe):

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from finetune.checkpoint.shards import Checkpoint
 from finetune.models.weights import plain_name
 from tests.support import rewards
+from tests.support.data import write
 from tests.support.hooks import during_step, signal_self
 from tests.support.ranks import Ranks
 from tests.support.results import NORM_TOLERANCE, metrics
@@ -28,7 +29,7 @@ from tests.support.rollouts import (
     write_model,
     write_prompts,
 )
-from tests.support.runs import arguments, train
+from tests.support.runs import REFERENCE, ROOT, arguments, train
 
 pytestmark = pytest.mark.slow
 STEPS, SAMPLES, TEMPERATURE = 4, 4, 0.8
@@ -234,3 +235,22 @@ def test_a_failing_reward_stops_all_ranks_after_a_save(cases, tmp_path, fault, c
     for part in ("breaks_later", "prompts.jsonl", cause, "saved at step 2"):
         assert part in output
     assert [folder.name for folder in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-2"]
+
+
+def test_the_shipped_recipes(cases, tmp_path):
+    questions = write(tmp_path / "sums.jsonl", [{"question": "2 + 2", "answer": "4"}])
+    short = {"model.dtype": "fp32", "rollout.max_new_tokens": 4, "data.train": questions}
+    recipes = {
+        "glm4_grpo": {"model.path": REFERENCE / "glm-4/model"},
+        "glm41v_grpo": {key: cases["grpo_image"][key] for key in ("model.path", "data.train")},
+        "glm4_0414_distill": {key: cases["distill_full"][key] for key in ("model.path", "teacher.path")},
+    }
+    assert recipes.keys() == {file.stem for kind in ("grpo", "distill") for file in ROOT.glob(f"recipes/*{kind}.yaml")}
+    train_in_turn([arguments(tmp_path / name, short | own, f"{name}.yaml") for name, own in recipes.items()], 1)
+    first = {name: metrics(tmp_path / name)[0] for name in recipes}
+    assert first["glm4_grpo"]["rewards/math"] <= 1
+    assert first["glm41v_grpo"]["rewards/format"] == 0
+    assert first["glm4_0414_distill"]["kl"] > 0
+    for name in recipes:
+        assert (tmp_path / name / "adapter/adapter_model.safetensors").exists()
+        assert (ROOT / f"recipes/{name}.yaml").read_text().startswith(f"# deepspeed finetune/train.py --recipe {name}.")
