@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +13,14 @@ from finetune.chat.messages import IGNORE_INDEX, Tokens
 from finetune.console import printable
 from finetune.data.dataset import Dataset
 from finetune.data.prepare import PreparedData
-from finetune.data.report import dataset_stats, notes, shared_rows, warnings
-from finetune.errors import counted, listing, one_line
+from finetune.data.report import contents, dataset_stats, notes, shared_rows, warnings
+from finetune.errors import brief, counted, listing, one_line
 
 if TYPE_CHECKING:
     from finetune.chat.processor import Processor
+    from finetune.data.prompts import PromptRow
 
-_BAR_WIDTH = 40
+_BAR_WIDTH, _VALUE_WIDTH = 40, 400
 
 
 def as_json(prepared: PreparedData, show: int) -> dict[str, Any]:
@@ -29,6 +31,7 @@ def as_json(prepared: PreparedData, show: int) -> dict[str, Any]:
         {"conversation": number, "place": train.place_of(sequence), "input_ids": tokens.input_ids}
         | {"labels": tokens.labels, "images": [str(image.path) for image in tokens.images]}
         | {"side": _side(train, tokens)}
+        | _annotations(train, number - 1)
         for number, sequence, tokens in _first_sequences(train, show)
     ]
     return dataset_stats(train) | {
@@ -53,6 +56,33 @@ def _side(dataset: Dataset, tokens: Tokens) -> str | None:
     return ("rejected" if tokens.is_rejected else "chosen") if dataset.has_pairs else None
 
 
+def _annotations(dataset: Dataset, conversation: int) -> dict[str, Any]:
+    """Return a conversation's label, or what rewards get of a prompt."""
+    if dataset.has_prompts:
+        return {key: value for key, value in asdict(dataset.prompt_row(conversation)).items() if key != "place"}
+    return {} if dataset.desirable is None else {"desirable": bool(dataset.desirable[conversation])}
+
+
+def _title(dataset: Dataset, number: int, sequence: int, tokens: Tokens) -> str:
+    name = f"{dataset.unit.capitalize()} {number}"
+    if side := _side(dataset, tokens):
+        name += f", {side}"
+    elif dataset.desirable is not None:
+        name += ", desirable" if dataset.desirable[number - 1] else ", undesirable"
+    supervised = "" if dataset.has_prompts else f", {tokens.num_supervised:,} supervised"
+    images = "".join(f", image {each.path}" for each in tokens.images)
+    return f"{name}, {one_line(dataset.place_of(sequence))}: {counted(tokens.length, 'token')}{supervised}{images}"
+
+
+def _print_prompt_row(console: Console, row: "PromptRow") -> None:
+    """Print a prompt's reference and its other columns, each on one line."""
+    if row.reference:
+        parts = [row.reference.content, *(asdict(call) for call in row.reference.tool_calls)]
+        console.print(one_line(f"reference: {', '.join(brief(part, _VALUE_WIDTH) for part in parts if part)}"))
+    for name, value in row.columns.items():
+        console.print(one_line(f"column {name}: {brief(value, _VALUE_WIDTH)}"))
+
+
 def _problems(prepared: PreparedData) -> list[str]:
     return [problem.describe(part.files.labels) for part in prepared.parts for problem in part.findings.problems]
 
@@ -63,10 +93,7 @@ def print_conversations(console: Console, dataset: Dataset, processor: "Processo
     The mark is in a margin, where no text of the conversation can imitate it.
     """
     for number, sequence, tokens in _first_sequences(dataset, count):
-        counts = f"{counted(tokens.length, 'token')}, {tokens.num_supervised:,} supervised"
-        image = "".join(f", image {each.path}" for each in tokens.images)
-        title = f"Pair {number}, {side}" if (side := _side(dataset, tokens)) else f"Conversation {number}"
-        console.print(printable(f"{title}, {one_line(dataset.place_of(sequence))}: {counts}{image}"), style="bold")
+        console.print(printable(_title(dataset, number, sequence, tokens)), style="bold")
         labelled = zip(tokens.input_ids, tokens.labels, strict=True)
         needs_legend = False
         for has_loss, run in groupby(labelled, lambda pair: pair[1] != IGNORE_INDEX):
@@ -77,6 +104,8 @@ def print_conversations(console: Console, dataset: Dataset, processor: "Processo
                 console.print(margin + line)
         if needs_legend:
             console.print("A backslash after its first character marks ordinary text that only spells a special token.")
+        if dataset.has_prompts:
+            _print_prompt_row(console, dataset.prompt_row(number - 1))
         console.print()
 
 
@@ -126,13 +155,16 @@ def _describe(name: str, stats: dict[str, Any], *, with_sources: bool) -> list[t
         lines += [(name, source["path"] + extras), ("  format", formats)]
     counts = [f"{stats['rows']:,}"]
     if stats["conversations"] != stats["rows"]:
-        counts.append(f"{stats['conversations']:,} conversations in an epoch")
+        counts.append(f"{stats['conversations']:,} {'prompts' if stats['prompts'] else 'conversations'} in an epoch")
     if stats["images"]:
         counts.append(counted(stats["images"], "image"))
     counts += [f"{stats[key]:,} {key}" for key in ("dropped", "cut") if with_sources]
+    lines.append(("  rows", ", ".join(counts)))
+    if text := contents(stats):
+        lines.append(("  prompts" if stats["prompts"] else "  labels", text))
+    kind = " in the prompts" if stats["prompts"] else f", of which {stats['supervised_tokens']:,} are supervised"
     lines += [
-        ("  rows", ", ".join(counts)),
-        ("  tokens", f"{stats['tokens']:,}, of which {stats['supervised_tokens']:,} are supervised"),
+        ("  tokens", f"{stats['tokens']:,}{kind}"),
         ("  duplicates", f"{stats['duplicates']:,}"),
         *(("", f"{later} repeats {first}") for later, first in stats["duplicate_examples"]),
         ("  lengths", f"median {stats['median_length']:,}, longest {stats['longest']:,}"),

@@ -26,11 +26,13 @@ ALL_LINEAR = "all-linear"
 MAX_NEW_TOKENS = 512
 Column = Literal[
     "messages", "prompt", "input", "response", "system", "history", "tools", "images", "reasoning", "text", "role",
-    "content", "chosen", "rejected",
+    "content", "chosen", "rejected", "label",
 ]  # fmt: skip
 TemplateField = Literal["prompt", "response", "system", "reasoning", "images", "text", "chosen", "rejected"]
 Role = Literal["system", "user", "assistant", "observation"]
-_COLUMN_ALIASES = {"instruction": "prompt", "output": "response", "conversations": "messages", "image": "images"}
+_COLUMN_ALIASES = {
+    "instruction": "prompt", "output": "response", "conversations": "messages", "image": "images", "kto_tag": "label",
+}  # fmt: skip
 
 
 def expand_home(path: str | Path) -> Path:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,9 @@ from finetune.data.findings import Findings, RowLocation
 from finetune.data.sources import SourceFiles
 from finetune.data.table import GOES_ON, OPENS_ROW, column_of, tokens_at
 from finetune.errors import UserError
+
+if TYPE_CHECKING:
+    from finetune.data.prompts import PromptRow
 
 
 @dataclass(frozen=True)
@@ -31,14 +35,18 @@ class TokenizedSource:
 
 
 class RowPool:
-    """The rows of several sources in one Arrow table, which has an entry for each sequence."""
+    """The rows of several sources in one Arrow table, which has an entry for each sequence.
 
-    def __init__(self, parts: Sequence[TokenizedSource]) -> None:
-        self.parts = parts
+    `columns` names the columns that each prompt has for the rewards, if only as None.
+    """
+
+    def __init__(self, parts: Sequence[TokenizedSource], columns: Sequence[str] = ()) -> None:
+        self.parts, self.columns = parts, columns
         self.table = pa.concat_tables([part.entry.table for part in parts])
         self.opens = column_of(self.table, "opens")
         self.row_starts = np.append(np.flatnonzero(self.opens == OPENS_ROW), len(self.table))
         self.digests = column_of(self.table, "digest")[self.row_starts[:-1]]
+        self.token_digests = column_of(self.table, "token_digest")[self.row_starts[:-1]]
         part_ends = np.cumsum([len(part.entry.table) for part in parts])
         self.part_of_row = np.searchsorted(part_ends, self.row_starts[:-1], side="right")
 
@@ -54,9 +62,10 @@ class RowPool:
 class Dataset:
     """The given rows of a pool, in that order. A row may be listed more than once.
 
-    A row has one conversation, unless it is a document that was cut into pieces. A conversation has one or more
-    sequences. The arrays `lengths`, `supervised`, `images` and `sides` are [sequences], and hold each one's number of
-    tokens, of supervised tokens and of images, and whether it is the rejected side of a pair.
+    A row has one conversation, unless it is a document that was cut into pieces, or a pair that KTO took apart. A
+    conversation has one or more sequences. The arrays `lengths`, `supervised`, `images` and `sides` are [sequences],
+    and hold each one's number of tokens, of supervised tokens and of images, and whether it is the rejected side of a
+    pair. A prompt is a conversation of one sequence, with no supervised token.
     """
 
     def __init__(self, pool: RowPool, rows: np.ndarray) -> None:
@@ -69,7 +78,8 @@ class Dataset:
         self.sides: np.ndarray = column_of(pool.table, "is_rejected")[self._entries]
         self.has_pairs = bool(self.sides.any())
         self.samples_per_conversation = 2 if self.has_pairs else 1
-        self.unit = "pair" if self.has_pairs else "conversation"
+        self.has_prompts = not self.supervised.any()
+        self.unit = "pair" if self.has_pairs else "prompt" if self.has_prompts else "conversation"
         self._first_sequence = np.append(np.flatnonzero(pool.opens[self._entries] != GOES_ON), len(self._entries))
 
     def __len__(self) -> int:
@@ -78,8 +88,28 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the ids, the labels and the images. It does not depend on the files' paths or format."""
+        """A hash of all that training sees of the rows. It does not depend on the files' paths or format."""
         return hashlib.sha256(self.pool.digests[self.rows].astype("<u8")).hexdigest()
+
+    @cached_property
+    def desirable(self) -> np.ndarray | None:
+        """Whether each conversation's reply is labelled as desirable, [conversations], or None if none has a label."""
+        verdicts = column_of(self.pool.table, "verdict")[self._entries[self._first_sequence[:-1]]]
+        return verdicts > 0 if verdicts.any() else None
+
+    @property
+    def has_reference(self) -> np.ndarray:
+        """Whether each prompt has a reference, [conversations]."""
+        return column_of(self.pool.table, "has_reference")[self._entries[self._first_sequence[:-1]]] > 0
+
+    def prompt_row(self, conversation: int) -> "PromptRow":
+        """Read what rewards get of a prompt from the cache. Each call gives new objects, which a reward may change."""
+        # That module imports the chat formats, which a start from the cache does not need.
+        from finetune.data.prompts import PromptRow
+
+        sequence = int(self._first_sequence[conversation])
+        text = self.pool.table["prompt_row"][int(self._entries[sequence])].as_py()
+        return PromptRow.from_json(text, self.pool.columns, self.place_of(sequence))
 
     def by_conversation(self, counts: np.ndarray) -> np.ndarray:
         """Sum `counts`, [sequences], over each conversation."""
@@ -110,7 +140,7 @@ def hold_out(pool: RowPool, fraction: float, seed: int) -> tuple[np.ndarray, np.
     if len(pool) < 2:
         raise UserError("data.eval_fraction needs two rows or more, but the data has one. Remove the setting.")
     count = min(max(round(fraction * len(pool)), 1), len(pool) - 1)
-    distinct, group_of_row = np.unique(pool.digests, return_inverse=True)
+    distinct, group_of_row = np.unique(pool.token_digests, return_inverse=True)
     order_of_group = np.random.RandomState([seed, _HOLD_OUT_STREAM]).permutation(len(distinct))
     shuffled = np.argsort(order_of_group[group_of_row], kind="stable")
     return np.sort(shuffled[count:]), np.sort(shuffled[:count])

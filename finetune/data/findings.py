@@ -12,7 +12,8 @@ CUT_TO_TURNS = "cut to whole turns"
 TRUNCATED = "truncated"
 SPLIT = "split into pieces"
 IDENTICAL = "the chosen and the rejected side are identical, which teaches no preference"
-OVERLONG = (DROPPED, CUT_TO_TURNS, TRUNCATED, SPLIT)
+SIDE_DROPPED = "dropped on one side of the pair"
+OVERLONG = (DROPPED, SIDE_DROPPED, CUT_TO_TURNS, TRUNCATED, SPLIT)
 _MAX_UNUSED_KEYS = 100
 _FEW_ROWS, _FIX_CHARACTERS = 3, 20
 _SETTING = re.compile(r"[ '](data|model|train)\.\w")
@@ -59,6 +60,8 @@ class Findings:
     """The keys that hold something in some row, but are not read."""
     mapped: set[str] = field(default_factory=set)
     """The names in `data.columns` that some row has."""
+    columns: dict[str, None] = field(default_factory=dict)
+    """The names of the columns that some prompt has for the rewards, as an ordered set."""
     problems: list[Problem] = field(default_factory=list)
     bad_rows: int = 0
     largest_id: int = 0
@@ -82,6 +85,7 @@ class Findings:
             self.examples[event] = (self.examples.get(event, []) + places)[:MAX_LISTED]
         self.unused = set(sorted(self.unused | later.unused)[:_MAX_UNUSED_KEYS])
         self.mapped |= later.mapped
+        self.columns |= later.columns
         problems = self.problems + later.problems
         self.problems = problems[:MAX_LISTED] + [each for each in problems[MAX_LISTED:] if each.fatal][:MAX_LISTED]
         self.bad_rows += later.bad_rows

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from finetune.config.schema import DataSection, Recipe, Source
+from finetune.config.schema import DataSection, ReadOptions, Recipe, Source
 from finetune.config.template import columns_in
 from finetune.data.cache import OnProgress, cache_folder, open_entry
 from finetune.data.dataset import Dataset, RowPool, TokenizedSource, hold_out, weighted
 from finetune.data.eviction import evict, max_cache_bytes
 from finetune.data.findings import DROPPED, BadRows
 from finetune.data.formats.columns import describe_missing, nearest_column, normalize_name
+from finetune.data.formats.purposes import read_options_for
 from finetune.data.label_files import images_by_stem
 from finetune.data.rows import first_columns
 from finetune.data.sources import list_files
@@ -40,6 +41,8 @@ class PreparedData:
     eval: Dataset | None
     parts: list[TokenizedSource]
     """The tokenized sources of the train and eval data, each listed once."""
+    label_weights: tuple[float, float] = (1.0, 1.0)
+    """The recipe's `train.label_weights`, against which the report weighs the labels."""
 
     @property
     def max_length(self) -> int:
@@ -70,19 +73,26 @@ def prepare(
     Bad rows raise one `UserError` that lists them. `load_processor` is called only if a source must be tokenized, and
     `processor_fingerprint` stands for that processor in the cache key.
     """
-    data, seed, max_bytes = recipe.data, recipe.train.seed, max_cache_bytes()
-    processor, pairs = cache(load_processor), recipe.train.objective_spec.pairs
+    data, max_bytes = recipe.data, max_cache_bytes()
+    processor, objective = cache(load_processor), recipe.train.objective_spec
 
     def tokenized(source: Source, *, held_out: bool) -> TokenizedSource:
-        files, read_options = list_files(source, held_out=held_out), data.read_options_of(source)
+        files, read_options = list_files(source, held_out=held_out), _read_options(recipe, source)
 
         def build(folder: Path, show: OnProgress) -> None:
             from finetune.data.tokenizing import RowTokenizer, tokenize_source
 
-            tokenizer = RowTokenizer(processor(), data, read_options, pairs)
+            tokenizer = RowTokenizer(processor(), data, read_options, objective.pairs)
             tokenize_source(folder, files.paths, source.limit, tokenizer, show)
 
-        labelling = [source.limit, pairs, data.max_length, data.overlong, data.supervise]
+        labelling = [
+            source.limit,
+            objective.pairs,
+            type(read_options).__name__,
+            data.max_length,
+            data.overlong,
+            data.supervise,
+        ]
         images = images_by_stem(files.paths, read_options)
         settings = [processor_fingerprint, read_options.model_dump_json(), labelling, images]
         show = partial(progress, files.name) if progress else lambda _fraction: None
@@ -98,19 +108,31 @@ def prepare(
         evict(cache_folder(), max_bytes)
     parts = list({part.entry.folder: part for part in (*train, *held)}.values())
     sources = list(zip((*data.train, *(data.eval or ())), (*train, *held), strict=True))
-    _check_needed_columns(sources, data)
+    _check_needed_columns(sources, recipe)
     _refuse_bad_rows(parts, data)
-    _check_columns_exist(sources, data)
+    _check_columns_exist(sources, recipe)
     for part in parts:
-        _refuse_empty(part)
-    pool = RowPool(train)
+        _refuse_empty(part, has_prompts=objective.prompts)
+    return PreparedData(data, *_datasets(recipe, train, held), parts, recipe.train.label_weights)
+
+
+def _read_options(recipe: Recipe, source: Source) -> ReadOptions:
+    return read_options_for(recipe.train.objective_spec, recipe.data.read_options_of(source))
+
+
+def _datasets(
+    recipe: Recipe, train: Sequence[TokenizedSource], held: Sequence[TokenizedSource]
+) -> tuple[Dataset, Dataset | None]:
+    """Return the train and the eval dataset. The same rewards score both, so their prompts have the same columns."""
+    columns = list({name: None for part in (*train, *held) for name in part.findings.columns})
+    pool, seed = RowPool(train, columns), recipe.train.seed
     rows, evaluation = np.arange(len(pool)), None
-    if data.eval_fraction:
-        rows, held_rows = hold_out(pool, data.eval_fraction, seed)
+    if recipe.data.eval_fraction:
+        rows, held_rows = hold_out(pool, recipe.data.eval_fraction, seed)
         evaluation = Dataset(pool, held_rows)
     elif held:
-        evaluation = Dataset(held_pool := RowPool(held), np.arange(len(held_pool)))
-    return PreparedData(data, Dataset(pool, weighted(pool, rows, seed)), evaluation, parts)
+        evaluation = Dataset(held_pool := RowPool(held, columns), np.arange(len(held_pool)))
+    return Dataset(pool, weighted(pool, rows, seed)), evaluation
 
 
 def _refuse_bad_rows(parts: Sequence[TokenizedSource], data: DataSection) -> None:
@@ -130,11 +152,11 @@ def _refuse_bad_rows(parts: Sequence[TokenizedSource], data: DataSection) -> Non
     raise bad_rows.error(can_skip=all(map(can_skip, failing)), noun="problem" if has_fatal else "bad row")
 
 
-def _check_needed_columns(sources: Sequence[tuple[Source, TokenizedSource]], data: DataSection) -> None:
+def _check_needed_columns(sources: Sequence[tuple[Source, TokenizedSource]], recipe: Recipe) -> None:
     """Name a misspelt column once, in place of every row that fails for lack of it, or is read without the template."""
     unmatched, is_used = "", False
     for source, part in sources:
-        read_options, has_failed = data.read_options_of(source), not part.findings.formats
+        read_options, has_failed = _read_options(recipe, source), not part.findings.formats
         if not (read_options.template or (has_failed and read_options.columns)):
             continue
         if not (names := first_columns(part.files.paths, read_options)):
@@ -154,12 +176,12 @@ def _check_needed_columns(sources: Sequence[tuple[Source, TokenizedSource]], dat
         raise UserError(unmatched)
 
 
-def _check_columns_exist(sources: Sequence[tuple[Source, TokenizedSource]], data: DataSection) -> None:
+def _check_columns_exist(sources: Sequence[tuple[Source, TokenizedSource]], recipe: Recipe) -> None:
     """Refuse a name in `data.columns` that no row has. A typo would silently leave the usual columns in use."""
     for source, part in sources:
         own = "columns" in source.model_fields_set
         seen = {name for _, other in sources if other is part or not own for name in other.findings.mapped}
-        for field, name in (read_options := data.read_options_of(source)).named_columns.items():
+        for field, name in (read_options := _read_options(recipe, source)).named_columns.items():
             if field not in ("role", "content") and name not in seen and part.findings.formats:
                 raise UserError(
                     f"data.columns.{field} is {brief(name)}, but no row of {part.files.name} has that column. "
@@ -167,9 +189,14 @@ def _check_columns_exist(sources: Sequence[tuple[Source, TokenizedSource]], data
                 )
 
 
-def _refuse_empty(part: TokenizedSource) -> None:
+def _refuse_empty(part: TokenizedSource, *, has_prompts: bool) -> None:
     if len(part.entry.table):
         return
+    if part.findings.events[DROPPED] and has_prompts:
+        raise UserError(
+            f"{part.files.name} has no prompt that fits in {counted(part.entry.summary.max_length, 'token')}. "
+            "Raise data.max_length, if the model's context is longer than that, or shorten the prompts."
+        )
     if part.findings.events[DROPPED]:
         raise UserError(
             f"{part.files.name} has no supervised token: no conversation has a reply that fits in "

@@ -14,6 +14,9 @@ from finetune.errors import counted
 
 EXAMPLES = 5
 _SHORTEST_BIN = 16
+# KTO's paper lets the desirable side weigh up to 4/3 of the other. The same slack is given the other way, so that data
+# which is about even gets no note.
+_LABEL_RATIO = 4 / 3
 
 
 def dataset_stats(dataset: Dataset) -> dict[str, Any]:
@@ -25,7 +28,7 @@ def dataset_stats(dataset: Dataset) -> dict[str, Any]:
     pool, parts = dataset.pool, dataset.pool.parts
     counts_by_event = sum((part.findings.events for part in parts), Counter())
     rows = _distinct_rows(dataset)
-    _, first, group_of_row = np.unique(pool.digests[rows], return_index=True, return_inverse=True)
+    _, first, group_of_row = np.unique(pool.token_digests[rows], return_index=True, return_inverse=True)
     originals = rows[first[group_of_row]]
     repeats = np.flatnonzero(originals != rows)
     return {
@@ -34,6 +37,8 @@ def dataset_stats(dataset: Dataset) -> dict[str, Any]:
         "tokens": int(dataset.lengths.sum()),
         "supervised_tokens": int(dataset.supervised.sum()),
         "images": int(dataset.images.sum()),
+        "prompts": _prompt_stats(dataset) if dataset.has_prompts else None,
+        "labels": label_counts(dataset),
         "dropped": counts_by_event[events.DROPPED],
         "cut": counts_by_event[events.CUT_TO_TURNS] + counts_by_event[events.TRUNCATED],
         "split": counts_by_event[events.SPLIT],
@@ -52,15 +57,43 @@ def dataset_stats(dataset: Dataset) -> dict[str, Any]:
     }
 
 
+def _prompt_stats(dataset: Dataset) -> dict[str, Any]:
+    return {"with_reference": int(dataset.has_reference.sum()), "columns": list(dataset.pool.columns)}
+
+
+def label_counts(dataset: Dataset) -> dict[str, int] | None:
+    """Count the desirable and the undesirable replies of an epoch. Return None if the data has no labels."""
+    if dataset.desirable is None:
+        return None
+    return {"desirable": int(dataset.desirable.sum()), "undesirable": int((~dataset.desirable).sum())}
+
+
+def contents(stats: dict[str, Any]) -> str:
+    """Describe a dataset's prompts or labels, given its `dataset_stats`. Return "" for any other data."""
+    if prompts := stats["prompts"]:
+        names = prompts["columns"]
+        columns = f"; other columns: {_list_first(names, len(names), 12)}" if names else ""
+        return f"{prompts['with_reference']:,} with a reference{columns}"
+    return ", ".join(f"{count:,} {label}" for label, count in (stats["labels"] or {}).items())
+
+
+def targets_text(dataset: Dataset) -> str:
+    """Say what a dataset has to learn from, for a run's summary."""
+    if dataset.has_prompts:
+        return f"{dataset.has_reference.sum():,} with a reference"
+    labels = "".join(f", {count:,} {label}" for label, count in (label_counts(dataset) or {}).items())
+    return f"{dataset.supervised.sum():,} supervised{labels.replace(',', ';', 1)}"
+
+
 def shared_rows(train: Dataset, evaluation: Dataset | None) -> tuple[int, list[list[str]]]:
     """Return how many eval rows are also trained on, and `[eval location, train location]` for the first few."""
     if evaluation is None:
         return 0, []
     rows, held = _distinct_rows(train), _distinct_rows(evaluation)
-    trained = train.pool.digests[rows]
-    shared = held[np.isin(evaluation.pool.digests[held], trained)]
+    trained, digests = train.pool.token_digests[rows], evaluation.pool.token_digests
+    shared = held[np.isin(digests[held], trained)]
     return len(shared), [
-        [evaluation.pool.place_of(row), train.pool.place_of(rows[np.argmax(trained == evaluation.pool.digests[row])])]
+        [evaluation.pool.place_of(row), train.pool.place_of(rows[np.argmax(trained == digests[row])])]
         for row in shared[:EXAMPLES]
     ]
 
@@ -74,17 +107,41 @@ def notes(prepared: PreparedData) -> list[str]:
     if count:
         pairs = [" = ".join(pair) for pair in examples]
         lines.append(f"{counted(count, 'evaluation row')} also in the training data: {_list_first(pairs, count)}")
-    return lines
+    return lines + _balance_notes(prepared)
+
+
+def _balance_notes(prepared: PreparedData) -> list[str]:
+    """Advise on `train.label_weights` if the weighted labels are outside the range that KTO's paper recommends."""
+    counts = label_counts(prepared.train)
+    if not counts or not all(counts.values()):
+        return []
+    (good, bad), (good_weight, bad_weight) = counts.values(), prepared.label_weights
+    ratio = good * good_weight / (bad * bad_weight)
+    if 1 / _LABEL_RATIO <= ratio <= _LABEL_RATIO:
+        return []
+    weights = f"{bad / good:.3g},1" if good < bad else f"1,{good / bad:.3g}"
+    heavier, factor = ("desirable", ratio) if ratio > 1 else ("undesirable", 1 / ratio)
+    return [
+        f"With {good:,} desirable and {bad:,} undesirable replies, the {heavier} ones weigh "
+        f"{factor:.3g} times as much in the loss. To balance them, set 'train.label_weights=[{weights}]'."
+    ]
 
 
 def warnings(prepared: PreparedData) -> list[str]:
     """Return a line for each sign that the whole run would learn the wrong thing. They are shown apart from notes."""
-    if prepared.train.images.any() or not any(part.findings.takes_images for part in prepared.parts):
-        return []
-    return [
-        "NO IMAGES: this is a vision model, but no image was found in any row that is trained on, so it learns from "
-        'text alone. If the rows have images, list them under "images", or name their column in data.columns.images.'
-    ]
+    lines = []
+    if not prepared.train.images.any() and any(part.findings.takes_images for part in prepared.parts):
+        lines.append(
+            "NO IMAGES: this is a vision model, but no image was found in any row that is trained on, so it learns "
+            'from text alone. If the rows have images, list them under "images", or name their column in '
+            "data.columns.images."
+        )
+    if (counts := label_counts(prepared.train)) and not all(counts.values()):
+        lines.append(
+            f"ONE LABEL: every reply that is trained on is {max(counts, key=counts.__getitem__)}, so KTO has nothing "
+            "to contrast it with. Check the labels, or name their column in data.columns.label."
+        )
+    return lines
 
 
 def _notes_on(part: TokenizedSource, over: str) -> list[str]:

@@ -5,9 +5,9 @@ enough: `loss_mask` is true where the token gets loss, and `tokens_at` makes the
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,7 @@ SCHEMA = pa.schema(
     {
         "opens": pa.int8(),
         "digest": pa.uint64(),
+        "token_digest": pa.uint64(),
         "file": pa.int32(),
         "line": pa.int64(),
         "row": pa.int64(),
@@ -28,29 +29,55 @@ SCHEMA = pa.schema(
         "supervised": pa.int32(),
         "image_count": pa.int32(),
         "is_rejected": pa.int8(),
+        "verdict": pa.int8(),
+        "has_reference": pa.int8(),
+        "prompt_row": pa.string(),
         "images": pa.string(),
         "input_ids": pa.list_(pa.int32()),
         "loss_mask": pa.list_(pa.bool_()),
     }
 )
-"""The table has one entry for each sequence. `digest`, `file`, `line` and `row` describe the row that it came from."""
+"""The table has one entry for each sequence. The digests, `file`, `line` and `row` describe the row that it came from.
+
+`verdict` is 1 for a reply that is labelled as desirable, -1 for an undesirable one, and 0 without a label.
+"""
+
+
+class EncodedRow(NamedTuple):
+    """Holds what the table stores of one row."""
+
+    conversations: list[list[Tokens]]
+    """A row is one conversation, or several if it is a document in pieces or a pair that was taken apart."""
+    digest: int
+    """A hash of all that training sees of the row."""
+    token_digest: int
+    """A hash of its tokens and images alone, by which duplicates are found."""
+    labels: Sequence[bool] = ()
+    """Whether each conversation's reply is desirable, if the objective asks."""
+    prompt_row: str = ""
+    """The `PromptRow` as JSON, if the row is a prompt."""
+    has_reference: bool = False
 
 
 def table_entries(
-    location: RowLocation, digest: int, conversations: list[list[Tokens]], image_digest: Callable[[Path], str]
+    location: RowLocation, row: EncodedRow, image_digest: Callable[[Path], str]
 ) -> Iterator[dict[str, Any]]:
-    """Yield the table's entries for one row. A row is one conversation, or several if it is a document in pieces."""
-    for number, sequences in enumerate(conversations):
+    """Yield the table's entries for one row."""
+    for number, sequences in enumerate(row.conversations):
         for index, tokens in enumerate(sequences):
             images = [image._replace(digest=image_digest(image.path)[:16]) for image in tokens.images]
             yield {
                 "opens": GOES_ON if index else OPENS_CONVERSATION if number else OPENS_ROW,
-                "digest": digest,
+                "digest": row.digest,
+                "token_digest": row.token_digest,
                 **location._asdict(),
                 "length": tokens.length,
                 "supervised": tokens.num_supervised,
                 "image_count": len(tokens.images),
                 "is_rejected": int(tokens.is_rejected),
+                "verdict": (1 if row.labels[number] else -1) if row.labels else 0,
+                "has_reference": int(row.has_reference),
+                "prompt_row": row.prompt_row,
                 "images": json.dumps(images, default=str) if images else "",
                 "input_ids": np.array(tokens.input_ids, np.int32),
                 "loss_mask": np.array(tokens.labels, np.int32) != IGNORE_INDEX,
@@ -72,7 +99,7 @@ def column_of(table: pa.Table, name: str) -> np.ndarray:
 
 def tokens_at(table: pa.Table, index: int) -> Tokens:
     """Return one sequence of the table, with `IGNORE_INDEX` as the label of each masked token."""
-    (entry,) = table.slice(index, 1).to_pylist()
+    (entry,) = table.select(["input_ids", "loss_mask", "images", "is_rejected"]).slice(index, 1).to_pylist()
     input_ids, loss_mask = entry["input_ids"], entry["loss_mask"]
     labels = [token if has_loss else IGNORE_INDEX for token, has_loss in zip(input_ids, loss_mask, strict=True)]
     images = [PlacedImage(Path(path), *rest) for path, *rest in json.loads(entry["images"] or "[]")]

@@ -19,6 +19,7 @@ For example, in GLM-4's format, where `<|user|>` ends a reply:
 import hashlib
 import json
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +35,21 @@ from finetune.data.eviction import STAMPS
 from finetune.data.findings import Findings, Problem, RowLocation
 from finetune.data.formats import Row
 from finetune.data.formats.columns import normalize_name
+from finetune.data.formats.purposes import LabelReadOptions, RolloutReadOptions
 from finetune.data.images import ImageResolver
 from finetune.data.parallel import parallel_map
+from finetune.data.prompts import PromptRow, prompt_tokens, split_reply
+from finetune.data.readers import Record
 from finetune.data.remarks import remarks
 from finetune.data.rows import Chunk, RowReader, read_chunks
-from finetune.data.table import SCHEMA, table_entries
+from finetune.data.table import SCHEMA, EncodedRow, table_entries
 from finetune.storage.digests import Stamp
 
 _BATCH_BYTES = 1 << 24
+_CONTINUED = (
+    "the prompt is a document, which the model continues without its chat template "
+    "(to ask it as a question, set data.columns.prompt=text)"
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,10 @@ class TokenizedChunk:
 
 @dataclass(frozen=True)
 class RowTokenizer:
-    """Tokenizes rows for one model and one recipe. With `pairs`, every row must be a preference pair."""
+    """Tokenizes rows for one model and one recipe. With `pairs`, every row must be a preference pair.
+
+    The type of `read_options` says whether the rows are prompts, or labelled replies: see `formats/purposes.py`.
+    """
 
     processor: Processor
     data: DataSection
@@ -66,38 +77,102 @@ class RowTokenizer:
     @property
     def max_length(self) -> int:
         """The most tokens in a sequence: `data.max_length`, or the model's context if that is shorter."""
-        return min(self.data.max_length, self.processor.context or self.data.max_length)
+        if not (context := self.processor.context):
+            return self.data.max_length
+        # A prompt must leave room for a reply.
+        return min(self.data.max_length, context - 1 if self._reads_prompts else context)
+
+    @cached_property
+    def _reads_prompts(self) -> bool:
+        return isinstance(self.read_options, RolloutReadOptions)
+
+    @cached_property
+    def _reads_labels(self) -> bool:
+        return isinstance(self.read_options, LabelReadOptions)
 
     def __call__(self, chunk: Chunk) -> TokenizedChunk:
         """Read and tokenize a chunk of records. A bad row raises nothing, and is listed in the findings."""
         entries: list[dict[str, Any]] = []
         findings, columns = Findings(), self.read_options.named_columns.values()
-        reader = RowReader(chunk.folder, self.read_options, pairs=self.pairs)
+        # A prompt is taken from a pair's chosen side, and KTO takes a pair apart, unless the recipe names one reply.
+        reads_pairs = (self._reads_prompts or self._reads_labels) and "response" not in self.read_options.named_columns
+        reader = RowReader(chunk.folder, self.read_options, pairs=self.pairs or reads_pairs)
         for record in chunk.records:
             place = RowLocation(chunk.file, record.line, record.row)
             try:
                 if not (row := reader.read(record)):
                     continue
-                conversations, event = self.encode(row)
-                digest = _digest(conversations, reader.images)
+                encoded, event = self._encode_row(row, record, reader.images, findings)
             except RowError as error:
                 findings.bad_rows += 1
                 findings.problems.append(Problem(place, str(error), record.fatal))
                 continue
-            entries += table_entries(place, digest, conversations, reader.images.digest)
+            entries += table_entries(place, encoded, reader.images.digest)
             findings.formats[f"{record.container}: {row.format}"] += 1
             findings.has_reasoning |= any(message.thinks for message in (*row.messages, *row.rejected))
             findings.unused.update(row.unused)
             findings.mapped.update(name for name in columns if normalize_name(name) in row.keys)
-            for remark in filter(None, (event, *record.remarks, *remarks(row, self.processor))):
+            for remark in filter(None, (event, *record.remarks, *row.remarks, *self._remarks(row))):
                 findings.note(remark, place)
-            if conversations and _has_identical_sides(conversations[0]):
+            if _has_identical_sides(encoded.conversations, is_unpaired=bool(encoded.labels)):
                 findings.note(events.IDENTICAL, place)
         findings.largest_id = max((int(entry["input_ids"].max()) for entry in entries), default=0)
         findings.failed_fetch = reader.images.failed_fetch
         findings.takes_images = self.processor.images is not None
         batch = pa.RecordBatch.from_pylist(entries, SCHEMA)
         return TokenizedChunk(batch, findings, reader.images.stamps, chunk.bytes_read)
+
+    def _encode_row(
+        self, row: Row, record: Record, images: ImageResolver, findings: Findings
+    ) -> tuple[EncodedRow, str]:
+        """Return what the cache stores of a row, and an event if the row was too long."""
+        if self._reads_prompts:
+            conversations, event = self._encode_prompt(row)
+            prompt, digest = PromptRow.of(row, record), _digest(conversations, images)
+            findings.columns |= dict.fromkeys(prompt.columns)
+            whole = _digest_with(digest, prompt.digested())
+            return EncodedRow(conversations, whole, digest, (), prompt.to_json(), prompt.reference is not None), event
+        if self._reads_labels:
+            conversations, labels, event = self._encode_labelled(row)
+            digest = _digest(conversations, images)
+            return EncodedRow(conversations, _digest_with(digest, json.dumps(labels)), digest, labels), event
+        conversations, event = self.encode(row)
+        digest = _digest(conversations, images)
+        return EncodedRow(conversations, digest, digest), event
+
+    def _remarks(self, row: Row) -> list[str]:
+        if not self._reads_prompts:
+            return list(remarks(row, self.processor))
+        # A reference is never tokenized, so nothing in its text can be misread.
+        found = list(remarks(replace(row, messages=list(split_reply(row.messages)[0])), self.processor))
+        return [*found, _CONTINUED] if row.document and self.processor.format else found
+
+    def _encode_prompt(self, row: Row) -> tuple[list[list[Tokens]], str]:
+        """Return the row's prompt as one conversation, or as none if it is too long. Half a question is no question."""
+        tokens = prompt_tokens(row, self.processor)
+        if tokens.length <= self.max_length:
+            return [[tokens]], ""
+        if self.data.overlong == "error":
+            raise RowError(
+                f"its prompt has {tokens.length:,} tokens, over the limit of {self.max_length:,}. Shorten it, raise "
+                "data.max_length if the model's context allows, or set data.overlong=turns to drop such rows."
+            )
+        return [], events.DROPPED
+
+    def _encode_labelled(self, row: Row) -> tuple[list[list[Tokens]], list[bool], str]:
+        """Return a labelled row as one conversation, or a pair as two, with their labels and any event."""
+        sides = [(row.messages, True), (row.rejected, False)] if row.rejected else [(row.messages, bool(row.label))]
+        conversations, labels, event = [], [], ""
+        for messages, label in sides:
+            sequences, own_event = self._encode_messages(_only_last_reply(messages))
+            # The label is about the whole reply, and not about its first turns.
+            if sequences and own_event != events.CUT_TO_TURNS:
+                conversations.append(sequences)
+                labels.append(label)
+                event = event or own_event
+        if len(labels) < len(sides):
+            event = events.SIDE_DROPPED if labels else events.DROPPED
+        return conversations, labels, event
 
     def encode(self, row: Row) -> tuple[list[list[Tokens]], str]:
         """Return the row's conversations, each a list of sequences, and an event if the row was too long.
@@ -143,8 +218,7 @@ def _mask_replies(messages: list[Message], data: DataSection) -> list[Message]:
     if "assistant" not in roles:
         raise RowError("it has no assistant turn, so nothing to learn. Add the reply, or remove the row.")
     if data.supervise == "last":
-        start = last_reply_start(messages)
-        messages = [replace(message, has_loss=False) for message in messages[:start]] + messages[start:]
+        messages = _only_last_reply(messages)
     first = next((index for index, message in enumerate(messages) if message.supervised), None)
     if first is None:
         raise RowError('no token is supervised, as its replies are left out of the loss. Give a reply "weight": 1.')
@@ -158,8 +232,16 @@ def _mask_replies(messages: list[Message], data: DataSection) -> list[Message]:
     return messages
 
 
-def _has_identical_sides(sequences: list[Tokens]) -> bool:
-    """Return whether these are the sequences of a preference pair whose two sides are the same."""
+def _only_last_reply(messages: list[Message]) -> list[Message]:
+    start = last_reply_start(messages)
+    return [replace(message, has_loss=False) for message in messages[:start]] + messages[start:]
+
+
+def _has_identical_sides(conversations: list[list[Tokens]], *, is_unpaired: bool) -> bool:
+    """Return whether a row is a preference pair whose two sides are the same."""
+    if is_unpaired or not conversations:
+        return len(conversations) == 2 and conversations[0] == conversations[1]
+    sequences = conversations[0]
     rejected = [replace(tokens, is_rejected=False) for tokens in sequences if tokens.is_rejected]
     return bool(rejected) and rejected == sequences[: -len(rejected)]
 
@@ -172,6 +254,11 @@ def _digest(conversations: list[list[Tokens]], images: ImageResolver) -> int:
         for image in tokens.images:
             digest.update(f"{images.digest(image.path)}{image.num_tokens}".encode())
     return int.from_bytes(digest.digest()[:8], "little")
+
+
+def _digest_with(digest: int, text: str) -> int:
+    """Extend a row's digest by what its tokens do not show. Like `_digest`, this must never change."""
+    return int.from_bytes(hashlib.sha256(f"{digest} {text}".encode()).digest()[:8], "little")
 
 
 def cut_to_fit(tokens: Tokens, max_length: int, *, whole_turns: bool) -> Tokens | None:

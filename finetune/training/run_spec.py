@@ -48,7 +48,8 @@ class RunSpec:
         data = prepare(recipe, processor_fingerprint(recipe.model, model.folder), lambda: model.processor, progress)
         _check_data(recipe, model, data)
         chat, notes = model.processor.format, [*model.tuning.notes]
-        if chat and not any(part.findings.has_reasoning for part in data.parts) and chat.teaches_thinking_off:
+        may_think = data.train.has_prompts or any(part.findings.has_reasoning for part in data.parts)
+        if chat and not may_think and chat.teaches_thinking_off:
             # The tokens stay the same. Inference reads the run's recipe, and so prompts the model as it was taught.
             recipe = _with_model(recipe, thinking=False)
             model.processor = ModelSpec.open(recipe.model).processor

@@ -6,6 +6,7 @@ from finetune.checkpoint.run_folder import RunFolder
 from finetune.config.schema import Part
 from finetune.data.dataset import Dataset
 from finetune.data.report import notes as data_notes
+from finetune.data.report import targets_text
 from finetune.data.report import warnings as data_warnings
 from finetune.distributed.hardware import is_slow_on_cpu
 from finetune.errors import counted
@@ -81,9 +82,9 @@ def _rejection_notes(spec: RunSpec, kernels: KernelChoice) -> list[str]:
 
 def _data(dataset: Dataset, *, held_out: bool = False) -> str:
     names = "held out" if held_out else ", ".join(part.files.name for part in dataset.pool.parts)
-    tokens, supervised = dataset.lengths.sum(), dataset.supervised.sum()
+    tokens = dataset.lengths.sum()
     images = f", {counted(int(dataset.images.sum()), 'image')}" if dataset.images.any() else ""
-    return f"{names}: {counted(len(dataset), dataset.unit)}{images}, {tokens:,} tokens, {supervised:,} supervised"
+    return f"{names}: {counted(len(dataset), dataset.unit)}{images}, {tokens:,} tokens, {targets_text(dataset)}"
 
 
 def _notes(spec: RunSpec, setup: RunSetup) -> list[str]:

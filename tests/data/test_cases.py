@@ -70,7 +70,7 @@ def same_for_vision(folder, rows, wanted, model=VISION_MODEL):
 
 def test_bad_reply_gets_loss(tmp_path):
     message = refusal(case("bad-reply-gets-loss"))
-    assert all(part in message for part in ("1 bad row", "data.jsonl:2: ", "(kto)", "data.on_error=skip"))
+    assert all(part in message for part in ("1 bad row", "data.jsonl:2: ", "train.objective=kto", "data.on_error=skip"))
     good = write(tmp_path / "a.jsonl", [chat("Six times seven?", "42.")])
     assert read(case("bad-reply-gets-loss"), on_error="skip") == read(good)
     assert "kto" in refusal(write(tmp_path / "a.csv", as_table([chat("a", "b") | {"Label": "FALSE"}])))

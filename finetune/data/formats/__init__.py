@@ -24,17 +24,21 @@ from finetune.data.formats.grounding import fill_placeholders, has_placeholders
 from finetune.data.formats.image_places import IMAGE_ROLES, FindImage, is_image_file, place_images
 from finetune.data.formats.image_rows import Surroundings, with_image
 from finetune.data.formats.preferences import mask_shared_turns, read_preference
+from finetune.data.formats.purposes import LabelReadOptions, RolloutReadOptions
+from finetune.data.formats.references import PromptColumns, prompt_keys
 from finetune.data.formats.template import fill_template
 from finetune.data.formats.tools import read_tools
 from finetune.data.formats.turns import (
     Turn,
     image_list,
     parse_message_cell,
+    read_prompt,
     read_prompt_and_response,
     read_turns,
     refuse_prose,
 )
 from finetune.data.formats.unread import (
+    bad_verdict,
     is_other_image,
     refuse_bad_verdict,
     refuse_boxes,
@@ -44,6 +48,7 @@ from finetune.data.formats.unread import (
     unread_image,
 )
 from finetune.data.formats.values import as_text, check_characters, is_absent, parse_json, without_table_nulls
+from finetune.data.formats.verdicts import as_verdict, label_keys, read_label
 from finetune.data.limits import CONVERSATION_CHARACTERS, MESSAGES
 from finetune.errors import brief
 
@@ -62,6 +67,14 @@ class Row:
     """All the keys of the row, normalized."""
     rejected: list[Message] = field(default_factory=list)
     """The rejected side of a preference pair, whose chosen side is `messages`."""
+    label: bool | None = None
+    """Under `LabelReadOptions`, whether the last reply is desirable. A preference pair has no label."""
+    has_text_prompt: bool = False
+    """Whether the row gives its question as plain text, and not as messages."""
+    prompt_keys: frozenset[str] = frozenset()
+    """Under `RolloutReadOptions`, the keys that hold the prompt itself."""
+    remarks: tuple[str, ...] = ()
+    """What is doubtful about how the row was read, for the report."""
 
 
 def read_row(
@@ -90,13 +103,37 @@ def read_row(
     if not isinstance(value, dict | list):
         raise RowError(f"the row is {brief(value)}, not an object. {column_advice([])}")
     row = normalize_keys(value, "the row") if isinstance(value, dict) else {"messages": value}
+    labels = {key: row.pop(key) for key in label_keys(row, read_options)} if _takes_labels(read_options) else {}
     row, read_options = with_image(row, read_options, surroundings, find_image)
     if filled := fill_template(row, read_options):
         # What a template has built is text, even if it looks like messages.
         row, read_options = filled
         is_from_table &= not any(FILLED + field in row for field in ("prompt", "response", "chosen", "rejected"))
     found = _read_fields(row, read_options, find_image, pairs=pairs, is_from_table=is_from_table)
+    if _takes_labels(read_options):
+        found = _with_label(found, labels)
     return found and _use_or_refuse(found, row, read_options, find_image)
+
+
+def _takes_labels(read_options: ReadOptions) -> bool:
+    # `isinstance` is slow on a pydantic model, and this runs for every row.
+    return type(read_options) is LabelReadOptions
+
+
+def _with_label(row: Row | None, labels: dict[str, Any]) -> Row | None:
+    """Give a row the verdict in its label columns. The sides of a pair need none."""
+    given = [key for key, value in labels.items() if not is_absent(value)]
+    if not (row or given):
+        return None
+    if not row or row.document:
+        raise RowError(
+            'it is no question with a reply, which KTO needs. Give it a "prompt", a "completion" and a "label", or '
+            "name those columns with data.columns.prompt, data.columns.response and data.columns.label."
+        )
+    row = replace(row, keys=row.keys | {*labels})
+    if row.rejected:
+        return replace(row, unused=[*row.unused, *given])
+    return replace(row, label=read_label(labels, row.unused))
 
 
 def _read_fields(
@@ -108,21 +145,18 @@ def _read_fields(
             _to_messages(turns, pair.fields, read_options, find_image) for turns in (pair.chosen, pair.rejected)
         )
         chosen, rejected = mask_shared_turns(chosen, rejected)
-        return Row("preference pairs", chosen, unused=pair.unused, keys=frozenset(row), rejected=rejected)
-    fields, unused = find_fields(row, read_options)
+        found = Row("preference pairs", chosen, unused=pair.unused, keys=frozenset(row), rejected=rejected)
+        if isinstance(read_options, RolloutReadOptions):
+            keys, is_text = prompt_keys(row, read_options), _has_text_prompt(pair.fields)
+            return replace(found, rejected=[], has_text_prompt=is_text, prompt_keys=keys)
+        return found
+    if not read_options.needs_reply and isinstance(read_options, RolloutReadOptions):
+        return _read_prompt_fields(row, read_options, find_image, is_from_table=is_from_table)
+    fields, unused = _find_parsed_fields(row, read_options, is_from_table=is_from_table)
     if not fields:
         return None
-    if is_from_table:
-        _parse_cells_of_messages(fields, read_options)
-    if _has_filled_calls(fields.get("messages")):
-        fields |= {key: without_table_nulls(fields[key]) for key in ("messages", "tools") if key in fields}
     if "text" in fields:
-        if image_list(fields.get("images"), "the row"):
-            raise RowError(
-                'it has an image and a "text", but no question. Add a "prompt", and rename "text" to "response".'
-            )
-        text = as_text(fields["text"], "the text")
-        return Row("text", document=text, unused=unused, keys=frozenset(row)) if text.strip() else None
+        return _read_document(row, fields, unused)
     if "messages" in fields:
         turns = read_turns(fields["messages"], read_options, unused)
     else:
@@ -138,6 +172,58 @@ def _read_fields(
         unused=unused,
         keys=frozenset(row),
     )
+
+
+def _read_prompt_fields(
+    row: dict[str, Any], read_options: ReadOptions, find_image: FindImage, *, is_from_table: bool
+) -> Row | None:
+    """Read a row as a prompt. Its messages end in its reference, if it has one, and so do those of a document."""
+    columns, remarks = PromptColumns.of(row, read_options), list[str]()
+    read_options = columns.read_options
+    fields, unused = _find_parsed_fields(columns.row, read_options, is_from_table=is_from_table)
+    if not fields:
+        return None
+    unused = [key for key in (*unused, *(key for key in row if key not in columns.row)) if key != columns.reference]
+    if "text" in fields:
+        found, turns = _read_document(row, fields, unused), []
+    elif "messages" in fields:
+        turns = read_turns(fields["messages"], read_options, unused)
+        found = Row(_format_name(row, fields), unused=unused, keys=frozenset(row))
+    else:
+        turns = read_prompt(fields, read_options, unused)
+        found = Row("prompt" if is_absent(row.get("instruction")) else "Alpaca", unused=unused, keys=frozenset(row))
+    return found and replace(
+        found,
+        messages=_to_messages(columns.with_reference(turns, fields, remarks), fields, read_options, find_image),
+        has_text_prompt=_has_text_prompt(fields),
+        prompt_keys=prompt_keys(columns.row, read_options),
+        remarks=tuple(remarks),
+    )
+
+
+def _has_text_prompt(fields: Fields) -> bool:
+    return "messages" not in fields and not isinstance(fields.get("prompt"), list | dict)
+
+
+def _find_parsed_fields(
+    row: dict[str, Any], read_options: ReadOptions, *, is_from_table: bool
+) -> tuple[Fields, list[str]]:
+    """Return what `find_fields` does, with all that a table has done to the messages undone."""
+    fields, unused = find_fields(row, read_options)
+    if is_from_table:
+        _parse_cells_of_messages(fields, read_options)
+    if _has_filled_calls(fields.get("messages")):
+        fields |= {key: without_table_nulls(fields[key]) for key in ("messages", "tools") if key in fields}
+    return fields, unused
+
+
+def _read_document(row: dict[str, Any], fields: Fields, unused: list[str]) -> Row | None:
+    if image_list(fields.get("images"), "the row"):
+        raise RowError(
+            'it has an image and a "text", but no question. Add a "prompt", and rename "text" to "response".'
+        )
+    text = as_text(fields["text"], "the text")
+    return Row("text", document=text, unused=unused, keys=frozenset(row)) if text.strip() else None
 
 
 def _parse_cells_of_messages(fields: Fields, read_options: ReadOptions) -> None:
@@ -211,19 +297,32 @@ def _use_or_refuse(row: Row, values: dict[str, Any], read_options: ReadOptions, 
     _refuse_unread_images(row, unread, values, read_options, find_image)
     if read_options.needs_reply:
         # Beside a document or a pair, a label is the text's class or the better side, and no verdict on a reply.
-        if row.format != "text" and not row.rejected:
-            reply_column = normalize_name(read_options.named_columns.get("response", ""))
-            is_named = bool(reply_column) and reply_column not in usual_names("response")
-            reply = replies[-1].content if replies else ""
-            # A class is no sentence, unless a template has made one of it.
-            is_sentence = FILLED not in reply_column and reply.rstrip().endswith(tuple(".!?。！？"))
-            refuse_bad_verdict(unread, reply, may_be_class=is_named and not is_sentence)
+        if row.format != "text" and not row.rejected and row.label is None:
+            _refuse_bad_reply(replies[-1].content if replies else "", unread, read_options)
         refuse_row_weight(unread)
         refuse_loss_switch(unread)
         refuse_media(unread)
         if has_images:
             refuse_boxes(unread)
+    elif isinstance(read_options, RolloutReadOptions):
+        refuse_media(unread)
+        if read_options.has_rewards:
+            return replace(row, unused=[key for key in row.unused if key not in values])
+        refuse_row_weight(unread)
+        refuse_loss_switch(unread)
     return row
+
+
+def _refuse_bad_reply(reply: str, unread: dict[str, Any], read_options: ReadOptions) -> None:
+    """Refuse a row that says that its reply is bad, in the column that the recipe names or in a usual one."""
+    label = normalize_name(read_options.named_columns.get("label", ""))
+    if label in unread and as_verdict(unread[label]) is False:
+        raise bad_verdict(label, unread[label])
+    reply_column = normalize_name(read_options.named_columns.get("response", ""))
+    is_named = bool(reply_column) and reply_column not in usual_names("response")
+    # A class is no sentence, unless a template has made one of it.
+    is_sentence = FILLED not in reply_column and reply.rstrip().endswith(tuple(".!?。！？"))
+    refuse_bad_verdict(unread, reply, may_be_class=is_named and not is_sentence)
 
 
 def _refuse_unread_images(

@@ -102,6 +102,12 @@ def find_fields(row: Mapping[str, Any], read_options: ReadOptions) -> tuple[Fiel
     return fields, [name for name in present if name not in used and name not in _ROW_NUMBERS]
 
 
+def find_columns(row: Mapping[str, Any], read_options: ReadOptions) -> dict[Column, list[str]]:
+    """Return the names of the columns that could be each field. The row's keys must be normalized."""
+    present = (name for name, value in row.items() if not is_absent(value))
+    return _candidates(_mapped(row, read_options), _without_unread(present, read_options), row)
+
+
 def is_known_format(names: Iterable[str], read_options: ReadOptions, *, or_text: bool = True) -> bool:
     """Return whether these column names make up a row format. With `or_text`, a document counts as one."""
     present = tuple(map(normalize_name, names))
@@ -127,7 +133,7 @@ def is_captioned_image(keys: Collection[str], read_options: ReadOptions) -> bool
         return False
     if all(name not in keys for name in (column_for("images", read_options), *_NAMES["images"])):
         return False
-    if read_options.named_columns.keys() - {"images", "system"} or columns_in(read_options.template):
+    if read_options.named_columns.keys() - {"images", "system", "label"} or columns_in(read_options.template):
         return False
     others = (*_NAMES["messages"], *_NAMES["prompt"], *_NAMES["input"], *_NAMES["response"])
     return {*others, *_LAST_RESORTS["response"], *SIDES["chosen"]}.isdisjoint(keys)
@@ -318,8 +324,8 @@ def _refuse_other_tasks(
         return
     if {*SIDES["rejected"]} & {*present}:
         raise RowError(
-            "it is a preference pair. Set train.objective to dpo, orpo or simpo. To learn only the chosen side, "
-            "where that is plain text, set data.columns.response=chosen."
+            "it is a preference pair. Set train.objective to dpo, orpo or simpo, or to kto. To learn only the chosen "
+            "side, where that is plain text, set data.columns.response=chosen."
         )
     if "text" in chosen and (answers := [name for name in ("label", *_LAST_RESORTS["response"]) if name in present]):
         raise RowError(

@@ -14,8 +14,10 @@ from typing import Any, Literal
 from finetune.chat.messages import Call, RowError
 from finetune.config.schema import ReadOptions, Role
 from finetune.data.formats.columns import Fields, column_for, find_fields, normalize_keys, normalize_name
+from finetune.data.formats.purposes import LabelReadOptions, RolloutReadOptions
 from finetune.data.formats.tools import read_call, read_tools, split_call_text
 from finetune.data.formats.unread import (
+    VERDICTS,
     is_second_image,
     refuse_bad_verdict,
     refuse_boxes,
@@ -135,9 +137,15 @@ def _check_unread_keys(unread: dict[str, Any], turn: Turn, place: str, read_opti
             raise RowError(
                 f'{place} has another image in {brief(key)}, which would be left out. List them all under "images".'
             )
+    if isinstance(read_options, LabelReadOptions) and (label := next((key for key in unread if key in VERDICTS), None)):
+        raise RowError(
+            f'{place} has a "{label}" of its own, but a row has one label, for its last reply. '
+            "Give each labelled reply a row, with the label beside the messages."
+        )
+    if read_options.needs_reply or isinstance(read_options, RolloutReadOptions):
+        refuse_media(unread, place)
     if read_options.needs_reply:
         refuse_boxes(unread, place)
-        refuse_media(unread, place)
         if turn.supervised:
             refuse_loss_switch(unread, place)
             refuse_bad_verdict(unread, turn.content, place)
@@ -292,7 +300,7 @@ def read_prompt(fields: Fields, read_options: ReadOptions, unused: list[str]) ->
         raise _missing("prompt", fields, unused)
     refuse_prose(fields, "history")
     turns = read_turns(fields.get("history"), read_options, unused, "history entry")
-    if _holds_messages(prompt := fields.get("prompt"), read_options):
+    if holds_messages(prompt := fields.get("prompt"), read_options):
         # The response is given apart, so it alone gets loss: assistant turns inside the prompt are masked.
         return [replace(turn, has_loss=False) for turn in turns + read_turns(prompt, read_options, unused)]
     texts = (as_text(prompt, "the prompt"), as_text(fields.get("input"), "the input"))
@@ -314,7 +322,7 @@ def refuse_prose(fields: Fields, name: Literal["history", "tools"]) -> None:
 
 def read_reply(value: Any, read_options: ReadOptions, unused: list[str], reasoning: str = "") -> list[Turn]:
     """Read a response, which is text or a list of messages."""
-    if _holds_messages(value, read_options):
+    if holds_messages(value, read_options):
         return read_turns(value, read_options, unused)
     return [Turn("assistant", as_text(value, "the response"), reasoning=reasoning)]
 
@@ -325,12 +333,12 @@ def parse_message_cell(cell: Any, read_options: ReadOptions) -> Any:
         return as_structure(cell, "a cell")
     if isinstance(cell, str) and cell.startswith(("[{", '{"')):
         with suppress(RowError):
-            if _holds_messages(parsed := parse_json(cell), read_options):
+            if holds_messages(parsed := parse_json(cell), read_options):
                 return parsed
     return cell
 
 
-def _holds_messages(value: Any, read_options: ReadOptions) -> bool:
+def holds_messages(value: Any, read_options: ReadOptions) -> bool:
     """Return whether a value is a message, or a list that starts with one."""
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and has_role(first, read_options)

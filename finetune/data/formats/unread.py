@@ -17,7 +17,8 @@ from finetune.errors import brief
 IMAGE_NAME = re.compile(r"\.(?:png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic)(?:\?\S*)?\Z", re.IGNORECASE)
 """This finds the ending of an image's file name or URL."""
 
-_VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "is_desirable", "thumbs_up", "is_good")
+VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "is_desirable", "thumbs_up", "is_good")
+"""These keys say whether a reply is desirable."""
 _BAD = ("false", "[false]", "0", "0.0", "-1", "-1.0", "bad", "undesirable", "rejected", "thumbs_down")
 # These keys and words are as often a class, which the reply is meant to give.
 _POSSIBLE_VERDICTS = ("labels", "标签", "is_correct", "correct", "chosen", "is_chosen", "preferred", "is_preferred")
@@ -54,23 +55,28 @@ def refuse_bad_verdict(unread: Mapping[str, Any], reply: str, place: str = "it",
     for key, value in unread.items():
         if may_be_class and key == "label" and _spelling(value).lstrip("-")[:1].isdigit():
             continue
-        if key not in _VERDICTS and key not in _POSSIBLE_VERDICTS:
+        if key not in VERDICTS and key not in _POSSIBLE_VERDICTS:
             continue
-        if key in _VERDICTS and _spelling(value) in _BAD:
+        if key in VERDICTS and _spelling(value) in _BAD:
             is_bad = _spelling(value) != _spelling(reply)
         else:
             is_bad = not may_be_class and _is_possibly_bad(key, _spelling(value), reply)
         if is_bad:
-            raise RowError(
-                f'{place} is marked as a bad answer ("{key}" is {brief(value)}), which supervised tuning would teach. '
-                "Such rows are for KTO-style training (kto), which this release does not have. To keep only the good "
-                f'replies, remove these rows or set data.on_error=skip. If "{key}" means something else, rename it.'
-            )
+            raise bad_verdict(key, value, place)
+
+
+def bad_verdict(key: str, value: Any, place: str = "it") -> RowError:
+    """Return the error for a reply that is marked as bad, under an objective that would teach it."""
+    return RowError(
+        f'{place} is marked as a bad answer ("{key}" is {brief(value)}), which supervised tuning would teach. '
+        "To learn from good and bad replies, set train.objective=kto. To keep only the good "
+        f'replies, remove these rows or set data.on_error=skip. If "{key}" means something else, rename it.'
+    )
 
 
 def _is_possibly_bad(key: str, spelling: str, reply: str) -> bool:
     """Return whether a key or a word that may be a class is a verdict. A reply that says the same gives the class."""
-    is_negative = spelling in ("false", "[false]") or (key in _VERDICTS and spelling in _POSSIBLY_BAD)
+    is_negative = spelling in ("false", "[false]") or (key in VERDICTS and spelling in _POSSIBLY_BAD)
     return is_negative and not re.search(r"(?i)\b(?:no|not|false|wrong|incorrect)\b|\A\s*0\s*\Z|[否不错]", reply)
 
 

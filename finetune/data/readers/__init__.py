@@ -16,6 +16,7 @@ from typing import IO, Literal, cast
 
 from finetune.config.paths import TEXT_SUFFIXES
 from finetune.config.schema import ReadOptions
+from finetune.data.formats.purposes import RolloutReadOptions
 from finetune.data.limits import ROW_CHARACTERS
 from finetune.data.readers.arrow import is_arrow, read_arrow
 from finetune.data.readers.headers import find_header, is_regular
@@ -76,7 +77,9 @@ def _records(path: Path, raw: IO[bytes], read_options: ReadOptions) -> Iterator[
         yield from read_workbook(raw, read_options)
         return
     if is_arrow(magic, suffix_of(path)):
-        yield from read_arrow(raw, magic, keeps_types=not read_options.needs_reply)
+        is_rollout = isinstance(read_options, RolloutReadOptions)
+        keeps_types = not (read_options.needs_reply or is_rollout)
+        yield from read_arrow(raw, magic, keeps_types=keeps_types, keeps_values=is_rollout)
         return
     encoding = codecs.lookup(read_options.encoding or detect_encoding(raw)).name
     label = "" if encoding.startswith("utf-8") else f" in {ENCODING_LABELS.get(encoding, encoding)}"

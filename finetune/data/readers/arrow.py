@@ -27,10 +27,13 @@ def is_arrow(magic: bytes, suffix: str) -> bool:
     return is_likely or magic.startswith((_PARQUET + b"\x15", _ARROW_FILE))
 
 
-def read_arrow(raw: IO[bytes], magic: bytes, *, keeps_types: bool = False) -> Iterator[Record]:
+def read_arrow(
+    raw: IO[bytes], magic: bytes, *, keeps_types: bool = False, keeps_values: bool = False
+) -> Iterator[Record]:
     """Yield a record for each row of a Parquet file, an Arrow file or an Arrow stream.
 
-    With `keeps_types`, each record also has its numbers and dates as they are stored.
+    With `keeps_types`, each record also has its numbers and dates as they are stored. With `keeps_values`, it has all
+    its values as JSON would hold them.
     """
     container, number = "Parquet" if magic.startswith(_PARQUET) else "Arrow", 0
     try:
@@ -46,18 +49,19 @@ def read_arrow(raw: IO[bytes], magic: bytes, *, keeps_types: bool = False) -> It
                 for name, column, classes in zip(names, batch.columns, labels, strict=True)
                 if keeps_types and not classes and _is_number_or_date(column.type)
             }
-            batch = pa.RecordBatch.from_arrays(list(map(_as_written, batch.columns, labels)), names)
+            original, batch = batch, pa.RecordBatch.from_arrays(list(map(_as_written, batch.columns, labels)), names)
             step = _BATCH_ROWS if batch.nbytes < _BATCH_BYTES else 1
             for start in range(0, len(batch), step):
                 piece = batch.slice(start, step)
                 if (size := piece.nbytes // len(piece)) > ROW_CHARACTERS:
                     yield Record(row=(number := number + 1), problem=ROW_TOO_LARGE)
                     continue
-                for index, row in enumerate(piece.to_pylist(), start):
+                values = _json_rows(original.slice(start, step)) if keeps_values else [None] * len(piece)
+                for index, (row, own) in enumerate(zip(piece.to_pylist(), values, strict=True), start):
                     columns = {name: None if value is None else converters[name](value) for name, value in row.items()}
                     # A slice would keep the whole column, and a scalar loses its nanoseconds when it is pickled.
                     typed = {name: column.take([index]) for name, column in stored.items()}
-                    yield Record(container, 0, (number := number + 1), columns, size, typed=typed)
+                    yield Record(container, 0, (number := number + 1), columns, size, typed=typed, stored=own)
     except (pa.ArrowException, ValueError, OverflowError, RecursionError) as error:
         reason = brief(str(error), 200)
         raise UnreadableFile(f"it cannot be read as {container} ({reason}). Copy or write it again.") from error
@@ -80,6 +84,18 @@ def _batches(raw: IO[bytes], magic: bytes) -> Iterator[pa.RecordBatch]:
                 raise UnreadableFile(f"in row group {index + 1}, {ROW_TOO_LARGE}")
             rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(size, 1)))
             yield from parquet.iter_batches(rows, [index], use_threads=False)
+
+
+def _json_rows(batch: pa.RecordBatch) -> list[Any]:
+    """Return the rows as `datasets` gives them, except that a date is text, and that NaN is None."""
+    columns = []
+    for column in batch.columns:
+        if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
+            columns.append([text and float(text) for text in _as_written(column, None).to_pylist()])
+        else:
+            convert = _converter(column.type, restores=False)
+            columns.append([None if each is None else convert(each) for each in _as_written(column, None).to_pylist()])
+    return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _is_number_or_date(kind: pa.DataType) -> bool:
@@ -110,22 +126,27 @@ def _class_labels(schema: pa.Schema) -> dict[str, list[str]]:
         return {}
 
 
-def _converter(kind: pa.DataType, depth: int = 0) -> Converter:
-    """Return a function that turns a non-null value of this Arrow type into what JSON would have held."""
+def _converter(kind: pa.DataType, depth: int = 0, *, restores: bool = True) -> Converter:
+    """Return a function that turns a non-null value of this Arrow type into what JSON would have held.
+
+    With `restores`, it also undoes what a table does to objects of different shapes.
+    """
     if depth > NESTING:
         raise UnreadableFile(f"its columns are nested over {NESTING} levels deep. Flatten them.")
     if pa.types.is_struct(kind):
-        fields = {field.name: _converter(field.type, depth + 1) for field in kind}
+        fields = {field.name: _converter(field.type, depth + 1, restores=restores) for field in kind}
+        if not restores:
+            return lambda value: {name: None if item is None else fields[name](item) for name, item in value.items()}
         return lambda value: {name: fields[name](item) for name, item in value.items() if item is not None}
     if pa.types.is_map(kind):
-        entry = _converter(kind.item_type, depth + 1)
+        entry = _converter(kind.item_type, depth + 1, restores=restores)
         return lambda value: {str(name): entry(item) for name, item in value if item is not None}
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        inner = _converter(kind.value_type, depth + 1)
+        inner = _converter(kind.value_type, depth + 1, restores=restores)
         return lambda value: [None if item is None else inner(item) for item in value]
     if getattr(kind, "extension_name", "") == "arrow.json":
         return json.loads
-    if depth and pa.types.is_floating(kind):
+    if depth and restores and pa.types.is_floating(kind):
         return without_table_nulls
     is_foreign = depth and (pa.types.is_temporal(kind) or pa.types.is_decimal(kind))
     return str if is_foreign else lambda value: value

@@ -27,6 +27,8 @@ class Record(NamedTuple):
     surroundings: Surroundings = Surroundings()
     typed: Mapping[str, Any] | None = None
     """For generation, the numbers and dates of a Parquet or Arrow row as stored, each in an Arrow array of one."""
+    stored: Mapping[str, Any] | None = None
+    """For rewards, a Parquet or Arrow row with the numbers and the nulls that `value` has rewritten or dropped."""
 
 
 class UnreadableFile(Exception):
