@@ -13,7 +13,9 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
+from finetune.config.objective_keys import rollout_conflicts
 from finetune.config.paths import HUB_ID, describe_missing, find_file, find_source, portable_source, shipped_folder
+from finetune.config.rewards import describe_keys, locate_rewards, portable_reward, reward_problems
 from finetune.config.schema import PairMetric, Recipe, ReplyMetric, Source, TrainSection, expand_home
 from finetune.config.settings import Setting, is_key, parse_overrides, read_settings, refuse
 from finetune.errors import UserError, brief, did_you_mean, explain_read_errors
@@ -38,9 +40,10 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         found = find_file(chosen.value, "ds_configs", f"{chosen.place}: deepspeed", named_in=chosen.file or path)
         is_shipped = found.resolve().parent == shipped_folder("ds_configs")
         settings["deepspeed"] = Setting("deepspeed", found.name if is_shipped else str(found.absolute()), chosen.place)
-    recipe = validate(settings, path)
+    recipe = locate_rewards(validate(settings, path), settings.get("rewards"))
     conflicts = [f"{settings[key].place}: {key} {problem}" for key, problem in _conflicts(recipe)]
-    refuse([*missing_files(recipe, settings), *_source_problems(recipe, settings), *conflicts])
+    problems = [*missing_files(recipe, settings), *_source_problems(recipe, settings)]
+    refuse([*problems, *reward_problems(recipe, settings), *conflicts])
     return recipe
 
 
@@ -50,8 +53,11 @@ def portable(recipe: Recipe) -> dict[str, Any]:
     for key in ("train", "eval"):
         if sources := [portable_source(source) for source in getattr(recipe.data, key) or ()]:
             content["data"][key] = sources[0] if len(sources) == 1 else sources
+    content["rewards"] = [portable_reward(reward) for reward in recipe.rewards]
     if (folder := expand_home(recipe.model.path)).is_dir():
         content["model"]["path"] = folder
+    if recipe.teacher.path and (folder := expand_home(recipe.teacher.path)).is_dir():
+        content["teacher"]["path"] = folder
     # The round trip through JSON turns tuples into lists, and paths into absolute ones.
     return json.loads(json.dumps(content, default=lambda path: str(path.absolute())))
 
@@ -87,7 +93,9 @@ def _describe_errors(error: ValidationError, settings: dict[str, Setting], path:
     for failure in error.errors():
         key, part = ".".join(map(str, failure["loc"][:2])), failure["loc"][2:]
         setting = settings.get(f"{key}.{part[0]}", settings.get(key)) if part else settings.get(key)
-        if not setting:
+        if failure["loc"][0] == "rewards":
+            yield f"{settings['rewards'].place_of(failure['loc'][1:])}: {_describe_reward_error(failure)}"
+        elif not setting:
             yield f"{path}: {key} is required. Add it to the recipe, or add {key}=... to the command."
         elif part and key.startswith("data.") and key != "data.encoding":
             yield f"{setting.place_of(part)}: {_describe_nested_error(key, failure, setting)}"
@@ -114,6 +122,16 @@ def _describe_nested_error(key: str, failure: Mapping[str, Any], setting: Settin
     return _wrong_value(key if is_bare_path else ".".join([key, *names]), failure["input"], _expectation(failure))
 
 
+def _describe_reward_error(failure: Mapping[str, Any]) -> str:
+    """Reword an error inside an entry of `rewards`."""
+    key = str(failure["loc"][-1])
+    if failure["type"] == "extra_forbidden":
+        return f"a reward has no key {brief(key)}.{describe_keys(key)}"
+    if failure["type"] == "missing":
+        return "a reward has no function. Add one, such as `function: math` or `function: rewards.py:my_reward`."
+    return _wrong_value(f"a reward's {key}", failure["input"], _expectation(failure))
+
+
 def _expectation(failure: Mapping[str, Any]) -> str:
     """Return what pydantic expected, such as "a valid integer"."""
     wording = failure["msg"].split(", unable to")[0].removeprefix("Input should be ").removeprefix("Value error, ")
@@ -136,9 +154,16 @@ def missing_files(recipe: Recipe, settings: dict[str, Setting]) -> list[str]:
     if adapter and not (config := adapter / "adapter_config.json").is_file():
         is_run = f"{adapter} is a run folder. Give its adapter, {adapter / 'adapter'}."
         problems["lora.init_from"] = is_run if (adapter / "adapter").is_dir() else describe_missing("file", config)
-    model = expand_home(recipe.model.path)
-    if not model.is_dir() and model.suffix != ".gguf" and not HUB_ID.fullmatch(recipe.model.path):
-        problems["model.path"] = describe_missing("folder", model) + " Give a model folder, or a hub id (owner/name)."
+    for key, name in (("model.path", recipe.model.path), ("teacher.path", recipe.teacher.path)):
+        if (
+            name
+            and not (model := expand_home(name)).is_dir()
+            and model.suffix != ".gguf"
+            and not HUB_ID.fullmatch(name)
+        ):
+            problems[key] = describe_missing("folder", model) + " Give a model folder, or a hub id (owner/name)."
+    if recipe.teacher.adapter and not recipe.teacher.adapter.is_dir():
+        problems["teacher.adapter"] = describe_missing("folder", recipe.teacher.adapter)
     if recipe.data.image_folder and not recipe.data.image_folder.is_dir():
         problems["data.image_folder"] = describe_missing("folder", recipe.data.image_folder)
     if recipe.output.dir.is_file():
@@ -177,5 +202,8 @@ def _conflicts(recipe: Recipe) -> Iterator[tuple[str, str]]:
         yield "train.beta", "needs train.objective to be one with a beta, such as dpo. For AdamW, set train.betas."
     if train.gamma != TrainSection().gamma and not train.objective_spec.takes_gamma:
         yield "train.gamma", "applies only to SimPO. Remove it, or set train.objective=simpo."
+    if train.beta == 0 and train.objective_spec.beta:
+        yield "train.beta", f"is 0, with which {train.objective} learns nothing. Raise it, or remove the key."
+    yield from rollout_conflicts(recipe)
     if recipe.model.quantize and recipe.tune.language == "full":
         yield "model.quantize", "applies to frozen weights, but tune.language is full. Remove one of the two."
