@@ -51,6 +51,7 @@ RECIPES = {
     "glm4_lora": Target(_GLM_4, 1, 24),
     "glm4_qlora": Target(_GLM_4, 1, 16),
     "glm4_dpo": Target(_GLM_4, 1, 24),
+    "glm4_kto": Target(_GLM_4, 1, 24),
     "glm4_full": Target(_GLM_4, 4, 24),
     "glm4_long": Target(_legacy(GLM_4_9B_1M), 8, 80, length=1 << 20),
     "glm4v_lora": Target(_GLM_4V, 1, 24, images=True),
@@ -77,6 +78,8 @@ def write_inputs(name: str, target: Target, folder: Path) -> dict[str, Any]:
     """Write a target's model, without weights, and 16 conversations. Return the settings that name them."""
     lengths = [target.length - _IMAGE_TOKENS * target.images]
     data = workloads.write_data(folder / f"{name}.jsonl", lengths, images=target.images, size=_IMAGE_SIZE)
+    if "kto" in name:
+        data.write_text(json.dumps(json.loads(data.read_text()) | {"label": True}))
     if "dpo" in name:
         chosen = json.loads(data.read_text())["messages"]
         data.write_text(json.dumps({"messages": chosen, "rejected": chosen[-1]["content"][::-1]}))

@@ -52,6 +52,7 @@ def workspace(tmp_path):
     (tmp_path / "finetune").symlink_to(ROOT / "finetune")
     Image.open(REFERENCE / "glm-4v/images/0.png").convert("RGB").resize((640, 480)).save(tmp_path / "cat.jpg")
     write(tmp_path / "test.jsonl", ROWS)
+    write(tmp_path / "labelled.jsonl", "".join(blocks(ROOT / "docs/preferences.md", "jsonl")))
     (tmp_path / "my.yaml").write_text("extends: glm4_lora.yaml\ndata: {train: train.jsonl}\n")
     return tmp_path
 

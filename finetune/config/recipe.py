@@ -194,7 +194,7 @@ def _conflicts(recipe: Recipe) -> Iterator[tuple[str, str]]:
             yield f"train.{key}", "needs data.eval or data.eval_fraction. Set one, such as data.eval_fraction=0.05."
     if train.best_metric in get_args(ReplyMetric) and not train.eval_generate:
         yield "train.best_metric", "is measured on generated replies. Set train.eval_generate=true."
-    if train.best_metric in get_args(PairMetric) and not train.objective_spec.pairs:
+    if train.best_metric in get_args(PairMetric) and not (train.objective_spec.pairs or train.objective_spec.labels):
         yield "train.best_metric", "is measured on preference pairs. Set train.objective=dpo, or choose another metric."
     if train.patience and not train.best_metric:
         yield "train.patience", "needs train.best_metric. Set one, such as train.best_metric=loss."

@@ -91,6 +91,11 @@ class Dataset:
         """A hash of all that training sees of the rows. It does not depend on the files' paths or format."""
         return hashlib.sha256(self.pool.digests[self.rows].astype("<u8")).hexdigest()
 
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a sequence: `data.max_length`, or the model's context if that is shorter."""
+        return self.pool.parts[0].entry.summary.max_length
+
     @cached_property
     def desirable(self) -> np.ndarray | None:
         """Whether each conversation's reply is labelled as desirable, [conversations], or None if none has a label."""

@@ -47,7 +47,7 @@ class PreparedData:
     @property
     def max_length(self) -> int:
         """The most tokens in a sequence: `data.max_length`, or the model's context if that is shorter."""
-        return self.parts[0].entry.summary.max_length
+        return self.train.max_length
 
     @property
     def skipped(self) -> int:

@@ -22,6 +22,7 @@ class Evaluator:
         self.sums = MetricAccumulator()
         self._objective_sums, self._normalizer = defaultdict[str, float](float), 0
         self._rollouts: list[Rollout] = []
+        self._objective: Objective | None = None
 
     def add_micro_batch(self, micro_batch: MicroBatch) -> TokenOutputs:
         """Score the targets, and return the outputs on the host. Of a pair, only the chosen side's tokens count."""
@@ -44,7 +45,7 @@ class Evaluator:
         for metrics in map(objective.loss, outputs, batch.micro_batches) if adds else ():
             for name, value in metrics.items():
                 self._objective_sums[name] += value.item()
-        self._normalizer += objective.normalizer(batch)
+        self._objective, self._normalizer = objective, self._normalizer + objective.normalizer(batch)
 
     def add_rollout(self, rollout: Rollout) -> None:
         """Add the metrics of sampled replies. Every rank has the whole rollout."""
@@ -61,5 +62,6 @@ class Evaluator:
         total = MetricAccumulator(sums)
         names = objective_sums[0]
         of_objective = {name: sum(each[name] for each in objective_sums) / self._normalizer for name in names}
+        of_objective = self._objective.report(of_objective) if self._objective else {}
         of_targets = rollout_metrics(self._rollouts) if self._rollouts else total.token_metrics()
         return {**of_targets, **of_objective, **(total.reply_metrics() if self._generates else {})}

@@ -68,6 +68,10 @@ class Objective(ABC):
         """Return the number by which those sums are divided. By default, they become means over supervised tokens."""
         return batch.supervised_tokens
 
+    def report(self, means: dict[str, float]) -> dict[str, float]:
+        """Return the metrics to log, given those means over a step or over the evaluation data."""
+        return means
+
 
 def load_objective(
     train: TrainSection, reference: ReferenceLogProbs | None = None, context: RunContext | None = None

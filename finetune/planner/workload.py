@@ -8,6 +8,7 @@ import numpy as np
 from finetune.chat.messages import UNLIMITED
 from finetune.config.schema import Recipe
 from finetune.data.dataset import Dataset
+from finetune.data.mismatching import longest_mismatch
 from finetune.data.packing import Packer
 from finetune.data.sampler import Sampler
 from finetune.distributed.parallel_dims import ParallelDims
@@ -65,6 +66,8 @@ class Workload:
         self._is_within = self._tokens <= limit
         sequences = np.repeat(self._is_within, dataset.by_conversation(np.ones_like(dataset.lengths)))
         self.total_steps, self.longest = self._sampler.total_steps(train), int(dataset.lengths[sequences].max())
+        # KTO also runs each prompt with another row's reply. That needs no gradients, so this errs on the safe side.
+        self._mismatch = min(longest_mismatch(dataset), limit) if train.objective_spec.labels else 0
         counts = (self._tokens, dataset.by_conversation(dataset.images))
         largest = (np.sort(each[self._is_within])[-train.batch_size :] for each in counts)
         self.step_tokens, self.step_images = (int(min(n.sum(), n.sum() // dims.data + n[-1])) for n in largest)
@@ -102,10 +105,11 @@ class Workload:
 
         It does not depend on the number of steps, so extending a run changes none of its choices, and no rounding.
         """
-        tokens = max(self.longest, min(self._shared_limit(max_tokens), self.step_tokens))
+        longest = max(self.longest, self._mismatch)
+        tokens = max(longest, min(self._shared_limit(max_tokens), self.step_tokens))
         image_tokens = min(tokens, self.step_images * self.largest_image)
         of_step = self.step_tokens, self.step_images, self.largest_image
-        return MicroBatchShape(tokens, tokens, self.longest, image_tokens, *of_step).shared_by(self._dims.sequence)
+        return MicroBatchShape(tokens, tokens, longest, image_tokens, *of_step).shared_by(self._dims.sequence)
 
     def _conversations_of(self, step: int) -> list[int]:
         return [each for each in self._sampler.conversations_of(step) if self._is_within[each]]
@@ -145,6 +149,8 @@ class Workload:
                     image_tokens = min(sum(map(dataset.images.item, own)) * self.largest_image, tokens - supervised)
                     longest = max(map(dataset.lengths.item, own), default=0)
                     shapes.append(MicroBatchShape(tokens, supervised, longest, image_tokens, *of_step))
+        if self._mismatch > self.longest:
+            shapes.append(MicroBatchShape(self._mismatch, 0, self._mismatch, 0, self._mismatch, 0, 0))
         return [shape.shared_by(self._dims.sequence) for shape in shapes]
 
     def _typical(self, max_tokens: int) -> tuple[float, float]:

@@ -70,7 +70,10 @@ def eval_requests(spec: RunSpec, group: Group) -> RequestSpool | None:
 
 
 def _read_share(spec: RunSpec, dataset: Dataset, group: Group) -> Iterator[Request]:
-    pool, data, rows = dataset.pool, spec.recipe.data, dataset.rows[group.rank :: group.size]
+    pool, data = dataset.pool, spec.recipe.data
+    # An undesirable reply is no reference to compare with.
+    is_reference = column_of(pool.table, "verdict")[pool.row_starts[dataset.rows]] >= 0
+    rows = dataset.rows[is_reference][group.rank :: group.size]
     places = np.stack([column_of(pool.table, name)[pool.row_starts[rows]] for name in RowLocation._fields], axis=1)
     for index, (source, part) in enumerate(zip(data.eval or data.train, pool.parts, strict=True)):
         own = set(map(tuple, places[pool.part_of_row[rows] == index].tolist()))

@@ -108,7 +108,7 @@ class ProgressDisplay:
         seconds = sum(recent["seconds"] for recent in self._recent)
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = timedelta(seconds=round(seconds / len(self._recent) * (self._total - line["step"])))
-        pairs = f"  margin {_number(line['reward_margin'])}" if "reward_margin" in line else ""
+        pairs = f"  margin {_number(line['reward_margin'])}" if line.get("reward_margin") is not None else ""
         values = f"loss {_number(line['loss'])}{pairs}"
         if "reply_length" in line:
             # GRPO's loss is about 0 by construction, and says nothing of the progress.

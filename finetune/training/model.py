@@ -82,7 +82,9 @@ class TrainingModel:
 
     def eval_batches(self, dataset: Dataset, conversations: Sequence[int]) -> Iterator[GlobalBatch]:
         """Yield the conversations in batches. Until the last has been used, the model has no gradients or dropout."""
-        size = _EVAL_CONVERSATIONS * self.group.size
+        train = self.plan.recipe.train
+        # KTO's loss depends on which conversations share a batch, so that must not depend on the ranks.
+        size = train.batch_size if train.objective_spec.labels else _EVAL_CONVERSATIONS * self.group.size
         with self.engine.evaluating():
             pieces = (conversations[start : start + size] for start in range(0, len(conversations), size))
             self.check_inputs()

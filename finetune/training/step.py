@@ -32,7 +32,7 @@ def train_step(
         metrics = {name: total / objective.normalizer(batch) for name, total in zip(local, sums, strict=True)}
         # An fp16 overflow lowers the loss scale. The step is then repeated and not skipped, so no data is lost.
         if grad_norm is not None or not math.isfinite(metrics["loss"]) or engine.loss_scale >= loss_scale:
-            return metrics | (rollout_metrics([batch.rollout]) if batch.rollout else {}), grad_norm
+            return objective.report(metrics) | (rollout_metrics([batch.rollout]) if batch.rollout else {}), grad_norm
 
 
 def accumulate_gradients(model: TrainingModel, objective: Objective, batch: GlobalBatch) -> Metrics:

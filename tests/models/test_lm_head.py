@@ -50,7 +50,9 @@ def test_the_full_logits_never_exist(has_teacher):
     with Record():
         taught = ChunkedHead(nn.Linear(6, 500), LogitRule())(torch.randn(200, 6), None, as_teacher=True)
         inputs = torch.randn(200, 4, requires_grad=True), torch.randint(500, (200,))
-        (head(*inputs, 1.0, (taught[0].detach(), taught[1])).teacher_kl if has_teacher else head(*inputs).log_probs).sum().backward()
+        (
+            head(*inputs, 1.0, (taught[0].detach(), taught[1])).teacher_kl if has_teacher else head(*inputs).log_probs
+        ).sum().backward()
     assert max(sizes) == 5000
 
 
