@@ -28,12 +28,27 @@ class PackedSequences(NamedTuple):
     lengths: Sequence[int]
     cu_seqlens: torch.Tensor | None = None
     """Their offsets, on the device. Without them, attention runs one sequence at a time."""
-    kv_caches: Sequence[Any] = ()
-    """In generation, the `KVCache` of each sequence."""
+    kv_cache: Any = None
+    """In generation, the `CacheView` that the layers store their keys and values in."""
     ranks: int = 1
     """The number of ranks that each hold an equal slice of the tokens."""
     few_heads: bool = False
     """Whether attention saves memory by taking a few heads at a time."""
+
+
+class CacheUse(NamedTuple):
+    """What a micro-batch of generation does with the slots of the KV cache."""
+
+    slots: Sequence[int]
+    """The slot of each sequence."""
+    new_slots: Sequence[int]
+    """The slots that start empty."""
+    decodes: bool = False
+    """Whether each sequence is one more token, which releases all other slots. Otherwise each is a whole prompt."""
+    copies: Mapping[int, tuple[int, int]] = {}
+    """The slots that first become a copy of a prompt, each with the slot that held the prompt, and its length."""
+    is_first: bool = False
+    """Whether a generation begins here. Nothing is kept of an earlier one, whose weights may have been others."""
 
 
 @dataclass(frozen=True)
@@ -83,17 +98,15 @@ class MicroBatch:
     """Which of the plan's strategies runs it. The first is for the longest sequences, and so is safe for any."""
     has_frozen_inputs: bool = False
     """Whether the micro-batch has been through `FrozenInputs`, as it must before the model runs it."""
-    cache_slots: Sequence[int] = ()
-    """In generation, the slot of each sequence's KV cache."""
-    new_slots: Sequence[int] = ()
-    """The slots that start empty. A sequence in any other slot continues by a single token."""
-    kv_caches: Sequence[Any] = ()
-    """The `KVCache` in each of `cache_slots`, which the model fills in."""
+    cache_use: CacheUse | None = None
+    """In generation, the slots of the KV cache that the sequences are in."""
+    kv_cache: Any = None
+    """The `CacheView` for `cache_use`, which the model fills in."""
 
     @property
     def sequences(self) -> PackedSequences:
         """The micro-batch as attention sees it."""
-        return PackedSequences(self.lengths, self.cu_seqlens, self.kv_caches, self.sequence_ranks)
+        return PackedSequences(self.lengths, self.cu_seqlens, self.kv_cache, self.sequence_ranks)
 
     def with_image_embeddings(self, hidden: torch.Tensor, embeddings: torch.Tensor) -> torch.Tensor:
         """Put the images' embeddings, [embeddings, hidden_size], into their places in [tokens, hidden_size].

@@ -1,30 +1,30 @@
 """Generation with continuous batching: when one reply ends, the next request takes over its slot.
 
-A prompt is prefilled alone, and a decoding step always has one token for every slot, whether it is in use or not. So
-the shapes that a request meets, and with them its rounding, do not depend on the other requests.
+Consecutive requests with an equal prompt are its samples. The prompt is prefilled once, and each further sample starts
+from a copy of its KV cache.
 """
 
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
-from transformers import (
-    RepetitionPenaltyLogitsProcessor,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
 
 from finetune.chat.messages import IGNORE_INDEX, UNLIMITED, Tokens
 from finetune.chat.replies import FinishReason, Reply, ReplyReader
 from finetune.config.sampling import Sampling
-from finetune.data.batch import MicroBatch, collate, with_dummy_image
+from finetune.data.batch import CacheUse, MicroBatch, collate, with_dummy_image
 from finetune.distributed.group import Group
+from finetune.errors import FinetuneError
 from finetune.inference.requests import Request
+from finetune.inference.sampler import TokenSampler
 from finetune.models.causal_lm import Forward
 from finetune.models.spec import ModelSpec
+
+# Prompts that are prefilled together have at most this many tokens, which is enough to keep a GPU busy.
+_PREFILL_TOKENS = 2048
+# With fewer sequences than this, a GPU's decoding step takes no less time: it only reads the weights.
+_FEWEST_GPU_ROWS = 32
 
 
 @dataclass
@@ -33,7 +33,7 @@ class SequenceState:
 
     request: Request
     prompt: Tokens
-    random: torch.Generator
+    slot: int = 0
     ids: list[int] = field(default_factory=list)
     position: int = 0
     """The position id of the newest token."""
@@ -41,13 +41,25 @@ class SequenceState:
 
 
 class Generator:
-    """The generation loop. Each slot has a KV cache in the model, which `models/kv_cache.py` grows."""
+    """The generation loop. The model keeps the KV cache, and each micro-batch tells it which slots to use."""
 
-    def __init__(self, forward: Forward, spec: ModelSpec, batch_size: int, group: Group | None = None) -> None:
-        """`group` is given under ZeRO-3, where ranks with different requests must still run the same modules."""
-        self._forward, self._spec, self._processor, self._group = forward, spec, spec.processor, group
-        self._slots = batch_size if spec.packs and spec.family.supports_batched_generation else 1
-        self._has_kv_cache = spec.family.supports_kv_cache(spec.base)
+    def __init__(
+        self,
+        forward: Forward,
+        spec: ModelSpec,
+        batch_size: int,
+        group: Group | None = None,
+        *,
+        independent: bool = True,
+    ) -> None:
+        """`group` is given under ZeRO-3, where ranks with different requests must still run the same modules.
+
+        With `independent`, a prompt is prefilled alone, and a decoding step has a token for every slot, in use or not.
+        The shapes that a request meets, and with them its rounding, then do not depend on the other requests. Without
+        it, prompts are prefilled together, and the batch shrinks as replies end.
+        """
+        self._forward, self._spec, self._group, self._independent = forward, spec, group, independent
+        self._slots = spec.generation_slots(batch_size)
 
     def replies(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:
         """Yield each request that has a prompt with its reply, in the order of the requests."""
@@ -60,82 +72,187 @@ class Generator:
 
     def reply(self, state: SequenceState) -> Reply:
         """Decode the tokens so far, and parse their reasoning and tool calls."""
-        reader = ReplyReader(self._processor)
+        reader = ReplyReader(self._spec.processor)
         answer = reader.answer(state.prompt, state.ids, state.request.tools)
         return Reply(reader.text(state.ids).strip(), state.ids, state.finish_reason or "length", **vars(answer))
 
     def states(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[SequenceState]:
-        """Yield a reply's state each time that it has gained a token."""
-        live: list[SequenceState | None] = [None] * self._slots
-        upcoming = (SequenceState(each, each.prompt, _seeded(sampling, each)) for each in requests if each.prompt)
+        """Yield a reply's state each time that it has gained a token.
+
+        Without a `group`, logits that are not finite raise a `FinetuneError`. With one they do not, because the other
+        ranks would wait for this one.
+        """
+        batch = _Batch(self._forward, self._spec, self._slots, self._group, self._independent, sampling)
+        return batch.run(_Queue(requests))
+
+
+class _Queue:
+    """The requests that wait for a slot. They are read no sooner than they are needed."""
+
+    def __init__(self, requests: Iterable[Request]) -> None:
+        self._states = (SequenceState(each, each.prompt) for each in requests if each.prompt)
+        self._first: SequenceState | None = None
+
+    def peek(self) -> Tokens | None:
+        """Return the next request's prompt, or None if there is no request left."""
+        self._first = self._first or next(self._states, None)
+        return self._first.prompt if self._first else None
+
+    def pop(self) -> SequenceState:
+        """Take the request that `peek` has found."""
+        state, self._first = self._first, None
+        assert state
+        return state
+
+
+@dataclass
+class _Prefilled:
+    """A prompt that has been run, with what its samples start from."""
+
+    prompt: Tokens
+    slot: int
+    """The slot of its newest sample, whose KV cache begins with the prompt."""
+    position: int
+    logits: torch.Tensor
+
+
+class _Batch:
+    """The slots of one generation, and the forward passes that fill and advance them."""
+
+    def __init__(
+        self, forward: Forward, spec: ModelSpec, slots: int, group: Group | None, independent: bool, sampling: Sampling
+    ) -> None:
+        self._forward, self._spec, self._processor, self._group = forward, spec, spec.processor, group
+        self._independent, self._sampling, self._sampler = independent, sampling, TokenSampler(sampling, slots)
+        self._has_kv_cache = spec.family.supports_kv_cache(spec.base)
+        self._live: list[SequenceState | None] = [None] * slots
+        self._copies: dict[int, tuple[int, int]] = {}
+        """The copies of prompts that the KV cache has to make before the next forward pass."""
+        self._is_first, self._is_on_gpu = True, False
+
+    def run(self, queue: _Queue) -> Iterator[SequenceState]:
+        """Generate until no rank has a request left, and yield a reply's state after each of its tokens."""
+        latest: _Prefilled | None = None
         while True:
-            if None in live and (state := next(upcoming, None)):
-                slots = new_slots = [live.index(None)]
-                live[slots[0]], batch = state, self._prefill(state)
+            if None not in self._live or not (prompt := queue.peek()):
+                if (advanced := self._decode()) is None:
+                    return
+                yield from advanced
+            elif latest and prompt == latest.prompt:
+                self._share(latest, samples := self._admit(queue))
+                yield from self._first_tokens([(latest, samples)])
             else:
-                slots, new_slots = list(range(self._slots)), [slot for slot, each in enumerate(live) if not each]
-                batch = self._prefill(live[0]) if live[0] and not self._has_kv_cache else self._decode(live)
-            flags = [any(live), batch.pixel_values is not None]
-            is_busy, has_image = self._group.all_reduce_max(flags) if self._group else flags
-            if not is_busy:
-                return
-            if has_image and self._group and self._spec.trains_vision:
-                batch = with_dummy_image(batch, self._processor.images)
-            if self._has_kv_cache:
-                batch = replace(batch, cache_slots=slots, new_slots=new_slots)
-            tokens = _next_tokens(self._forward(batch, "logits"), [live[slot] for slot in slots], sampling)
-            for slot, token in zip(slots, tokens, strict=True):
-                if state := live[slot]:
-                    self._append(state, token, sampling)
-                    live[slot] = None if state.finish_reason else state
-                    yield state
+                groups = self._prefill(queue)
+                for latest, samples in groups:
+                    # transformers' own cache is changed in place, so there the first sample needs a copy too.
+                    copies_first = not self._spec.has_paged_cache and queue.peek() == latest.prompt
+                    self._share(latest, samples if copies_first else samples[1:])
+                yield from self._first_tokens(groups)
 
-    def _prefill(self, state: SequenceState) -> MicroBatch:
-        """Return a micro-batch of one whole sequence, which asks for the logits of its last position."""
-        ids = state.prompt.input_ids + state.ids
-        batch = collate([Tokens(ids, [IGNORE_INDEX] * len(ids), state.prompt.images)], self._processor.images)
-        state.position = int(batch.position_ids.max())
-        return replace(batch, logits_to_keep=torch.tensor([batch.lengths[0] - 1]))
+    def _admit(self, queue: _Queue) -> list[SequenceState]:
+        """Give slots to the next request, and to as many further samples of its prompt as there is room for."""
+        prompt, samples = queue.peek(), []
+        while None in self._live and queue.peek() == prompt:
+            state = queue.pop()
+            state.slot = self._live.index(None)
+            self._live[state.slot] = state
+            self._sampler.start(state.slot, state.request.number, state.prompt.input_ids)
+            samples.append(state)
+        return samples
 
-    def _decode(self, live: list[SequenceState | None]) -> MicroBatch:
-        """Return a micro-batch with the newest token of each slot, and a dummy token for each free slot."""
-        ids, position_ids = torch.tensor([(state.ids[-1], state.position) if state else (0, 0) for state in live]).T
-        axes = self._processor.images.axes if self._processor.images else 1
-        return MicroBatch(
-            ids.contiguous(), position_ids.repeat(axes, 1), [1] * len(live), torch.arange(len(live)), ids[:0]
-        )
+    def _prefill(self, queue: _Queue) -> list[tuple[_Prefilled, list[SequenceState]]]:
+        """Admit the samples of one or more new prompts, and run each prompt once, in the slot of its first sample."""
+        groups = [self._admit(queue)]
+        room = _PREFILL_TOKENS - groups[0][0].prompt.length if self._spec.packs and not self._independent else 0
+        while room > 0 and None in self._live and (prompt := queue.peek()) and (room := room - prompt.length) >= 0:
+            groups.append(self._admit(queue))
+        firsts = [samples[0] for samples in groups]
+        batch, slots = self._whole_sequences(firsts), [state.slot for state in firsts]
+        positions = [int(each.max()) for each in batch.position_ids.split(batch.lengths, dim=1)]
+        logits = self._run(batch, CacheUse(slots, new_slots=slots))
+        assert logits is not None
+        return [
+            (_Prefilled(samples[0].prompt, samples[0].slot, position, own), samples)
+            for samples, position, own in zip(groups, positions, logits, strict=True)
+        ]
 
-    def _append(self, state: SequenceState, token: int, sampling: Sampling) -> None:
-        state.ids.append(token)
-        state.position += 1
-        room = (self._processor.context or UNLIMITED) - state.prompt.length
-        if token in self._processor.stop_ids:
-            state.finish_reason = "stop"
-        elif len(state.ids) >= min(sampling.max_new_tokens, room):
-            state.finish_reason = "length"
+    def _first_tokens(self, groups: list[tuple[_Prefilled, list[SequenceState]]]) -> list[SequenceState]:
+        """Start each sample from its prompt, and choose its first token."""
+        for prefilled, samples in groups:
+            for state in samples:
+                state.position = prefilled.position
+        states = [state for _, samples in groups for state in samples]
+        logits = [prefilled.logits for prefilled, samples in groups for _ in samples]
+        if self._independent:
+            for state, own in zip(states, logits, strict=True):
+                self._advance(own[None], [state.slot])
+            return states
+        return self._advance(torch.stack(logits), [state.slot for state in states])
 
+    def _share(self, prefilled: _Prefilled, samples: list[SequenceState]) -> None:
+        """Have the prompt's KV cache copied to the samples' slots."""
+        # The slot may itself be waiting for its copy.
+        source = self._copies.get(prefilled.slot, (prefilled.slot, prefilled.prompt.length))
+        for state in samples:
+            self._copies[state.slot], prefilled.slot = source, state.slot
 
-def _seeded(sampling: Sampling, request: Request) -> torch.Generator:
-    (seed,) = np.random.SeedSequence([sampling.seed, request.number]).generate_state(1)
-    return torch.Generator().manual_seed(int(seed))
+    def _decode(self) -> list[SequenceState] | None:
+        """Give each reply one more token. Return None if no rank has a reply left."""
+        slots = self._decoding_slots()
+        states = [self._live[slot] for slot in slots]
+        if states[0] and not self._has_kv_cache:
+            batch = self._whole_sequences([states[0]])
+        else:
+            ids, positions = torch.tensor([(each.ids[-1], each.position) if each else (0, 0) for each in states]).T
+            axes, rows = self._processor.images.axes if self._processor.images else 1, len(slots)
+            batch = MicroBatch(ids.contiguous(), positions.repeat(axes, 1), [1] * rows, torch.arange(rows), ids[:0])
+        free = [slot for slot in slots if not self._live[slot]]
+        logits = self._run(batch, CacheUse(slots, new_slots=free, decodes=True))
+        return None if logits is None else self._advance(logits, slots)
 
+    def _decoding_slots(self) -> list[int]:
+        """Return the slots of the next decoding step. A free one among them runs a dummy token."""
+        slots = sorted(range(len(self._live)), key=lambda slot: not (self._independent or self._live[slot]))
+        if self._independent:
+            return slots
+        rows = max(len(slots) - self._live.count(None), 1)
+        # Each number of rows needs a CUDA graph of its own, so a GPU takes only powers of two.
+        return slots[: max(1 << (rows - 1).bit_length(), _FEWEST_GPU_ROWS) if self._is_on_gpu else rows]
 
-def _next_tokens(logits: torch.Tensor, states: list[SequenceState | None], sampling: Sampling) -> list[int]:
-    """Choose a token from each row of `logits`, [slots, vocab_size]."""
-    if not sampling.temperature and sampling.repetition_penalty == 1:
-        return logits.argmax(1).tolist()
-    # Sampling runs on the host, so that a seed means the same on every device.
-    return [_sample(row[None], each, sampling) if each else 0 for row, each in zip(logits.cpu(), states, strict=True)]
+    def _whole_sequences(self, states: list[SequenceState]) -> MicroBatch:
+        """Return a micro-batch of prompts with their replies so far, which asks for the last logits of each."""
+        ids = [(state.prompt.input_ids + state.ids, state.prompt.images) for state in states]
+        batch = collate([Tokens(own, [IGNORE_INDEX] * len(own), images) for own, images in ids], self._processor.images)
+        return replace(batch, logits_to_keep=torch.tensor(batch.lengths).cumsum(0) - 1)
 
+    def _run(self, batch: MicroBatch, use: CacheUse) -> torch.Tensor | None:
+        """Run a forward pass together with the other ranks, and return its logits. Return None if all are done."""
+        flags = [any(self._live), batch.pixel_values is not None]
+        is_busy, has_image = self._group.all_reduce_max(flags) if self._group else flags
+        if not is_busy:
+            return None
+        if has_image and self._group and self._spec.trains_vision:
+            batch = with_dummy_image(batch, self._processor.images)
+        if self._has_kv_cache:
+            batch = replace(batch, cache_use=use._replace(copies=self._copies, is_first=self._is_first))
+        logits = self._forward(batch, "logits")
+        self._copies, self._is_first, self._is_on_gpu = {}, False, logits.is_cuda
+        return logits
 
-def _sample(logits: torch.Tensor, state: SequenceState, sampling: Sampling) -> int:
-    seen = torch.tensor([state.prompt.input_ids + state.ids])
-    logits = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(seen, logits)
-    if not sampling.temperature:
-        return int(logits.argmax())
-    logits = TemperatureLogitsWarper(float(sampling.temperature))(seen, logits)
-    if sampling.top_k:
-        logits = TopKLogitsWarper(sampling.top_k)(seen, logits)
-    if sampling.top_p < 1:
-        logits = TopPLogitsWarper(sampling.top_p)(seen, logits)
-    return int(torch.multinomial(logits.softmax(1), 1, generator=state.random))
+    def _advance(self, logits: torch.Tensor, slots: list[int]) -> list[SequenceState]:
+        """Append a token to the reply in each of these slots, free those that end, and return the replies."""
+        tokens, is_finite = self._sampler.choose(logits, slots)
+        if not is_finite and not self._group:
+            raise FinetuneError("The model's output is not finite. fp16 overflows easily: try --dtype bf16 or fp32.")
+        advanced = [(state, token) for slot, token in zip(slots, tokens, strict=True) if (state := self._live[slot])]
+        for state, token in advanced:
+            state.ids.append(token)
+            state.position += 1
+            room = (self._processor.context or UNLIMITED) - state.prompt.length
+            if token in self._processor.stop_ids:
+                state.finish_reason = "stop"
+            elif len(state.ids) >= min(self._sampling.max_new_tokens, room):
+                state.finish_reason = "length"
+            if state.finish_reason:
+                self._live[state.slot] = None
+        return [state for state, _ in advanced]

@@ -112,19 +112,16 @@ class Model:
 
     @contextmanager
     def generator(self, batch_size: int) -> Iterator[Generator]:
-        """Give the block a generation loop for that many replies at a time, and free its KV caches afterwards."""
+        """Give the block a generation loop for that many replies at a time, and free its KV cache afterwards."""
         if batch_size < 1:
             raise UserError(f"batch_size is {batch_size}. It should be 1 or more.")
         yield Generator(self.forward, self.spec, batch_size)
-        self._on_all_ranks("clear_kv_caches")
+        self._on_all_ranks("clear_kv_cache")
 
     def forward(self, micro_batch: MicroBatch, output: Output = "tokens") -> Any:
         """Run a micro-batch, and return its `TokenOutputs` or its logits, [len(logits_to_keep), vocab_size]."""
         with out_of_memory_advice(_memory_advice):
-            found = self._on_all_ranks("forward", self._open_shard().causal_lm.frozen_inputs.apply(micro_batch), output)
-        if output == "logits" and found.isfinite().logical_not().any():
-            raise FinetuneError("The model's output is not finite. fp16 overflows easily: try --dtype bf16 or fp32.")
-        return found
+            return self._on_all_ranks("forward", self._open_shard().causal_lm.frozen_inputs.apply(micro_batch), output)
 
     def _open_shard(self) -> Shard:
         if not hasattr(self, "_shard"):

@@ -29,9 +29,9 @@ class Shard:
         """Return what `CausalLM` does, for a micro-batch that has been through the first rank's frozen inputs."""
         return self.causal_lm(batch=micro_batch.to(self._device), output=output)
 
-    def clear_kv_caches(self) -> None:
-        """Free the KV caches after a generation."""
-        self.causal_lm.kv_caches.clear()
+    def clear_kv_cache(self) -> None:
+        """Free the KV cache after a generation."""
+        self.causal_lm.kv_cache.clear()
 
     @torch.no_grad()
     def toggle_adapter(self) -> None:

@@ -55,8 +55,7 @@ def attention_by_sequence(
     """Run causal attention on one sequence at a time, and concatenate the outputs. This works on any device.
 
     Each sequence is a tuple of a query, [batch, tokens, heads, head_dim], and a key and a value, which are [batch,
-    kv_tokens, kv_heads, head_dim]. The result is [batch, total tokens, heads, head_dim]. A sequence with more keys than
-    queries is decoding from a KV cache, and must have a single query token.
+    tokens, kv_heads, head_dim]. The result is [batch, total tokens, heads, head_dim].
     """
     with sdpa_kernel(_BACKENDS):
         outputs = [_attend(query, key, value, scale=scale, dropout_p=dropout) for query, key, value in sequences]
@@ -75,12 +74,6 @@ def masked_attention(
 def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
     """Attend within one sequence, with the shapes that `attention_by_sequence` describes."""
     heads, kv_heads = query.shape[2], key.shape[2]
-    if query.shape[1] < key.shape[1]:
-        # The one new token needs no causal mask, so the query heads that share a KV head can be treated as tokens:
-        # [batch, kv_heads, heads // kv_heads, head_dim]. That avoids repeating the KV cache.
-        grouped = query[:, 0].unflatten(1, (kv_heads, -1))
-        output = scaled_dot_product_attention(grouped, key.transpose(1, 2), value.transpose(1, 2), **options)
-        return output.flatten(1, 2)[:, None]
     # On CUDA only the flash kernel supports GQA. Without it torch would build the whole [tokens, tokens] matrix.
     is_gqa_on_gpu = heads != kv_heads and query.is_cuda
     if is_gqa_on_gpu and not has_flash_attention(query.dtype, torch.cuda.get_device_capability(query.device)):

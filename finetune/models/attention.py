@@ -13,6 +13,7 @@ from finetune.data.batch import PackedSequences
 from finetune.distributed.sequence_parallel import to_own_heads, to_own_tokens
 from finetune.distributed.subgroups import join_subgroup
 from finetune.kernels.attention import attention_by_sequence, suits_varlen_attention, varlen_attention
+from finetune.kernels.paged_attention import paged_attention
 
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """Maps the queries, keys and values of some heads, for all tokens of a micro-batch, to those heads' outputs."""
@@ -30,14 +31,14 @@ def attend_within(
 ) -> torch.Tensor:
     """Attend within each sequence, and return [batch, tokens, heads, head_dim].
 
-    `query` has that shape too, and `key` and `value` are [batch, tokens, kv_heads, head_dim]. In generation, the new
-    keys and values are first appended to each sequence's KV cache, under the key `layer`.
+    `query` has that shape too, and `key` and `value` are [batch, tokens, kv_heads, head_dim]. In generation, the keys
+    and values are first stored in the KV cache, under the name `layer`.
     """
-    if not sequences.kv_caches:
-        return by_heads(partial(_attend, sequences, scale, dropout), query, key, value, sequences)
-    pieces = zip(*(each.split(list(sequences.lengths), dim=1) for each in (query, key, value)), strict=True)
-    extended = [(q, *cache.extend(layer, k, v)) for cache, (q, k, v) in zip(sequences.kv_caches, pieces, strict=True)]
-    return attention_by_sequence(extended, scale, dropout)
+    if cache := sequences.kv_cache:
+        keys, values = cache.store((layer, "keys"), key), cache.store((layer, "values"), value)
+        if cache.decodes:
+            return paged_attention(query[0], keys, values, cache.table, scale)[None]
+    return by_heads(partial(_attend, sequences, scale, dropout), query, key, value, sequences)
 
 
 def _attend(

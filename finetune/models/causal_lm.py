@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from finetune.errors import UserError
 from finetune.kernels import FastKernels
 from finetune.kernels.cross_entropy import LogitRule
 from finetune.models.activation_checkpointing import BlockRunner
+from finetune.models.decode_graph import DecodeGraph, can_capture
 from finetune.models.family import Family
 from finetune.models.frozen_inputs import FrozenInputs
 from finetune.models.kv_cache import KVCache
@@ -69,8 +71,9 @@ class CausalLM(nn.Module):
         super().__init__()
         self.model, self._has_varlen_attention = model, "attention" in fast
         self._hidden_states, self._remote_logits = family.hidden_states, family.remote_logits
-        self.kv_caches: dict[int, KVCache] = {}
-        """During generation, the KV cache in each slot."""
+        self._family, self._captures = family, False
+        self.kv_cache = KVCache()
+        """Whoever generates clears this afterwards, which frees its memory and that of any CUDA graph."""
         if not self._remote_logits:
             head, rule = model.get_output_embeddings(), LogitRule.of(model.config)
             self.head = ChunkedHead(head, rule, fast="cross_entropy" in fast)
@@ -83,15 +86,16 @@ class CausalLM(nn.Module):
             return _from_logits(self._remote_logits(self.model, batch), batch, output)
         if output == "stock_tokens":
             return _from_logits(self._stock_logits(batch), batch, output)
-        if batch.cache_slots:
-            self.kv_caches |= {slot: KVCache() for slot in batch.new_slots}
-            batch = replace(batch, kv_caches=[self.kv_caches[slot] for slot in batch.cache_slots])
-        elif self._has_varlen_attention:
+        if use := batch.cache_use:
+            batch = replace(batch, kv_cache=self.kv_cache.begin(use, batch.lengths, batch.input_ids.device))
+            if use.is_first:
+                self._captures = batch.input_ids.is_cuda and can_capture(self.model, self._family)
+        if self._has_varlen_attention and not (use and use.decodes):
             batch = batch.with_cu_seqlens()
         is_learning = torch.is_grad_enabled() and len(batch.targets) > 0
         tokens = len(batch.input_ids) - batch.padding
         with self.expert_load.counting(tokens) if self.expert_load and is_learning else nullcontext():
-            hidden = self._hidden_states(self.model, batch).index_select(0, batch.logits_to_keep)
+            hidden = self._run_decoder(batch).index_select(0, batch.logits_to_keep)
         if batch.sequence_ranks == 1:
             return self.head(hidden, None if output == "logits" else batch.targets)
         # Each rank scores the targets in its slice, and an objective sees those of the whole micro-batch.
@@ -99,6 +103,15 @@ class CausalLM(nn.Module):
         both = torch.stack([own.log_probs, own.is_top1.float()], dim=1)
         whole = join_slices(both, batch.first_target, len(batch.targets), join_subgroup(batch.sequence_ranks))
         return TokenOutputs(whole[:, 0], whole[:, 1] > 0)
+
+    def _run_decoder(self, batch: MicroBatch) -> torch.Tensor:
+        """Return the last hidden states, [tokens, hidden_size]. A decoding step replays a CUDA graph if it can."""
+        # A rank that decodes may have to run a dummy image along with another rank's prompt.
+        if not (self._captures and batch.kv_cache and batch.kv_cache.decodes and batch.pixel_values is None):
+            return self._hidden_states(self.model, batch)
+        if not (self.kv_cache.graph and self.kv_cache.graph.fits(batch)):
+            self.kv_cache.graph = DecodeGraph(partial(self._hidden_states, self.model), batch)
+        return self.kv_cache.graph.run(batch)
 
     def _stock_logits(self, batch: MicroBatch) -> torch.Tensor:
         config = self.model.config

@@ -87,6 +87,30 @@ class ModuleBytes(NamedTuple):
     segment: int = 0
 
 
+class CacheShape(NamedTuple):
+    """What a model's KV cache holds for each sequence."""
+
+    widths: Sequence[int]
+    """For each layer, the elements that it caches for a token."""
+    head_dim: int
+    """The width of one head's query, as it meets the cache."""
+    state_bytes: int = 0
+    """The recurrent states, which do not grow with the sequence."""
+
+
+def plain_cache_shape(config: PreTrainedConfig) -> CacheShape:
+    """Describe a cache with a key and a value for each KV head, in every layer."""
+    heads = getattr(config, "num_attention_heads", 0)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    if getattr(config, "kv_lora_rank", None):
+        # transformers' own latent attention expands the latents before our attention gets them.
+        key_dim, value_dim = config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim
+    else:
+        named = (getattr(config, name, None) for name in ("head_dim", "kv_channels"))
+        key_dim = value_dim = next(filter(None, named), config.hidden_size // max(heads, 1))
+    return CacheShape([kv_heads * (key_dim + value_dim)] * config.num_hidden_layers, key_dim)
+
+
 @dataclass(frozen=True)
 class BlockRules:
     """How a family's transformer blocks are fused (`fusion.py`), split (`tensor_parallel.py`) and sized (the planner).
@@ -171,7 +195,11 @@ class Family:
     supports_kv_cache: Callable[[PreTrainedModel], bool] = lambda _model: True
     """Tells whether a model can use a KV cache. If not, each new token runs the whole sequence again."""
     supports_batched_generation: bool = True
-    """Whether several sequences in one micro-batch can each have a KV cache. A family may pack without that."""
+    """Whether packed sequences use our paged KV cache. Otherwise one sequence at a time uses transformers' own."""
+    supports_cuda_graphs: bool = True
+    """Whether the kernels of attention in a decoding step, and their shapes, are the same at any length."""
+    cache_shape: Callable[[PreTrainedConfig], CacheShape] = plain_cache_shape
+    """Takes the text config, and describes what the KV cache holds."""
     unshareable: str | None = None
     """If ranks cannot share a sequence although the family packs, the reason, as a clause about the model."""
     remote_logits: Callable[[PreTrainedModel, MicroBatch], torch.Tensor] | None = None

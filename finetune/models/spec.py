@@ -78,6 +78,16 @@ class ModelSpec:
         self.packs = self.has_packed_attention = self.family.enable_packing(self.config, max_length)
 
     @property
+    def has_paged_cache(self) -> bool:
+        """Whether generation uses our own KV cache, which holds several sequences."""
+        return self.has_packed_attention and self.family.supports_batched_generation
+
+    def generation_slots(self, batch_size: int) -> int:
+        """Return how many of `batch_size` replies the model can generate at a time."""
+        # Packing may have been turned off because it gives an unknown architecture wrong results.
+        return batch_size if self.has_paged_cache and (self.packs or self.family.verified) else 1
+
+    @property
     def stated_dtype(self) -> torch.dtype:
         """The dtype in which the config says that the weights are stored."""
         stated = self.config.dtype or self.config.get_text_config().dtype

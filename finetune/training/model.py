@@ -92,7 +92,7 @@ class TrainingModel:
         """Generate a reply to each request that has a prompt. Ranks may have different numbers of requests."""
         with self.engine.evaluating():
             yield from Generator(self.forward, self.plan.model, BATCH_SIZE, self.group).replies(requests, sampling)
-        self.causal_lm.kv_caches.clear()
+        self.causal_lm.kv_cache.clear()
 
     def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Reply]:
         """Generate a reply to each of this rank's prompts. An objective's `prepare` is given this method."""

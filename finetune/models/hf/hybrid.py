@@ -53,7 +53,7 @@ def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
     """No layer of the decoder uses positions."""
     embeddings = embed_with_images(model, batch)[None]
     # Given a dict of masks, the decoder makes none.
-    packed = {} if batch.kv_caches else {"sequences": batch.sequences, "attention_mask": defaultdict(lambda: None)}
+    packed = {} if batch.kv_cache else {"sequences": batch.sequences, "attention_mask": defaultdict(lambda: None)}
     return run_decoder(model.model.language_model, batch, inputs_embeds=embeddings, **packed)
 
 
@@ -98,4 +98,5 @@ HYBRID_ATTENTION = replace(
     # Older releases of transformers construct this model's routing bias in the run's dtype.
     kept_in_fp32=r"\.(conv1d\.weight|dt_bias|A_log|e_score_correction_bias|(attn|ffn)_hc\.(base|scale))$",
     supports_batched_generation=False,
+    supports_cuda_graphs=False,
 )

@@ -30,7 +30,7 @@ def _attend(module: Any, hidden_states: torch.Tensor, **inputs: Any) -> tuple[to
 
 def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
     # Given a dict of masks, the decoder makes none.
-    packed = {} if batch.kv_caches else {"sequences": batch.sequences, "attention_mask": defaultdict(lambda: None)}
+    packed = {} if batch.kv_cache else {"sequences": batch.sequences, "attention_mask": defaultdict(lambda: None)}
     return run_decoder(model.get_decoder(), batch, position_ids=batch.position_ids, **packed)
 
 
@@ -46,4 +46,5 @@ SPARSE_ATTENTION = replace(
     gathered_whole=r"\.self_attn$",
     has_prediction_layers=True,
     supports_batched_generation=False,
+    supports_cuda_graphs=False,
 )

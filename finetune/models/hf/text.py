@@ -135,7 +135,7 @@ def run_decoder(decoder: PreTrainedModel, batch: MicroBatch, **inputs: Any) -> t
     """Run one of transformers' decoders on a micro-batch, and return the last hidden states, [tokens, hidden_size].
 
     `inputs` are further arguments for the decoder. If they have no `inputs_embeds`, the tokens come from `batch`.
-    A model that cannot pack has one sequence in a micro-batch, and keeps transformers' own cache in its `KVCache`.
+    A model that cannot pack has one sequence in a micro-batch, and keeps transformers' own cache in the `KVCache`.
     """
     if batch.inputs_embeds is not None:
         inputs.setdefault("inputs_embeds", batch.inputs_embeds[None])
@@ -144,9 +144,9 @@ def run_decoder(decoder: PreTrainedModel, batch: MicroBatch, **inputs: Any) -> t
     if decoder.config._attn_implementation == _PACKED_ATTENTION:
         packing = {"position_ids": batch.position_ids, "sequences": batch.sequences}
         return decoder(use_cache=False, **packing | inputs)[0][0]
-    if not batch.kv_caches:
+    if not batch.kv_cache or "sequences" in inputs:
         return decoder(use_cache=False, **inputs)[0][0]
-    (kv_cache,), name = batch.kv_caches, _cache_argument(decoder)
+    kv_cache, name = batch.kv_cache.cache, _cache_argument(decoder)
     output = decoder(use_cache=True, **inputs, **{name: kv_cache.past_key_values})
     kv_cache.past_key_values = output[name]
     return output[0][0]

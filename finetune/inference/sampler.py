@@ -1,0 +1,106 @@
+"""Chooses the next token of all replies at once, on the device that has the logits.
+
+Sampling uses the Gumbel-max trick: the token is the one with the largest sum of its score and some noise. So logits
+that differ by rounding give another token only if the two best sums are that close. With a cumulative distribution,
+the rounding of all tokens would add up, and shift the whole tail.
+
+The trick is applied twice: to choose a block of the vocabulary by its log-sum-exp, and then a token in that block. The
+distribution is the same, and a token needs so few random numbers that each reply can draw its own on the host.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from finetune.config.sampling import Sampling
+from finetune.distributed.transfers import to_device
+
+_BLOCK = 256
+# Probabilities are summed as integer multiples of the reciprocal, which is exact in any order.
+_FIXED_POINT = 2.0**48
+# Sorting a vocabulary is slow on the CPU, and this many tokens nearly always hold `top_p`.
+_LIKELIEST = 1024
+
+
+class TokenSampler:
+    """Applies the repetition penalty, the temperature, top-k and top-p as transformers does, and draws the tokens."""
+
+    def __init__(self, sampling: Sampling, slots: int) -> None:
+        self._sampling, self._slots = sampling, slots
+        self._random: dict[int, np.random.Generator] = {}
+        self._new_prompts: dict[int, Sequence[int]] = {}
+        self._seen: torch.Tensor | None = None
+        """For the repetition penalty, which tokens each slot has had, [slots, vocab_size]."""
+
+    def start(self, slot: int, number: int, prompt: Sequence[int]) -> None:
+        """Begin a reply in a slot. Its random numbers depend only on the seed and on `number`."""
+        self._random[slot] = np.random.default_rng(np.random.SeedSequence(self._sampling.seed, spawn_key=[number]))
+        self._new_prompts[slot] = prompt
+
+    def choose(self, logits: torch.Tensor, slots: Sequence[int]) -> tuple[list[int], bool]:
+        """Return a token for each row of `logits`, [len(slots), vocab_size], and whether all logits were finite.
+
+        This waits for the device once. The token of a slot that has no reply means nothing.
+        """
+        is_finite = torch.stack(logits.aminmax()).isfinite().all()
+        if self._sampling.repetition_penalty == 1:
+            tokens = self._draw(logits, slots)
+        else:
+            rows, penalty = to_device(torch.tensor(slots), logits.device), self._sampling.repetition_penalty
+            seen = self._seen_tokens(logits)
+            own = seen.index_select(0, rows)
+            tokens = self._draw(torch.where(logits < 0, logits * penalty, logits / penalty).where(own, logits), slots)
+            seen.view(-1).index_fill_(0, tokens.add(rows, alpha=logits.shape[1]), True)
+        *chosen, were_finite = torch.cat([tokens, is_finite[None]]).tolist()
+        return chosen, bool(were_finite)
+
+    def _seen_tokens(self, logits: torch.Tensor) -> torch.Tensor:
+        if self._seen is None:
+            self._seen = logits.new_zeros(self._slots, logits.shape[1], dtype=torch.bool)
+        while self._new_prompts:
+            slot, prompt = self._new_prompts.popitem()
+            self._seen[slot].zero_().index_fill_(0, to_device(torch.tensor(prompt), logits.device), True)
+        return self._seen
+
+    def _draw(self, logits: torch.Tensor, slots: Sequence[int]) -> torch.Tensor:
+        sampling, vocab_size = self._sampling, logits.shape[1]
+        if not sampling.temperature:
+            return logits.argmax(1)
+        # With the best score at zero, the noise is not lost to rounding at a low temperature.
+        scores = (logits - logits.amax(1, keepdim=True)).div_(sampling.temperature)
+        if 0 < sampling.top_k < vocab_size:
+            scores.masked_fill_(scores < scores.topk(sampling.top_k).values[:, -1:], -torch.inf)
+        if sampling.top_p < 1:
+            scores.masked_fill_(_beyond_top_p(scores, sampling.top_p), -torch.inf)
+        if missing := -vocab_size % _BLOCK:
+            scores = pad(scores, (0, missing), value=-torch.inf)
+        blocks = scores.unflatten(1, (-1, _BLOCK))
+        noise = to_device(self._gumbel(slots, blocks.shape[1] + _BLOCK), logits.device, torch.float32)
+        block = blocks.exp().sum(2).log_().add_(noise[:, _BLOCK:]).argmax(1)
+        within = blocks.take_along_dim(block[:, None, None], 1)[:, 0].add_(noise[:, :_BLOCK]).argmax(1)
+        return within.add_(block, alpha=_BLOCK)
+
+    def _gumbel(self, slots: Sequence[int], count: int) -> torch.Tensor:
+        """Return the noise of each slot's next token, [len(slots), count]."""
+        uniform = np.full((len(slots), count), 0.5)
+        for row, slot in zip(uniform, slots, strict=True):
+            if slot in self._random:
+                self._random[slot].random(out=row)
+        return torch.from_numpy(uniform).log_().neg_().log_().neg_()
+
+
+def _beyond_top_p(scores: torch.Tensor, top_p: float) -> torch.Tensor:
+    """Mark all but the fewest tokens whose probabilities reach `top_p`. Of equal ones, the first are kept."""
+    probabilities, wanted = scores.softmax(1), math.ceil(top_p * _FIXED_POINT)
+    for count in (_LIKELIEST, None) if scores.is_cpu and scores.shape[1] > _LIKELIEST else (None,):
+        best = probabilities.topk(count).values if count else probabilities.sort(descending=True).values
+        sums = (best * _FIXED_POINT).long().cumsum(1)
+        if count and sums[:, -1].min() >= wanted:
+            break
+    last = (sums[:, :-1] < wanted).sum(1, keepdim=True)
+    lowest = best.gather(1, last)
+    is_tied, tied_kept = probabilities == lowest, last + 1 - (best > lowest).sum(1, keepdim=True)
+    return (probabilities < lowest) | (is_tied & (is_tied.cumsum(1, dtype=torch.int32) > tied_kept))
