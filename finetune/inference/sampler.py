@@ -45,7 +45,7 @@ class TokenSampler:
 
         This waits for the device once. The token of a slot that has no reply means nothing.
         """
-        is_finite = torch.stack(logits.aminmax()).isfinite().all()
+        overflows = torch.stack(logits.aminmax()).isfinite().logical_not().any()
         if self._sampling.repetition_penalty == 1:
             tokens = self._draw(logits, slots)
         else:
@@ -54,8 +54,8 @@ class TokenSampler:
             own = seen.index_select(0, rows)
             tokens = self._draw(torch.where(logits < 0, logits * penalty, logits / penalty).where(own, logits), slots)
             seen.view(-1).index_fill_(0, tokens.add(rows, alpha=logits.shape[1]), True)
-        *chosen, were_finite = torch.cat([tokens, is_finite[None]]).tolist()
-        return chosen, bool(were_finite)
+        *chosen, has_overflowed = torch.cat([tokens, overflows[None]]).tolist()
+        return chosen, not has_overflowed
 
     def _seen_tokens(self, logits: torch.Tensor) -> torch.Tensor:
         if self._seen is None:

@@ -106,8 +106,9 @@ class CausalLM(nn.Module):
 
     def _run_decoder(self, batch: MicroBatch) -> torch.Tensor:
         """Return the last hidden states, [tokens, hidden_size]. A decoding step replays a CUDA graph if it can."""
+        is_paged_step = batch.kv_cache and batch.kv_cache.decodes and self.kv_cache.buffers
         # A rank that decodes may have to run a dummy image along with another rank's prompt.
-        if not (self._captures and batch.kv_cache and batch.kv_cache.decodes and batch.pixel_values is None):
+        if not (self._captures and is_paged_step and batch.pixel_values is None):
             return self._hidden_states(self.model, batch)
         if not (self.kv_cache.graph and self.kv_cache.graph.fits(batch)):
             self.kv_cache.graph = DecodeGraph(partial(self._hidden_states, self.model), batch)

@@ -23,7 +23,7 @@ def can_capture(model: nn.Module, family: Family) -> bool:
     if not (family.is_known and family.supports_cuda_graphs) or os.environ.get("FINETUNE_CUDA_GRAPHS") == "0":
         return False
     modules = (module for name, module in model.named_modules() if family.part_of(name) == "language")
-    return not any(each._forward_pre_hooks or each._forward_hooks or family.blocks.is_moe(each) for each in modules)
+    return not any(each._forward_pre_hooks or each._forward_hooks or hasattr(each, "experts") for each in modules)
 
 
 class DecodeGraph:

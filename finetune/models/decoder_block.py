@@ -30,25 +30,25 @@ class DecoderBlock:
     def forward(self, hidden_states: torch.Tensor, **inputs: Any) -> Any:
         """Map [batch, tokens, hidden_size] to the same shape, and return it in the form that the decoder expects."""
         hidden, residual = self.norms[0](hidden_states, None)
-        attended, carried = self.attention.attend(
-            self.attention.project(hidden, *self.attention.tables(inputs)), inputs
-        )
+        stages = self.attention.given(inputs)
+        attended, carried = stages.attend(stages.project(hidden, *stages.tables(inputs)), inputs)
         return self.parts.result(self._mlp(*self._mix(attended, residual)), carried)
 
     def forward_in_tiles(self, hidden_states: torch.Tensor, **inputs: Any) -> Any:
         """Do what `forward` does on `hidden_size` tokens at a time, whose activations are about as large as weights."""
         size, weights = hidden_states.shape[2], _trained_tensors(self.module)
+        stages = self.attention.given(inputs)
 
         def project(_place: slice, hidden: torch.Tensor, *tables: torch.Tensor) -> Sequence[torch.Tensor]:
-            return self.attention.project(self.norms[0](hidden, None)[0], *tables)
+            return stages.project(self.norms[0](hidden, None)[0], *tables)
 
         def finish(_place: slice, attended: torch.Tensor, residual: torch.Tensor) -> Sequence[torch.Tensor]:
             mixed = self._mix(attended, residual)
             return [self._mlp(*mixed)] if self.tiles_mlp else mixed
 
         inputs["sequences"] = inputs["sequences"]._replace(few_heads=True)
-        projected = in_tiles(project, [hidden_states, *self.attention.tables(inputs)], size, weights=weights)
-        attended, carried = self.attention.attend(projected, inputs)
+        projected = in_tiles(project, [hidden_states, *stages.tables(inputs)], size, weights=weights)
+        attended, carried = stages.attend(projected, inputs)
         del projected
         finished = in_tiles(finish, [attended, hidden_states], size, weights=weights)
         return self.parts.result(finished[0] if self.tiles_mlp else self._mlp(*finished), carried)

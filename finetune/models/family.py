@@ -47,6 +47,18 @@ class AttentionStages(NamedTuple):
     """The output projection."""
     probes: Sequence[Probe] = ()
     """A probe for each call that the stages make to a fast kernel."""
+    with_cache: "AttentionStages | None" = None
+    """The stages for generation, if the KV cache holds something other than these keys and values."""
+
+    def given(self, inputs: Mapping[str, Any]) -> "AttentionStages":
+        """Return the stages that suit a block's keyword inputs."""
+        return self.with_cache if self.with_cache and inputs["sequences"].kv_cache else self
+
+    def run(self, hidden: torch.Tensor, inputs: Mapping[str, Any]) -> tuple[torch.Tensor, Any]:
+        """Run all stages. Return [batch, tokens, hidden_size], and what the next block gets."""
+        stages = self.given(inputs)
+        attended, carried = stages.attend(stages.project(hidden, *stages.tables(inputs)), inputs)
+        return stages.output(attended.flatten(2)), carried
 
 
 class BlockParts(NamedTuple):
@@ -96,6 +108,8 @@ class CacheShape(NamedTuple):
     """The width of one head's query, as it meets the cache."""
     state_bytes: int = 0
     """The recurrent states, which do not grow with the sequence."""
+    expanded: int = 0
+    """The elements that a layer makes of each cached token in every step, if it expands them to attend."""
 
 
 def plain_cache_shape(config: PreTrainedConfig) -> CacheShape:

@@ -42,7 +42,7 @@ def kv_cache_bytes(spec: "ModelSpec", slots: int, tokens: int, itemsize: int) ->
     widest = max(shape.widths, default=0)
     if not spec.has_paged_cache:
         # transformers copies a layer to append to it, and the samples of a prompt each start from a copy of its cache.
-        return 2 * ((sum(shape.widths) + widest) * tokens * itemsize + shape.state_bytes)
+        return (2 * sum(shape.widths) + widest + shape.expanded) * tokens * itemsize + 2 * shape.state_bytes
     pages = math.ceil(_HEADROOM * spec.generation_slots(slots) * math.ceil(tokens / _GPU_PAGE_SIZE))
     # Each page has a copy of its query and an output, which is then weighted in fp32.
     merging = config.num_attention_heads * shape.head_dim * (2 * itemsize + 4) * (_GPU_PAGE_SIZE // _CPU_PAGE_SIZE)
@@ -178,10 +178,12 @@ class CacheView:
     @cached_property
     def places(self) -> torch.Tensor:
         """Where each sequence's tokens are in the flattened pages, [sequences, longest], followed by -1."""
-        places = np.full((len(self.lengths), max(self.lengths)), -1)
-        for row, pages, length in zip(places, self.pages, self.lengths, strict=True):
-            row[:length] = _places(pages, self.page_size)[:length]
-        return to_device(torch.from_numpy(places), self.indices.device)
+        most, device = max(map(len, self.pages)), self.indices.device
+        rows = [[length, *own, *[0] * (most - len(own))] for length, own in zip(self.lengths, self.pages, strict=True)]
+        lengths, pages = to_device(torch.tensor(rows), device).tensor_split([1], dim=1)
+        tokens = torch.arange(max(self.lengths), device=device)
+        places = pages[:, tokens // self.page_size] * self.page_size + tokens % self.page_size
+        return places.masked_fill_(tokens >= lengths, -1)
 
     @cached_property
     def _parts(self) -> Sequence[torch.Tensor]:

@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from finetune.models.hf.hybrid import HYBRID_ATTENTION
+from finetune.models.hf.latent import LATENT_ATTENTION
 from finetune.models.hf.sparse import SPARSE_ATTENTION
 from finetune.models.hf.text import TEXT
 from finetune.models.hf.vision import VISION
 
 HF_FAMILIES = (
     *(replace(TEXT, name=name) for name in ("glm", "glm4")),
-    *(replace(TEXT, name=name, has_prediction_layers=True) for name in ("glm4_moe", "glm4_moe_lite")),
+    replace(TEXT, name="glm4_moe", has_prediction_layers=True),
+    LATENT_ATTENTION,
     SPARSE_ATTENTION,
     *(replace(VISION, name=name) for name in ("glm4v", "glm46v", "glm4v_moe", "glm_ocr")),
     HYBRID_ATTENTION,

@@ -64,14 +64,19 @@ def grouped_query_stages(module: Any, fast_rotary: bool, *, interleaved: bool, s
     return AttentionStages(tables, project, partial(_attend, module), module.o_proj, probes)
 
 
+def project_queries(module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return latent attention's queries before they are rotated, [batch, tokens, heads, head_dim], and their latent."""
+    has_latent = getattr(module, "q_b_proj", None) is not None
+    latent = module.q_a_layernorm(module.q_a_proj(hidden)) if has_latent else hidden
+    return (module.q_b_proj if has_latent else module.q_proj)(latent).unflatten(2, (-1, module.qk_head_dim)), latent
+
+
 def project_latent(module: Any, hidden: torch.Tensor, rotate: Rotate | None) -> list[torch.Tensor]:
     """Return latent attention's queries, keys and values for every head, and then the queries' own latent.
 
     `rotate` turns the rotary channels, [batch, tokens, heads, rotary_dim], if the model has any.
     """
-    has_latent = getattr(module, "q_b_proj", None) is not None
-    latent = module.q_a_layernorm(module.q_a_proj(hidden)) if has_latent else hidden
-    query = (module.q_b_proj if has_latent else module.q_proj)(latent).unflatten(2, (-1, module.qk_head_dim))
+    query, latent = project_queries(module, hidden)
     compressed, shared_key = module.kv_a_proj_with_mqa(hidden).tensor_split([module.kv_lora_rank], dim=2)
     expanded = module.kv_b_proj(module.kv_a_layernorm(compressed)).unflatten(2, (query.shape[2], -1))
     key, value = expanded.tensor_split([module.qk_nope_head_dim], dim=3)

@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 from finetune.models.family import AttentionStages, BlockParts, BlockRules
-from finetune.models.hf.attention import grouped_query_stages, latent_stages
-from finetune.models.hf.sparse_attention import sparse_stages
+from finetune.models.hf.attention import grouped_query_stages
+from finetune.models.hf.latent_cache import cached_latent_stages
+from finetune.models.hf.sparse_cache import cached_sparse_stages
 
 # These are the prefixes of class names, as in `Glm4MoeAttention`.
 _GROUPED_QUERY = ("Glm", "Glm4", "Glm4vText", "GlmOcrText", "Glm4Moe", "Glm4vMoeText")
@@ -27,7 +28,7 @@ def _prefix(module: Any, suffix: str) -> str | None:
 
 def _attention_stages(module: Any, fast_rotary: bool) -> AttentionStages:
     if (prefix := _prefix(module, "Attention")) not in _GROUPED_QUERY:
-        return (sparse_stages if prefix == _SPARSE else latent_stages)(module, fast_rotary)
+        return (cached_sparse_stages if prefix == _SPARSE else cached_latent_stages)(module, fast_rotary)
     layout = {"interleaved": prefix not in _ROTATES_HALVES, "side_by_side": prefix in _INTERLEAVED_ANGLES}
     return grouped_query_stages(module, fast_rotary, **layout)
 

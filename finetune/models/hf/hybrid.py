@@ -13,7 +13,7 @@ from finetune.data.batch import MicroBatch
 from finetune.errors import UserError
 from finetune.models.fusion import if_packed
 from finetune.models.hf.blocks import BLOCKS
-from finetune.models.hf.hybrid_memory import module_bytes
+from finetune.models.hf.hybrid_memory import cache_shape, module_bytes
 from finetune.models.hf.hyper_connections import mix_streams
 from finetune.models.hf.linear_attention import attend_linearly
 from finetune.models.hf.sparse import SPARSE_ATTENTION
@@ -98,5 +98,5 @@ HYBRID_ATTENTION = replace(
     # Older releases of transformers construct this model's routing bias in the run's dtype.
     kept_in_fp32=r"\.(conv1d\.weight|dt_bias|A_log|e_score_correction_bias|(attn|ffn)_hc\.(base|scale))$",
     supports_batched_generation=False,
-    supports_cuda_graphs=False,
+    cache_shape=cache_shape,
 )

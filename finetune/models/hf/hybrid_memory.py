@@ -1,15 +1,27 @@
-"""The activation memory of the modules that only GLM-5.3-Flash has, for the planner."""
+"""The memory of the modules that only GLM-5.3-Flash has, and of its KV cache, for the planner."""
 
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig
 
-from finetune.models.family import ModuleBytes
+from finetune.models.family import CacheShape, ModuleBytes
 from finetune.models.hf.linear_attention import SEGMENT
 
 _FP32 = 4
 # The backward pass of a segment holds this many fp32 tensors of the size of its keys.
 _SEGMENT_TENSORS = 58
+
+
+def cache_shape(config: PreTrainedConfig) -> CacheShape:
+    """Describe transformers' cache: latents and indexer keys in the sparse layers, and states in the linear ones."""
+    linear = config.layer_types.count("linear_attention")
+    channels = config.linear_num_heads * config.linear_head_dim
+    state = channels * (config.linear_head_dim + 3 * config.linear_conv_kernel_dim)
+    widths = [config.kv_lora_rank + config.index_head_dim] * (config.num_hidden_layers - linear)
+    # The keys and the values are made together, and are each copied once.
+    expanded = 2 * config.num_attention_heads * (config.qk_nope_head_dim + config.v_head_dim)
+    return CacheShape(widths, config.qk_nope_head_dim, linear * state * _FP32, expanded)
 
 
 def module_bytes(module: Any, itemsize: int) -> ModuleBytes | None:

@@ -10,7 +10,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune.data.batch import MicroBatch
 from finetune.models.fusion import if_packed
-from finetune.models.hf.sparse_attention import sparse_memory, sparse_stages
+from finetune.models.hf.sparse_attention import sparse_memory
+from finetune.models.hf.sparse_cache import cached_sparse_stages, sparse_cache_shape
 from finetune.models.hf.text import TEXT, run_decoder
 
 
@@ -23,14 +24,13 @@ def _construct(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
 
 def _attend(module: Any, hidden_states: torch.Tensor, **inputs: Any) -> tuple[torch.Tensor, None, torch.Tensor | None]:
     """This is the attention of a block that is not fused."""
-    stages = sparse_stages(module, fast_rotary=False)
-    attended, selected = stages.attend(stages.project(hidden_states, *stages.tables(inputs)), inputs)
-    return stages.output(attended.flatten(2)), None, selected
+    output, selected = cached_sparse_stages(module, fast_rotary=False).run(hidden_states, inputs)
+    return output, None, selected
 
 
 def _hidden_states(model: PreTrainedModel, batch: MicroBatch) -> torch.Tensor:
     # Given a dict of masks, the decoder makes none.
-    packed = {} if batch.kv_cache else {"sequences": batch.sequences, "attention_mask": defaultdict(lambda: None)}
+    packed = {"sequences": batch.sequences, "attention_mask": defaultdict(lambda: None)}
     return run_decoder(model.get_decoder(), batch, position_ids=batch.position_ids, **packed)
 
 
@@ -45,6 +45,6 @@ SPARSE_ATTENTION = replace(
     # Our attention calls the indexer's layers, but not the indexer.
     gathered_whole=r"\.self_attn$",
     has_prediction_layers=True,
-    supports_batched_generation=False,
+    cache_shape=sparse_cache_shape,
     supports_cuda_graphs=False,
 )

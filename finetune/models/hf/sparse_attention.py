@@ -54,9 +54,11 @@ def sparse_stages(module: Any, fast_rotary: bool) -> AttentionStages:
 
     def project(hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Sequence[torch.Tensor]:
         *qkv, latent = project_latent(module, hidden, rotation(cos, sin, fast=fast_rotary))
-        return [*qkv, *_project_for_indexer(module.indexer, hidden, latent, rotation(cos, sin))]
+        return [*qkv, *project_for_indexer(module.indexer, hidden, latent, rotation(cos, sin))]
 
-    return AttentionStages(rotary_tables, project, partial(_attend, module), module.o_proj, latent_probes(module))
+    return AttentionStages(
+        rotary_tables, project, partial(attend_sparsely, module), module.o_proj, latent_probes(module)
+    )
 
 
 def attend_without_rotary(
@@ -66,15 +68,13 @@ def attend_without_rotary(
     query, key, value, latent = project_latent(module, hidden_states, None)
     # The keys are a view, which would keep a second copy of the values alive.
     key = key.contiguous()
-    for_indexer = _project_for_indexer(module.indexer, hidden_states, latent, lambda heads: heads)
-    attended, selected = _attend(module, [query, key, value, *for_indexer], inputs)
+    for_indexer = project_for_indexer(module.indexer, hidden_states, latent, lambda heads: heads)
+    attended, selected = attend_sparsely(module, [query, key, value, *for_indexer], inputs)
     return module.o_proj(attended.flatten(2)), None, selected
 
 
 @torch.no_grad()
-def _project_for_indexer(
-    indexer: Any, hidden: torch.Tensor, latent: torch.Tensor, rotate: Rotate
-) -> list[torch.Tensor]:
+def project_for_indexer(indexer: Any, hidden: torch.Tensor, latent: torch.Tensor, rotate: Rotate) -> list[torch.Tensor]:
     """Return the indexer's queries, the weights of its heads, and its keys, which all heads share.
 
     Keys that will be pooled are followed by the channels of their gates. A layer with no indexer has none of these.
@@ -88,9 +88,10 @@ def _project_for_indexer(
     return [query, indexer.weights_proj(hidden).float() * indexer.n_heads**-0.5, key]
 
 
-def _attend(
+def attend_sparsely(
     module: Any, projected: Sequence[torch.Tensor], inputs: Mapping[str, Any]
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Attend with what the `project` stage has returned, and return the selection too if the next layer uses it."""
     query, key, value, *for_indexer = projected
     sequences = inputs["sequences"]
     if _Selection.of(module.config).takes_all(max(sequences.lengths)):
