@@ -31,7 +31,9 @@ _ENVIRONMENT = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_TH
 def is_right(completions: Sequence[Any], person: Sequence[str], others: Sequence[list[str]], **_: Any) -> list[float]:
     """Give 1 to a reply that names the right person and no other. Both toolkits call this."""
     words = (set(re.findall(r"\w+", completion[0]["content"])) for completion in completions)
-    return [float(right in own and own.isdisjoint(wrong)) for own, right, wrong in zip(words, person, others, strict=True)]
+    return [
+        float(right in own and own.isdisjoint(wrong)) for own, right, wrong in zip(words, person, others, strict=True)
+    ]
 
 
 def _rows(names: str, count: int) -> Iterator[dict[str, Any]]:
@@ -75,7 +77,9 @@ def _trl(folder: Path, steps: int, rate: float) -> list[dict[str, float]]:
 
         def on_log(self, *_state: Any, logs: Any, **_more: Any) -> None:
             if "loss" in logs:
-                lines.append({"seconds": time.perf_counter() - self.began, "reply_length": logs["completions/mean_length"]})
+                lines.append(
+                    {"seconds": time.perf_counter() - self.began, "reply_length": logs["completions/mean_length"]}
+                )
 
     config = GRPOConfig(
         output_dir=str(folder / "trl"),
@@ -105,8 +109,14 @@ def speed(folder: Path, steps: int) -> None:
     """Time both toolkits in turn. The rate is 0, so that both sample from the same model and do as much work."""
     ours = _ours(folder / "timed", _settings(folder) | {"train.steps": steps + 1, "train.learning_rate": 0})
     found = {"glm-finetune": ours[1:], "TRL": _trl(folder, steps + 1, 0.0)[1:]}
-    means = {name: [statistics.mean(line[key] for line in lines) for key in ("seconds", "reply_length")] for name, lines in found.items()}
-    rows = [[name, f"{seconds:.2f}", f"{length:.1f}", f"{seconds / means['TRL'][0]:.2f}"] for name, (seconds, length) in means.items()]
+    means = {
+        name: [statistics.mean(line[key] for line in lines) for key in ("seconds", "reply_length")]
+        for name, lines in found.items()
+    }
+    rows = [
+        [name, f"{seconds:.2f}", f"{length:.1f}", f"{seconds / means['TRL'][0]:.2f}"]
+        for name, (seconds, length) in means.items()
+    ]
     print(table(["", "Seconds a step", "Tokens a reply", "Share of TRL's time"], rows), flush=True)
 
 

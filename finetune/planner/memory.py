@@ -311,8 +311,8 @@ class MemoryModel:
             yield Counter(activations=activations, buffers=gathered)
         if not self.rollouts:
             return
-        rollout, prompt = rollout or self.rollouts.leanest, self.rollouts.longest_prompt
-        run = BlockRun(prompt, prompt, 1, False, False, self._on_gpu)
+        rollout, prompt = rollout or self.rollouts.leanest, self.rollouts.prefill_tokens
+        run = BlockRun(prompt, self.rollouts.longest_prompt, 1, False, False, self._on_gpu)
         prefill = max(forward_bytes(b, run, size, self._experts_bytes(prompt) if b.moe else 0) for b in stats.blocks)
         gathered = self._gathered(max(self._largest_block, stats.head.numel()))
         if rollout.gathers_once and self._copies_to_gather:
