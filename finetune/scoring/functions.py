@@ -31,6 +31,7 @@ class RewardFunction:
 
     def __init__(self, source: Load) -> None:
         self.file, self._name = source.file, source.name
+        self._function: Callable[..., Any]
         self._function = _find(self.file, source.function) if self.file else SHIPPED[source.function](**source.options)
         parameters = _parameters(self._function)
         named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]

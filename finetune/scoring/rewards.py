@@ -109,7 +109,8 @@ class Rewards:
             values = row_values(each)
             if not (needs := [(name, lacks) for name, lacks in needs if lacks(values)]):
                 break
-        for name, lacks in needs:
+        if needs:
+            name, lacks = needs[0]
             problem = f"cannot score the row at {row.place}: {lacks(row_values(row))}"
             columns = f"Its other columns are {', '.join(row.columns)}." if row.columns else "It has no other columns."
             raise RewardError(f"The reward {self._labels[name]} {problem} {columns}")

@@ -100,11 +100,10 @@ class _Call:
         self._random, self._numpy = random.getstate(), np.random.get_state()
 
     def report(self, event: Event, value: Any = None) -> None:
-        """Tell the rank of an event. A background task that outlives its call reports nothing."""
-        if os.getpid() != self._process:
-            # A reward has forked, and its child has returned here. Only one of the two may answer.
-            os._exit(0)
-        if not self._is_over:
+        """Tell the rank of an event. A fork, or a background task that outlives its call, reports nothing."""
+        if event == "done":
+            self._end_if_forked(0)
+        if not self._is_over and os.getpid() == self._process:
             self._connection.sendall(json.dumps([event, self._index, value]).encode() + b"\n")
         self._is_over |= event == "done"
 
@@ -114,8 +113,15 @@ class _Call:
         try:
             yield
         except kind as error:
+            status = (error.code or 0) if isinstance(error, SystemExit) else 1
+            self._end_if_forked(status if isinstance(status, int) else 1)
             self.report("failed", describe_failure(error, self._file))
             threading.Event().wait()
+
+    def _end_if_forked(self, status: int) -> None:
+        """End a reward's own fork that has come back here, with the status that its parent expects of it."""
+        if os.getpid() != self._process:
+            os._exit(status)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -138,7 +144,7 @@ class _Call:
         while True:
             try:
                 with self.running():
-                    awaited = coroutine.throw(thrown) if thrown else coroutine.send(None)
+                    awaited = coroutine.send(None) if thrown is None else coroutine.throw(thrown)
             except StopIteration as finished:
                 return finished.value
             try:

@@ -1,6 +1,7 @@
 """What a reward function is given, and what becomes of its result."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from finetune.chat.messages import Call
 from finetune.chat.replies import Answer
 from finetune.scoring.rewards import RewardError, Rewards
 from tests.scoring.support import CHAT, own_rewards, recipe, replies, reply, row
+from tests.support.runs import ROOT
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -244,6 +246,7 @@ def test_the_trial_refuses_a_parameter_that_no_row_has():
         assert rewards.score([(row(), replies("a"))], 0, 1).tolist() == [[1]]
 
 
+@pytest.mark.slow
 def test_the_trial_says_what_a_shipped_reward_lacks():
     lacking = {
         "exact_match": "no final reply to compare with.*column: NAME.*Its other columns are target",
@@ -258,3 +261,15 @@ def test_the_trial_says_what_a_shipped_reward_lacks():
         rewards.try_on(row(), reply("Hello"), [row(2, answer=0)])
         scores = rewards.score([(row(), replies("0")), (row(2, answer=0), replies("0"))], 0, 1)
     np.testing.assert_array_equal(scores, [[np.nan, -2 / 512], [1, -2 / 512]])
+
+
+@pytest.mark.slow
+def test_the_examples_in_the_docs():
+    page = (ROOT / "docs/rewards.md").read_text()
+    Path("rewards.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    first, second = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
+    assert len(recipe(second).rewards) == 4
+    groups = [(row(answer=3, unit="kg"), replies("<think>1+2</think>It is 3 kg.", "<think>3 kg</think>4"))]
+    with Rewards(recipe(first + "  - rewards.py:right_and_short")) as rewards:
+        assert rewards.names == ["math", "format", "unit", "right_and_short"]
+        assert rewards.score(groups, 0, 1).tolist() == [[1, 1, 1, 1 - 30 / 1000], [0, 1, 0, 0]]
