@@ -2,7 +2,7 @@
 #
 # KTO with LoRA on GLM-4-9B-Chat, from replies that are labelled true or false. To start from an SFT run, add
 # lora.init_from=RUN/adapter.
-# Planned, not measured, for 1 x 24 GB at 4,096 tokens: 21.5 GiB on each GPU, and 6 GiB on the host.
+# Planned, not measured, for 1 x 24 GB at 4,096 tokens: 21.3 GiB on each GPU, and 5 GiB on the host.
 extends: glm4_lora.yaml
 data:
   train: data/labelled.jsonl

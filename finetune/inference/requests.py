@@ -17,6 +17,7 @@ from finetune.data.findings import BadRows, RowLocation
 from finetune.data.formats import Row
 from finetune.data.formats.columns import find_fields, normalize_keys, normalize_name
 from finetune.data.formats.values import is_absent, parse_json
+from finetune.data.prompts import prompt_tokens, split_reply
 from finetune.data.readers import Record
 from finetune.data.rows import RowReader, read_chunks
 from finetune.data.sources import SourceFiles
@@ -56,18 +57,9 @@ class Request:
 
         A document is a prompt as a whole, which the model continues.
         """
-        if row.document:
-            tokens = Tokens()
-            tokens.add([*processor.tokenizer.prefix, *processor.tokenizer.encode(row.document)])
-            return cls(tokens, row.document)
-        end = len(row.messages)
-        while end and row.messages[end - 1].role == "assistant":
-            end -= 1
-        before = row.messages[:end]
-        if not any(message.role == "user" for message in before):
-            raise RowError("it has no user turn, so nothing to reply to. Add the question, or remove the row.")
-        tools = [tool for message in before for tool in message.tools]
-        return cls(processor.prompt(before), before[-1].content, tools, row.messages[end:])
+        prompt, (asked, reference) = prompt_tokens(row, processor), split_reply(row.messages)
+        tools = [tool for message in asked for tool in message.tools]
+        return cls(prompt, row.document or asked[-1].content, tools, reference)
 
     @property
     def expected(self) -> Answer:

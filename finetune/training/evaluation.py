@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from finetune.chat.messages import Message
 from finetune.checkpoint.manifest import Best
 from finetune.config.sampling import Sampling
 from finetune.data.dataset import Dataset
@@ -70,6 +71,9 @@ def eval_requests(spec: RunSpec, group: Group) -> RequestSpool | None:
 
 
 def _read_share(spec: RunSpec, dataset: Dataset, group: Group) -> Iterator[Request]:
+    if dataset.has_prompts:
+        yield from _with_references(dataset, range(group.rank, len(dataset), group.size))
+        return
     pool, data = dataset.pool, spec.recipe.data
     # An undesirable reply is no reference to compare with.
     is_reference = column_of(pool.table, "verdict")[pool.row_starts[dataset.rows]] >= 0
@@ -79,6 +83,14 @@ def _read_share(spec: RunSpec, dataset: Dataset, group: Group) -> Iterator[Reque
         own = set(map(tuple, places[pool.part_of_row[rows] == index].tolist()))
         found = read_requests(part.files, source, data, spec.model.processor, to_score=True, wanted=own.__contains__)
         yield from (replace(request, sequences=()) for request in found)
+
+
+def _with_references(prompts: Dataset, conversations: range) -> Iterator[Request]:
+    """Yield a request for each prompt that has a reference. Such rows need not be readable as supervised data."""
+    for conversation in conversations:
+        if reference := (row := prompts.prompt_row(conversation)).reference:
+            reply = Message("assistant", reference.content, calls=reference.tool_calls, reasoning=reference.reasoning)
+            yield Request(prompts.tokens(conversation), tools=row.tools, reference=[reply], place=row.place)
 
 
 def best_after(best: Best | None, spec: RunSpec, line: dict[str, float | None], step: int) -> Best | None:

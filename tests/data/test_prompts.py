@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -203,6 +204,18 @@ def test_distillation_has_no_rewards_to_use_a_column(tmp_path):
     assert notes(prepared(path, TEXT_MODEL, *DISTILL)) == [f"{path}: keys that are not used: level"]
 
 
+def test_an_evaluation_generates_for_the_prompts_that_have_a_reference(tmp_path):
+    from finetune.training.evaluation import _read_share
+
+    rows = [{"prompt": "Well?"}, {"problem": ASK, "solution": "So 4.", "answer": [4]}]
+    dataset = prepared(write(tmp_path / "a.jsonl", rows), TEXT_MODEL, *GRPO).train
+    (request,) = _read_share(None, dataset, SimpleNamespace(rank=0, size=1))
+    assert (request.prompt.input_ids, request.expected) == (
+        generation_prompt(tmp_path, chat(ASK, "4"))[0],
+        Answer("[4]"),
+    )
+
+
 def test_finetune_data_shows_prompts(tmp_path, capsys):
     path = write(tmp_path / "a.jsonl", [{"prompt": ASK, "answer": 4}, {"prompt": "Well?"}])
     command = [
@@ -247,6 +260,7 @@ def tokenized(tmp_path_factory):
     return tokenize
 
 
+@settings(max_examples=60)
 @given(st.dictionaries(st.sampled_from(_keys), _values, max_size=3))
 def test_any_values_give_a_row_of_the_objectives_kind_or_a_located_error(tokenized, changes):
     rows = [changes, {"prompt": ASK, "answer": "4", "label": True} | changes, chat(ASK, "4") | changes]

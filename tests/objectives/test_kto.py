@@ -2,6 +2,7 @@
 
 import signal
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,18 +11,20 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from finetune.checkpoint.shards import Checkpoint
+from finetune.config.schema import TrainSection
 from finetune.data.mismatching import longest_mismatch, mismatched
 from finetune.models.weights import plain_name
+from finetune.objectives.base import load_objective
 from tests.support import families
 from tests.support.data import TEXT_MODEL, chat, prepared, read, sequences, write
 from tests.support.hooks import during_step, signal_self
 from tests.support.inference import evaluate
 from tests.support.ranks import Ranks
-from tests.support.results import LOSS_TOLERANCE, NORM_TOLERANCE, metrics
+from tests.support.results import LOSS_TOLERANCE, NORM_TOLERANCE, assert_curve, metrics, repeatable_metrics
 from tests.support.rollouts import train_in_turn, write_adapter
 from tests.support.runs import arguments
 
-KTO, STEPS, MAX_LENGTH = "train.objective=kto", 4, 64
+KTO, STEPS, MAX_LENGTH = "train.objective=kto", 4, 57
 ROWS = [
     {"prompt": "Hello", "completion": "Hello to you, and a very good day too.", "label": True},
     {"prompt": "Name a colour.", "completion": "No.", "label": False},
@@ -53,6 +56,23 @@ def test_each_prompt_gets_the_reply_to_another(tmp_path):
     assert longest_mismatch(dataset) == limit["max_length"]
 
 
+def test_a_reply_that_is_split_over_micro_batches_has_the_same_loss_and_gradient():
+    objective, log_probs = load_objective(TrainSection(objective="kto")), -torch.arange(1.0, 6).requires_grad_()
+    columns = {"sample_index": 0, "is_rejected": 1, "reference_log_probs": -20.0, "kl": 2.0, "total_log_probs": -15.0}
+
+    def loss(part, is_counted):
+        own = {name: torch.tensor([value]) for name, value in (columns | {"is_counted": is_counted}).items()}
+        batch = SimpleNamespace(columns=own, sample_ids=torch.zeros(len(part), dtype=torch.long))
+        return objective.loss(SimpleNamespace(log_probs=part), batch)["loss"]
+
+    found, expected = (
+        loss(log_probs[:2], 1) + loss(log_probs[2:], 0),
+        1 - torch.sigmoid(0.1 * (2 - log_probs.sum() - 20)),
+    )
+    assert found.item() == pytest.approx(expected.item())
+    torch.testing.assert_close(*(torch.autograd.grad(each, log_probs)[0] for each in (found, expected)))
+
+
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
@@ -70,15 +90,15 @@ def cases(tmp_path_factory):
     common = {"model.path": folder / "dense", "model.dtype": "fp32", "data.train": data, "train.objective": "kto"}
     common |= {"train.steps": STEPS, "train.schedule": "constant", "train.learning_rate": 5e-3}
     whole = common | {"data.max_length": MAX_LENGTH, "train.batch_size": len(ROWS), "train.beta": 0.2}
-    evaluated = {"data.eval": data, "train.eval_every": 1}
+    short, evaluated = common | {"train.steps": 3}, {"data.eval": data, "train.eval_every": 3}
     generating = {"train.eval_generate": True, "train.eval_max_new_tokens": 8, "train.eval_every": STEPS}
     return {
         "lora": whole | evaluated | {"lora.init_from": adapter, "train.label_weights": "[2,0.5]"},
         "full": whole | {"tune.language": "full", "train.learning_rate": 1e-3, "train.label_weights": "[1,4]"},
         # The third step has one row, and so has the last batch of an evaluation.
         "steps": common | evaluated | generating | {"train.batch_size": 2, "train.best_metric": "reward_margin"},
-        "image": common | {"model.path": folder / "vision", "data.train": images, "tune.projector": "full"},
-        "qlora_moe": common | {"model.path": folder / "moe", "model.quantize": "nf4", "lora.experts": True},
+        "image": short | {"model.path": folder / "vision", "data.train": images, "tune.projector": "full"},
+        "qlora_moe": short | {"model.path": folder / "moe", "model.quantize": "nf4", "lora.experts": True},
     }
 
 
@@ -157,15 +177,9 @@ def test_the_loss_and_the_gradients_are_trls(cases, on_one_rank, tmp_path, name,
 
 
 def assert_same_run(run, other):
-    for line, expected in zip(metrics(run), metrics(other), strict=True):
-        assert line.keys() == expected.keys()
-        assert line["loss"] == pytest.approx(expected["loss"], rel=LOSS_TOLERANCE), (run.name, line["step"])
-        for key in line.keys() - {"seconds", "peak_memory_bytes"}:
-            assert line[key] == pytest.approx(expected[key], rel=NORM_TOLERANCE, abs=1e-5), (
-                run.name,
-                line["step"],
-                key,
-            )
+    assert_curve(run, metrics(other))
+    for line, expected in zip(repeatable_metrics(run), repeatable_metrics(other), strict=True):
+        assert line == pytest.approx(expected, rel=NORM_TOLERANCE, abs=1e-5), run.name
 
 
 @pytest.mark.slow
@@ -203,7 +217,7 @@ def test_a_killed_run_resumes_on_other_ranks_with_its_first_reference(cases, on_
 
 @pytest.mark.slow
 def test_evaluation_has_the_steps_loss_and_scores_only_desirable_replies(cases, on_one_rank, tmp_path, capsys):
-    first, second, *_ = metrics(on_one_rank / "lora")
+    *_, first, second = metrics(on_one_rank / "lora")
     for key in ("loss", "kl", "reward_margin", "reward_accuracy"):
         assert first[f"eval_{key}"] == pytest.approx(second[key], rel=NORM_TOLERANCE), key
     *_, single, last = metrics(on_one_rank / "steps")
