@@ -92,6 +92,12 @@ def test_columns_keep_their_types_and_are_neither_refused_nor_reported(tmp_path)
     assert notes(prepared(path, VISION_MODEL, *GRPO)) == []
 
 
+def test_lists_of_test_cases_are_no_part_of_the_prompt_and_no_pair(tmp_path):
+    cases = {"input": ["1", "2"], "output": ["2", "4"]}
+    found = prompts(write(tmp_path / "a.jsonl", [{"prompt": ASK} | cases]), columns="{input: null}")
+    assert found == [PromptRow(ASK, Answer('["2", "4"]'), cases, [])]
+
+
 def test_parquet_gives_the_values_that_datasets_gives(tmp_path):
     from datasets import ClassLabel, Dataset
 
@@ -188,6 +194,7 @@ def test_the_limit_is_on_the_prompt_alone_which_is_never_cut(tmp_path):
         (GRPO, {"answer": "4"}, "it has no prompt"),
         (GRPO, {"messages": [{"role": "system", "content": "Hi"}]}, "it has no user turn"),
         (GRPO, {"prompt": chat(ASK, "It is")["messages"], "answer": "4"}, "its prompt ends in an assistant turn"),
+        (GRPO, {"prompt": ASK, "input": [2, 2]}, "set data.columns.input=null"),
         (GRPO, {"prompt": ASK, "photo": "cat.jpg"}, "it has an image in 'photo'"),
         (GRPO, {"prompt": ASK, "video_path": "a.mp4"}, "only text and images"),
         (DISTILL, {"prompt": ASK, "weight": 2}, "all rows of a source weigh the same"),

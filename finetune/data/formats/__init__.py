@@ -25,7 +25,7 @@ from finetune.data.formats.image_places import IMAGE_ROLES, FindImage, is_image_
 from finetune.data.formats.image_rows import Surroundings, with_image
 from finetune.data.formats.preferences import mask_shared_turns, read_preference
 from finetune.data.formats.purposes import LabelReadOptions, RolloutReadOptions
-from finetune.data.formats.references import PromptColumns, prompt_keys
+from finetune.data.formats.references import PromptColumns, prompt_keys, refuse_structured_input
 from finetune.data.formats.template import fill_template
 from finetune.data.formats.tools import read_tools
 from finetune.data.formats.turns import (
@@ -190,6 +190,7 @@ def _read_prompt_fields(
         turns = read_turns(fields["messages"], read_options, unused)
         found = Row(_format_name(row, fields), unused=unused, keys=frozenset(row))
     else:
+        refuse_structured_input(fields)
         turns = read_prompt(fields, read_options, unused)
         found = Row("prompt" if is_absent(row.get("instruction")) else "Alpaca", unused=unused, keys=frozenset(row))
     return found and replace(

@@ -9,6 +9,7 @@ from typing import Any
 from finetune.chat.messages import Message, RowError, last_reply_start
 from finetune.config.schema import PromptReadOptions, ReadOptions
 from finetune.data.formats.columns import SIDES, Fields, column_for, find_fields, is_known_format
+from finetune.data.formats.purposes import RolloutReadOptions
 from finetune.data.formats.turns import Turn, parse_message_cell, read_prompt, read_reply, read_turns
 from finetune.data.formats.values import is_absent
 
@@ -31,6 +32,9 @@ def read_preference(row: dict[str, Any], read_options: ReadOptions, *, is_from_t
     rest = {key: value for key, value in row.items() if not is_absent(value)}
     chosen, rejected = (_take(rest, side, read_options) for side in SIDES)
     if chosen is rejected is None and _is_two_texts(rest.get("output")):
+        # Outside Alpaca's format, a list may be the answer that a reward checks.
+        if isinstance(read_options, RolloutReadOptions) and "instruction" not in rest:
+            return None
         chosen, rejected = rest.pop("output")
     if rejected is None and (chosen is None or is_known_format(rest, read_options)):
         return None

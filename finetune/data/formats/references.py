@@ -97,6 +97,15 @@ def _text_of(value: Any, place: str) -> str:
     return as_json(value, place) if value and isinstance(value, list | dict) else as_text(value, place)
 
 
+def refuse_structured_input(fields: Fields) -> None:
+    """Refuse a list or an object in the column that is added to the question. It is often a test's input."""
+    if isinstance(value := fields.get("input"), list | dict):
+        raise RowError(
+            f"its input is {brief(value)}, but only text can be added to the prompt. If that column is for the "
+            "rewards, set data.columns.input=null. To show it as JSON, name it in data.template.prompt."
+        )
+
+
 def prompt_keys(row: dict[str, Any], read_options: ReadOptions) -> frozenset[str]:
     """Return the columns that are the prompt itself, which rewards do not get a second time."""
     columns = find_columns(row, read_options)
