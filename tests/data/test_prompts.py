@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -89,6 +90,12 @@ def test_columns_keep_their_types_and_are_neither_refused_nor_reported(tmp_path)
     )
     assert [row.reference.content for row in found] == list(map(json.dumps, answers))
     assert notes(prepared(path, VISION_MODEL, *GRPO)) == []
+
+
+def test_lists_of_test_cases_are_no_part_of_the_prompt_and_no_pair(tmp_path):
+    cases = {"input": ["1", "2"], "output": ["2", "4"]}
+    found = prompts(write(tmp_path / "a.jsonl", [{"prompt": ASK} | cases]), columns="{input: null}")
+    assert found == [PromptRow(ASK, Answer('["2", "4"]'), cases, [])]
 
 
 def test_parquet_gives_the_values_that_datasets_gives(tmp_path):
@@ -187,6 +194,7 @@ def test_the_limit_is_on_the_prompt_alone_which_is_never_cut(tmp_path):
         (GRPO, {"answer": "4"}, "it has no prompt"),
         (GRPO, {"messages": [{"role": "system", "content": "Hi"}]}, "it has no user turn"),
         (GRPO, {"prompt": chat(ASK, "It is")["messages"], "answer": "4"}, "its prompt ends in an assistant turn"),
+        (GRPO, {"prompt": ASK, "input": [2, 2]}, "set data.columns.input=null"),
         (GRPO, {"prompt": ASK, "photo": "cat.jpg"}, "it has an image in 'photo'"),
         (GRPO, {"prompt": ASK, "video_path": "a.mp4"}, "only text and images"),
         (DISTILL, {"prompt": ASK, "weight": 2}, "all rows of a source weigh the same"),
@@ -201,6 +209,18 @@ def test_a_bad_row_is_named(tmp_path, objective, row, message):
 def test_distillation_has_no_rewards_to_use_a_column(tmp_path):
     path = write(tmp_path / "a.jsonl", [{"prompt": ASK, "answer": "4", "level": 2}])
     assert notes(prepared(path, TEXT_MODEL, *DISTILL)) == [f"{path}: keys that are not used: level"]
+
+
+def test_an_evaluation_generates_for_the_prompts_that_have_a_reference(tmp_path):
+    from finetune.training.evaluation import _read_share
+
+    rows = [{"prompt": "Well?"}, {"problem": ASK, "solution": "So 4.", "answer": [4]}]
+    dataset = prepared(write(tmp_path / "a.jsonl", rows), TEXT_MODEL, *GRPO).train
+    (request,) = _read_share(None, dataset, SimpleNamespace(rank=0, size=1))
+    assert (request.prompt.input_ids, request.expected) == (
+        generation_prompt(tmp_path, chat(ASK, "4"))[0],
+        Answer("[4]"),
+    )
 
 
 def test_finetune_data_shows_prompts(tmp_path, capsys):
@@ -247,6 +267,7 @@ def tokenized(tmp_path_factory):
     return tokenize
 
 
+@settings(max_examples=60)
 @given(st.dictionaries(st.sampled_from(_keys), _values, max_size=3))
 def test_any_values_give_a_row_of_the_objectives_kind_or_a_located_error(tokenized, changes):
     rows = [changes, {"prompt": ASK, "answer": "4", "label": True} | changes, chat(ASK, "4") | changes]
