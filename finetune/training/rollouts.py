@@ -1,6 +1,6 @@
 """Rollouts: sampling replies to a step's prompts with the current weights, scoring them, and packing them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -42,7 +42,7 @@ class Services(NamedTuple):
 
 
 @contextmanager
-def rollout_services(spec: RunSpec, group: Group) -> Iterator[Services | None]:
+def rollout_services(spec: RunSpec, group: Group, warn: Callable[[str], None]) -> Iterator[Services | None]:
     """Start and try the rewards and the server, if the objective samples. No weights need be loaded yet."""
     if not spec.recipe.train.objective_spec.prompts:
         yield None
@@ -52,7 +52,7 @@ def rollout_services(spec: RunSpec, group: Group) -> Iterator[Services | None]:
         def start() -> Services:
             _try_rewards(rewards := stack.enter_context(Rewards(spec.recipe)), spec)
             has_server = spec.recipe.rollout.server and group.rank == 0
-            return Services(rewards, stack.enter_context(closing(VllmServer(spec))) if has_server else None)
+            return Services(rewards, stack.enter_context(closing(VllmServer(spec, warn))) if has_server else None)
 
         yield group.with_heartbeat(start)
 
@@ -157,8 +157,8 @@ class Rollouts:
                 return []
             self.server.load_adapter(adapter, step)
             seeds = [self._seed(step, conversation) for conversation in conversations]
-            groups = self.server.sample(list(map(prompts.tokens, conversations)), seeds)
-            return [reply for replies in groups for reply in replies[:samples]]
+            groups = self.server.sample(list(map(prompts.tokens, conversations)), seeds, samples)
+            return [reply for replies in groups for reply in replies]
 
         replies = group.all_gather_object(group.with_heartbeat(ask))[0]
         return [ids for ids, _ in replies], torch.tensor([value for _, values in replies for value in values])

@@ -77,7 +77,7 @@ def train(recipe: Recipe, zero: DeepSpeedFile, run: RunFolder, console: Console,
                 console.print(printable(f"These changes have no effect on its result:\n{listing(changes)}\n{advice}"))
             group.on_first_rank(lambda: store.prune(recipe.output.keep, checkpoint.manifest.progress.best))
         else:
-            with rollout_services(spec, group) as services:
+            with rollout_services(spec, group, console.print) as services:
                 step, best = _train_on(spec, run, store, best, group, console, stop, services)
     # From here on a rank may end at any time, so none may still be watching the others.
     group.all_gather_object(None)

@@ -1,6 +1,5 @@
 """Samples rollouts on the vLLM server at `rollout.server`, which loads the adapter from the run folder each time."""
 
-import logging
 import secrets
 import shlex
 import shutil
@@ -44,7 +43,6 @@ _PLAIN_SAMPLING = {
     "ignore_eos": True,
     "watermarking": False,
 }
-_log = logging.getLogger(__name__)
 
 
 class ServerError(FinetuneError):
@@ -54,11 +52,11 @@ class ServerError(FinetuneError):
 class VllmServer:
     """The rollout server of a run. Only rank 0 has one."""
 
-    def __init__(self, spec: RunSpec) -> None:
-        """Check the recipe, and try the server with the initial adapter. This needs none of the base's weights."""
+    def __init__(self, spec: RunSpec, warn: Callable[[str], None] = print) -> None:
+        """Check the recipe, and try the server with the initial adapter. `warn` is told when retries begin."""
         _check_tuning(spec)
         _check_no_images(spec)
-        self._spec, self._rollout, self._model = spec, spec.recipe.rollout, spec.model
+        self._spec, self._rollout, self._model, self._warn = spec, spec.recipe.rollout, spec.model, warn
         self._api = VllmApi(self._rollout.server or "", self._rollout.server_timeout)
         self._scales = lora_scales(self._model.meta_model)
         self._folder = spec.recipe.output.dir.resolve() / ADAPTER_FOLDER
@@ -75,9 +73,12 @@ class VllmServer:
         self._adapter = self._write(tensors, f"step-{step}")
         self._retry(self._replace_adapter)
 
-    def sample(self, prompts: Sequence[Tokens], seeds: Sequence[int]) -> list[list[Sampled]]:
-        """Return `rollout.samples` replies to each prompt, from the latest adapter. Each prompt has its own seed."""
-        requests = [self._request(prompt.input_ids, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
+    def sample(
+        self, prompts: Sequence[Tokens], seeds: Sequence[int], samples: int | None = None
+    ) -> list[list[Sampled]]:
+        """Return `samples` replies to each prompt, or else `rollout.samples`. Each prompt has its own seed."""
+        samples = samples or self._rollout.samples
+        requests = [self._request(each.input_ids, seed, samples) for each, seed in zip(prompts, seeds, strict=True)]
         replies: dict[int, list[Sampled]] = {}
         self._retry(lambda: self._sample_missing(requests, replies), progress=lambda: len(replies))
         return [replies[index] for index in range(len(requests))]
@@ -113,7 +114,7 @@ class VllmServer:
         """Give the adapter to a server that may be new, and check what kind of log-probabilities it returns."""
         self._replace_adapter()
         prompt = self._spec.data.train.tokens(0).input_ids[:1]
-        probe = self._request(prompt, 0) | {"n": 1, "max_tokens": 1}
+        probe = self._request(prompt, seed=0, samples=1) | {"max_tokens": 1}
         self._complete(probe)
         if (temperature := self._rollout.temperature) != 1:
             # The only allowed token is certain after the sampling parameters are applied, and not before.
@@ -145,13 +146,13 @@ class VllmServer:
     def _max_tokens(self, prompt_length: int) -> int:
         return min(self._rollout.max_new_tokens, (self._model.processor.context or UNLIMITED) - prompt_length)
 
-    def _request(self, prompt: list[int], seed: int) -> dict[str, Any]:
+    def _request(self, prompt: list[int], seed: int, samples: int) -> dict[str, Any]:
         # vLLM gives a prompt's samples consecutive seeds, so neighbouring seeds would share random numbers.
         (spread,) = np.random.SeedSequence(seed).generate_state(1, np.uint64) >> 2
         return _PLAIN_SAMPLING | {
             "model": self._adapter.name,
             "prompt": prompt,
-            "n": self._rollout.samples,
+            "n": samples,
             "seed": int(spread),
             "temperature": self._rollout.temperature,
             "max_tokens": self._max_tokens(len(prompt)),
@@ -195,7 +196,7 @@ class VllmServer:
                 return attempt()
             except RequestFailed as failure:
                 if progress() != reached:
-                    _log.warning("rollout.server %s. Retrying for %g seconds.", failure.cause, timeout)
+                    self._warn(f"{self._rollout.server} {failure.cause}. Retrying for up to {timeout:g} seconds.")
                     reached, deadline, pause = progress(), time.monotonic() + timeout, _FIRST_PAUSE_SECONDS
                 elif time.monotonic() >= deadline:
                     raise ServerError(self._explain(failure, f", after {timeout:g} seconds of retries")) from None

@@ -17,9 +17,12 @@ from finetune.config.recipe import load_recipe
 from finetune.errors import UserError
 from finetune.training.run_spec import RunSpec
 from finetune.training.vllm_server import ADAPTER_FOLDER, ServerError, VllmServer
-from tests.support.families import write_data, write_family
-from tests.support.native import CONVERSATIONS, write_native
-from tests.support.runs import write_conversations
+from tests.support import rewards
+from tests.support.families import write_family
+from tests.support.native import write_native
+from tests.support.results import NORM_TOLERANCE, fingerprint, metrics, tensors_in
+from tests.support.rollouts import REWARDS, write_adapter, write_prompts
+from tests.support.runs import train
 from tests.support.vllm_stand_in import StandIn
 
 PROMPTS = [Tokens.masked([257, 258, 260, 40 + each, 261]) for each in range(3)]
@@ -33,12 +36,14 @@ def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm") / "model"
     write_native(folder, "glm4", num_hidden_layers=1)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [256, 260, *STOPS]}))
-    write_conversations(folder.parent / "data.jsonl", [texts[:2] for texts in CONVERSATIONS])
+    write_prompts(folder.parent)
     return folder
 
 
 def settings_for(model):
-    settings = {"model.path": model, "model.dtype": "fp32", "data.train": model.parent / "data.jsonl"}
+    settings = {"model.path": model, "model.dtype": "fp32", "data.train": model.parent / "prompts.jsonl"}
+    settings |= {"train.objective": "grpo", "rewards": f"{REWARDS}:low_ids", "train.batch_size": 4, "train.steps": 3}
+    settings |= {"train.schedule": "constant", "train.learning_rate": 0.01}
     return settings | {"rollout.samples": 4, "rollout.max_new_tokens": 4}
 
 
@@ -200,12 +205,12 @@ def test_the_model_is_known_by_its_served_name_or_by_its_folder(stand_in, connec
         ("glm4_moe", {"lora.experts": True}, r"lora\.experts"),
         ("glm4_moe_lite", {}, r"lora\.targets includes kv_b_proj.*lora\.targets=down_proj,.*kv_a_proj_with_mqa,o_proj"),
         ("glm4v", {"tune.vision": "lora"}, r"tune\.vision is lora"),
-        ("glm4v", {}, r"data\.train has an image \(.*data\.jsonl"),
+        ("glm4v", {}, r"data\.train has an image \(.*images\.jsonl"),
     ],
 )
 def test_what_vllm_would_not_apply_is_refused(stand_in, connect, tmp_path, model_type, settings, problem):
     write_family(tmp_path / "model", model_type)
-    write_data(tmp_path, with_images=model_type == "glm4v")
+    settings = settings | {"data.train": write_prompts(tmp_path, with_images=model_type == "glm4v")}
     with pytest.raises(UserError, match=rf"rollout\.server is set and {problem}"):
         connect(open_spec(tmp_path / "model", tmp_path / "run", settings))
     assert not stand_in.requests
@@ -285,3 +290,65 @@ def test_layers_of_other_ranks_and_scales_keep_their_updates(model, tmp_path):
     for layer, scale in scales.items():
         a, b = (tensors[f"{layer}.lora_{side}.weight"].float() for side in "AB")
         torch.testing.assert_close(loaded.get_submodule(layer).get_delta_weight("default"), scale * b @ a)
+
+
+def through(stand_in, model):
+    return settings_for(model) | {"rollout.server": stand_in.url}
+
+
+@pytest.mark.slow
+def test_a_run_and_its_server_agree_at_every_step(model, stand_in, tmp_path):
+    stand_in.logprobs_mode, run = "processed_logprobs", tmp_path / "run"
+    settings = {"rollout.temperature": 0.8, "data.eval": model.parent / "prompts.jsonl"}
+    train(run, through(stand_in, model) | settings, by_block=True)
+    assert [line["server_log_prob_gap"] for line in metrics(run)] == pytest.approx([0] * 3, abs=1e-5)
+    assert not stand_in.adapters and not (run / ADAPTER_FOLDER).exists()
+    # The evaluation asks for one reply to each prompt, from the last weights, which are far from the first.
+    assert [request["n"] for request, _ in stand_in.replies[-5:]] == [4, 1, 1, 1, 1]
+    request, ((ids, log_probs),) = stand_in.replies[-1]
+    plain, prompt = AutoModelForCausalLM.from_pretrained(model), Tokens.masked(request["prompt"])
+    last = {name.removeprefix("base_model.model."): tensor for name, tensor in tensors_in(run / "adapter").items()}
+    assert log_probs == pytest.approx(plain_log_probs(plain, last, prompt, ids, 0.8), abs=1e-4)
+    assert log_probs != pytest.approx(plain_log_probs(plain, {}, prompt, ids, 0.8), abs=0.05)
+
+
+@pytest.mark.slow
+def test_a_servers_other_distribution_is_logged_and_corrected_for(model, stand_in, tmp_path):
+    stand_in.skew, first = 0.1, write_adapter(tmp_path / "first", model, "glm4", 4, ["q_proj", "gate_up_proj"])
+    train(tmp_path / "run", through(stand_in, model) | {"lora.init_from": first, "train.steps": 1}, ranks=1)
+    policy = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), first, is_trainable=True)
+    ours, theirs, advantages = [], [], []
+    for request, replies in stand_in.replies[-4:]:
+        scores = torch.tensor(rewards.low_ids([ids for ids, _ in replies]))
+        for (ids, log_probs), advantage in zip(replies, (scores - scores.mean()) / (scores.std() + 1e-4), strict=True):
+            logits = policy(input_ids=torch.tensor([request["prompt"] + ids])).logits[0, -len(ids) - 1 : -1]
+            ours.append(logits.log_softmax(1)[range(len(ids)), ids])
+            theirs += log_probs
+            advantages += [advantage] * len(ids)
+    ours, advantages = torch.cat(ours), torch.stack(advantages)
+    differences = ours.detach() - torch.tensor(theirs)
+
+    def grad_norm(weights):
+        trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad((weights * advantages * ours).mean(), trained, retain_graph=True)
+        return float(torch.nn.utils.get_total_norm(gradients))
+
+    (line,) = metrics(tmp_path / "run")
+    assert line["server_log_prob_gap"] == pytest.approx(float(differences.abs().mean()), rel=1e-4)
+    assert line["grad_norm"] == pytest.approx(grad_norm(differences.exp().clamp(max=3)), rel=NORM_TOLERANCE)
+    assert line["grad_norm"] != pytest.approx(grad_norm(1), rel=0.02)
+
+
+@pytest.mark.slow
+def test_a_run_saves_when_its_server_goes_away_and_resumes_when_it_is_back(model, stand_in, tmp_path):
+    settings, run = through(stand_in, model), tmp_path / "run"
+    train(tmp_path / "whole", settings)
+    # The initial adapter and those of two steps are loaded first.
+    stand_in.faults["load_lora_adapter"] += [None, None, None, stand_in.stop]
+    output = train(run, settings | {"rollout.server_timeout": 3}, status=1)
+    assert f"{stand_in.url} does not answer" in output and "Retrying for up to 3 seconds" in output
+    assert "saved at step 2" in output and "Traceback" not in output
+    assert len(metrics(run)) == 2 and (run / "checkpoints" / "step-2").is_dir()
+    stand_in.start()
+    assert "Resuming from" in train(run, settings)
+    assert fingerprint(run) == fingerprint(tmp_path / "whole")
