@@ -61,9 +61,19 @@ def main() -> None:
         for name in chosen_cases(__doc__, list(CASES)):
             plan, peak = compare(name, folder)
             sizes = plan["kv_cache_bytes"], plan["teacher_bytes"] + plan["reference_bytes"], plan["device_bytes"]
-            rows.append([name, plan["ranks"], plan["rollout_slots"], *(f"{size / GIB:.1f}" for size in sizes), *beside(plan, peak)])
+            rows.append(
+                [
+                    name,
+                    plan["ranks"],
+                    plan["rollout_slots"],
+                    *(f"{size / GIB:.1f}" for size in sizes),
+                    *beside(plan, peak),
+                ]
+            )
             print(*rows[-1], sep="  ", file=sys.stderr)
-    print(table(["", "GPUs", "Replies at a time", "KV cache GiB", "Second model", "Planned", "Allocated", "Error"], rows))
+    print(
+        table(["", "GPUs", "Replies at a time", "KV cache GiB", "Second model", "Planned", "Allocated", "Error"], rows)
+    )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from finetune.config.schema import Recipe
 from finetune.data.dataset import Dataset
-from finetune.models.kv_cache import kv_cache_bytes
+from finetune.models.kv_cache import PREFILL_TOKENS, kv_cache_bytes
 from finetune.planner.model_stats import ModelStats
 
 # A decoding step is bound by reading the weights until it has about this many tokens. Past that, more gain little.
@@ -31,8 +31,12 @@ class RolloutMemory:
         """`dataset` has the longest replies that there can be."""
         self._stats, self._longest = stats, int(dataset.lengths.max())
         self.longest_prompt = int((dataset.lengths - dataset.supervised).max())
+        self.prefill_tokens = max(
+            self.longest_prompt, min(PREFILL_TOKENS, self.longest_prompt * recipe.train.batch_size)
+        )
+        """The most tokens of the prompts that are computed together."""
         replies = min(recipe.train.batch_size, len(dataset)) * recipe.rollout.samples
-        self._most_slots = min(-(-replies // ranks), _MOST_SLOTS)
+        self._most_slots = stats.spec.generation_slots(min(-(-replies // ranks), _MOST_SLOTS))
         self.leanest = RolloutStrategy(min(self._most_slots, _FEWEST_SLOTS))
 
     def strategies(self, *, can_gather: bool) -> list[RolloutStrategy]:

@@ -82,7 +82,9 @@ class TrainingModel:
 
     def eval_batches(self, dataset: Dataset, conversations: Sequence[int]) -> Iterator[GlobalBatch]:
         """Yield the conversations in batches. Until the last has been used, the model has no gradients or dropout."""
-        size = _EVAL_CONVERSATIONS * self.group.size
+        train = self.plan.recipe.train
+        # KTO's loss depends on which conversations share a batch, so that must not depend on the ranks.
+        size = train.batch_size if train.objective_spec.labels else _EVAL_CONVERSATIONS * self.group.size
         with self.engine.evaluating():
             pieces = (conversations[start : start + size] for start in range(0, len(conversations), size))
             self.check_inputs()
@@ -120,16 +122,18 @@ class TrainingModel:
         # With whole weights and no experts on other ranks, a rank need not wait for the others at each token.
         is_alone = (strategy.gathers_once or not plan.gathers_by_block) and plan.strategy.expert_ranks == 1
         with self.engine.evaluating(), self.engine.gathered() if strategy.gathers_once else nullcontext():
-            generator = Generator(self.forward, plan.model, strategy.slots, None if is_alone else self.group)
+            generator = Generator(
+                self.forward, plan.model, strategy.slots, None if is_alone else self.group, independent=False
+            )
             replies = [reply.token_ids for _, reply in generator.replies(requests, sampling)]
-        self.causal_lm.kv_caches.clear()
+        self.causal_lm.kv_cache.clear()
         return replies
 
     def replies(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:
         """Generate a reply to each request that has a prompt. Ranks may have different numbers of requests."""
         with self.engine.evaluating():
             yield from Generator(self.forward, self.plan.model, BATCH_SIZE, self.group).replies(requests, sampling)
-        self.causal_lm.kv_caches.clear()
+        self.causal_lm.kv_cache.clear()
 
     def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Reply]:
         """Generate a reply to each of this rank's prompts. An objective's `prepare` is given this method."""

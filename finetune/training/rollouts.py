@@ -144,7 +144,7 @@ class Rollouts:
             group.on_all_ranks(lambda: _check_images(prompts, tokens))
         requests = [Request(tokens[each], number=each * samples + sample) for each, sample in wanted]
         sampling = Sampling(settings.max_new_tokens, settings.temperature, seed=self._seed(step))
-        return list(chain.from_iterable(group.all_gather_object(self.model.sample(requests, sampling))))
+        return list(chain.from_iterable(group.gather_results(lambda: self.model.sample(requests, sampling))))
 
     def _sample_on_server(
         self, prompts: Dataset, conversations: Sequence[int], samples: int, step: int
