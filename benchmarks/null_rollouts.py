@@ -45,7 +45,8 @@ def compare(name: str, folder: Path) -> tuple[dict[str, Any], int]:
     case = CASES[name]
     target = RECIPES[case.recipe]._replace(**case.target)
     (folder := folder / name).mkdir()
-    settings = hollow_inputs(case.recipe, target, folder) | case.settings | {"rollout.max_new_tokens": _NEW_TOKENS}
+    settings = hollow_inputs(case.recipe, target, folder) | case.settings
+    settings["rollout.max_new_tokens"] = _NEW_TOKENS
     if target.write_teacher:
         workloads.write_hollow_weights(settings["teacher.path"])
     else:

@@ -90,7 +90,10 @@ def write_inputs(name: str, target: Target, folder: Path) -> dict[str, Any]:
     if "dpo" in name:
         chosen = json.loads(data.read_text())["messages"]
         data.write_text(json.dumps({"messages": chosen, "rejected": chosen[-1]["content"][::-1]}))
-    settings = {"model.path": target.write_model(folder / name), "data.train": f"[{{path: {data}, weight: {copies}}}]"}
+    settings: dict[str, Any] = {
+        "model.path": target.write_model(folder / name),
+        "data.train": f"[{{path: {data}, weight: {copies}}}]",
+    }
     if target.write_teacher:
         settings["teacher.path"] = target.write_teacher(folder / f"{name}-teacher")
     return settings

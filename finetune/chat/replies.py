@@ -65,10 +65,13 @@ class ReplyReader:
         finish_reason: FinishReason = "stop" if ids[-1] in self._processor.stop_ids else "length"
         return Reply(self.text(ids).strip(), list(ids), finish_reason, **vars(self.answer(prompt, ids, tools)))
 
+    def opens_reasoning(self, prompt: Tokens) -> bool:
+        """Tell whether a generation prompt has already opened the reasoning, as GLM-4.7's does."""
+        return self.text(prompt.input_ids[-_PROMPT_TAIL:]).rstrip().endswith("<think>")
+
     def answer(self, prompt: Tokens, ids: Sequence[int], tools: Tools = ()) -> Answer:
         """Parse the `ids` that the model wrote after `prompt`. The schemas in `tools` give the arguments' types."""
-        # The generation prompt may already have opened the reasoning, as GLM-4.7's does.
-        opening = "<think>" if self.text(prompt.input_ids[-_PROMPT_TAIL:]).rstrip().endswith("<think>") else ""
+        opening = "<think>" if self.opens_reasoning(prompt) else ""
         reasoning, text = _split_reasoning(opening + self.text(ids))
         if self._processor.format and self._processor.format.names_calls:
             awaits_result = bool(ids) and ids[-1] == self._processor.tokenizer.special_tokens.get("<|observation|>")

@@ -26,7 +26,7 @@ class TokenOutputs(NamedTuple):
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "TokenOutputs":
         """Apply a function to each tensor."""
-        return self._make(None if values is None else function(values) for values in self)
+        return TokenOutputs(*(values if values is None else function(values) for values in self))  # type: ignore[arg-type]
 
     def cpu(self) -> "TokenOutputs":
         """Return a copy on the host."""

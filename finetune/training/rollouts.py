@@ -61,7 +61,8 @@ def _try_rewards(rewards: Rewards, spec: RunSpec) -> None:
     """Score a made-up reply to the first row, so that a broken reward is found before the weights load."""
     processor, prompts = spec.model.processor, spec.data.train
     ids, row = [*processor.tokenizer.encode(_TRIAL_REPLY), *processor.stop_ids[:1]], prompts.prompt_row(0)
-    rewards.try_on(row, ReplyReader(processor).reply(prompts.tokens(0), ids, row.tools))
+    others = map(prompts.prompt_row, range(len(prompts)))
+    rewards.try_on(row, ReplyReader(processor).reply(prompts.tokens(0), ids, row.tools), others)
 
 
 @dataclass
@@ -116,8 +117,10 @@ class Rollouts:
             return row, [reader.reply(prompt, each, row.tools) for each in ids[index * samples : (index + 1) * samples]]
 
         own = Subgroup(group.size, group.rank).share(len(conversations))
+        thinks = [reader.opens_reasoning(prompts.tokens(conversations[index])) for index in own]
+        given = list(map(group_of, own)), max(step - 1, 0), self.spec.total_steps, thinks
         # A reward may take longer than a collective is allowed to wait.
-        scored = group.with_heartbeat(lambda: self.rewards.score(list(map(group_of, own)), step, self.spec.total_steps))
+        scored = group.with_heartbeat(lambda: self.rewards.score(*given))
         scores = torch.from_numpy(np.concatenate(group.all_gather_object(scored))).unflatten(
             0, (len(conversations), samples)
         )

@@ -135,7 +135,7 @@ class Trainer:
             saved = f"The run has stopped, and is saved at step {self.step}." if self.step else "The run has stopped."
             if isinstance(error, InputChanged):
                 raise UserError(f"{error} {saved} Put the file back as it was, and repeat the command.") from error
-            raise type(error)(f"{error}\n{saved} Once that is put right, repeat the command.") from error
+            raise type(error)(f"{error} {saved} Once that is put right, repeat the command.") from error
 
     def _advance(self, batch: GlobalBatch, learning_rate: float, began: float) -> dict[str, Any]:
         """Take one optimizer step, and return its line of `metrics.jsonl`."""

@@ -45,6 +45,8 @@ EXPERT_WAYS = {
     "experts-nf4": {"model.quantize": "nf4", "lora.experts": True},
     "experts-streamed": {"model.quantize": "nf4", "deepspeed": "zero3_offload_all.json"},
 }
+SAMPLING = {"rollout.samples": 4, "rollout.max_new_tokens": 3}
+GRPO = SAMPLING | {"train.objective": "grpo", "rewards": "length", "train.beta": 0.1, "rollout.temperature": 0.8}
 QUANTIZED = [None, "int8", "nf4"]
 
 
@@ -98,6 +100,21 @@ class Workshop:
         data = workloads.write_data(self.folder / "eight.jsonl", range(40, 48))
         return {"model.path": model, "data.train": data, "train.batch_size": 8} | EXPERT_WAYS[name]
 
+    def objectives(self, **options):
+        """KTO, GRPO and distillation on glm-4v, and from a mixture of experts into a dense model."""
+        images, distill = self.reference("glm-4v"), SAMPLING | {"train.objective": "distill"}
+        labelled = write(
+            self.folder / "labelled.jsonl", [row | {"label": True} for row in reference_rows("glm-4v")[:3] * 2]
+        )
+        teacher = {"teacher.path": self.with_experts("experts-frozen")["model.path"], "teacher.quantize": "nf4"}
+        cases = {
+            "kto": images | {"train.objective": "kto", "data.train": labelled},
+            "grpo": images | GRPO,
+            "distill-own-base": images | distill | {"teacher.adapter": REFERENCE / "glm-4v/adapter"},
+            "distill": self.of_depth("native-2-layers") | distill | teacher,
+        }
+        return {name: self.train(name, settings, **options) for name, settings in cases.items()}
+
     def generation(self, kind):
         folder = REFERENCE / "glm-4v"
         model = {"model": folder / "model", "adapter": folder / "adapter", "quantize": kind}
@@ -115,6 +132,7 @@ def outcomes(tmp_path_factory):
         cases |= {name: shop.train(name.replace(".", "-"), shop.way(name)) for name in WAYS}
         cases |= {name: shop.train(name, shop.of_depth(name)) for name in DEPTHS}
         cases |= {name: shop.train(name, shop.with_experts(name)) for name in EXPERT_WAYS}
+        cases |= shop.objectives()
         cases |= {f"generate-{kind}": shop.generation(kind) for kind in QUANTIZED}
         return run_cases(shop.folder, cases, "--card", gpu)
 
@@ -178,6 +196,28 @@ def test_every_way_of_training(outcomes, gpu, way):
     else:
         # DeepSpeed reduces these gradients, and waits for its own stream when it has.
         assert inside["host_syncs"] <= inside["micro_batches"]
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("objective", ["kto", "grpo", "distill-own-base", "distill"])
+@pytest.mark.slow
+def test_objectives_with_a_second_model_never_wait_in_a_micro_batch(outcomes, gpu, objective):
+    step, inside = trained(outcomes(gpu)[objective])
+    assert inside["host_syncs"] == 0
+    assert (step["graph_replays"] > 0) == (objective != "kto")
+
+
+@pytest.mark.slow
+def test_a_rollout_gathers_the_weights_once_however_long_it_is(tmp_path):
+    shop, plain = Workshop(tmp_path), {"model.kernels": "torch"}
+    settings = shop.reference("glm-4") | GRPO | plain
+    cases = {str(n): shop.train(str(n), settings | {"rollout.max_new_tokens": n}, by_block=True) for n in (2, 9)}
+    shop.common |= plain
+    outcomes = run_cases(tmp_path, cases | shop.objectives(by_block=True), "--ranks", 4)
+    steps = {name: trained(outcome)[0] for name, outcome in outcomes.items()}
+    assert "weights gathered once" in outcomes["9"].output and "experts spread over 4" in outcomes["distill"].output
+    assert steps["2"]["nccl.all_gather.calls"] == steps["9"]["nccl.all_gather.calls"]
+    assert steps["9"]["host_syncs"] - steps["2"]["host_syncs"] == 9 - 2
 
 
 @pytest.mark.parametrize("gpu", GPUS)
