@@ -91,6 +91,16 @@ class Group:
         """Call `work` on every rank and share its errors. Return every rank's result."""
         return self.all_gather_object(self.on_all_ranks(work))
 
+    def share(self, count: int) -> range:
+        """Return this rank's run of that many things. The last ranks may have fewer, or none."""
+        size = -(-count // self.size)
+        return range(count)[self.rank * size : (self.rank + 1) * size]
+
+    def all_gather_shares(self, own: Sequence[T], count: int) -> list[T]:
+        """Return all `count` things, of which each rank has its `share`."""
+        size, shares = -(-count // self.size), self.all_gather_object(own)
+        return [shares[index // size][index % size] for index in range(count)]
+
     def on_first_rank(self, work: Callable[[], T]) -> T:
         """Call `work` on rank 0 while the others wait, and give all ranks its result or its error."""
         results: list[Any] = self.gather_results(lambda: work() if self.rank == 0 else None)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,6 @@ from finetune.data.loader import read_checked
 from finetune.data.prompts import PromptRow
 from finetune.data.rollout import Rollout
 from finetune.distributed.group import Group
-from finetune.distributed.subgroups import Subgroup
 from finetune.inference.requests import Request
 from finetune.scoring.rewards import Rewards
 from finetune.training.model import TrainingModel
@@ -81,16 +79,14 @@ class Rollouts:
 
     def train_batches(self, steps: range) -> Iterator[GlobalBatch]:
         """Yield the batch of each step. It is sampled only when it is asked for, and so with that step's weights."""
-        spec, batch = self.spec, None
+        prompts, sampler, samples = self.spec.data.train, self.spec.sampler, self.spec.recipe.rollout.samples
+        batch = None
         for step in steps:
-            if (step - 1) % spec.sampler.updates == 0:
-                conversations = spec.sampler.conversations_of(step)
-                self.latest, batch = (
-                    self._roll_out(spec.data.train, conversations, spec.recipe.rollout.samples, step),
-                    None,
-                )
+            if (step - 1) % sampler.updates == 0:
+                batch, self.latest = None, self._roll_out(prompts, sampler.conversations_of(step), samples, step)
             assert self.latest
-            yield (batch := batch or self.batch_of(spec.data.train, self.latest))
+            batch = batch or self.batch_of(prompts, self.latest)
+            yield batch
 
     def eval_rollouts(self, prompts: Dataset) -> Iterator[Rollout]:
         """Sample one reply to each prompt, in rollouts that are no larger than a step's."""
@@ -105,29 +101,29 @@ class Rollouts:
         return replace(batch, micro_batches=tempered, rollout=rollout)
 
     def _roll_out(self, prompts: Dataset, conversations: Sequence[int], samples: int, step: int) -> Rollout:
-        group, log_probs = self.model.group, {}
+        """Sample and score. Each rank scores a share of the prompts, with all their replies."""
+        group, processor, log_probs = self.model.group, self.spec.model.processor, {}
         if self.spec.recipe.rollout.server:
             ids, log_probs["server"] = self._sample_on_server(prompts, conversations, samples, step)
         else:
             ids = self._sample(prompts, conversations, samples, step)
-        reader = ReplyReader(self.spec.model.processor)
+        reader, own = ReplyReader(processor), group.share(len(conversations))
 
         def group_of(index: int) -> tuple[PromptRow, list[Reply]]:
             row, prompt = prompts.prompt_row(conversations[index]), prompts.tokens(conversations[index])
             return row, [reader.reply(prompt, each, row.tools) for each in ids[index * samples : (index + 1) * samples]]
 
-        own = Subgroup(group.size, group.rank).share(len(conversations))
-        thinks = [reader.opens_reasoning(prompts.tokens(conversations[index])) for index in own]
-        given = list(map(group_of, own)), max(step - 1, 0), self.spec.total_steps, thinks
+        def score() -> list[np.ndarray]:
+            thinks = [reader.opens_reasoning(prompts.tokens(conversations[index])) for index in own]
+            found = self.rewards.score(list(map(group_of, own)), max(step - 1, 0), self.spec.total_steps, thinks)
+            return list(found.reshape(len(own), samples, len(self.rewards.names)))
+
         # A reward may take longer than a collective is allowed to wait.
-        scored = group.with_heartbeat(lambda: self.rewards.score(*given))
-        scores = torch.from_numpy(np.concatenate(group.all_gather_object(scored))).unflatten(
-            0, (len(conversations), samples)
-        )
+        scores = torch.from_numpy(np.stack(group.all_gather_shares(group.with_heartbeat(score), len(conversations))))
         rewards = (scores * torch.tensor(self.rewards.weights, dtype=torch.float64)).nansum(2)
         rewards[scores.isnan().all(2)] = torch.nan
         by_name = dict(zip(self.rewards.names, scores.unbind(2), strict=True))
-        is_cut_off = torch.tensor([each[-1] not in self.spec.model.processor.stop_ids for each in ids]).view_as(rewards)
+        is_cut_off = torch.tensor([each[-1] not in processor.stop_ids for each in ids]).view_as(rewards)
         rollout = Rollout(list(conversations), ids, rewards, by_name, is_cut_off, log_probs)
         if step != _EVALUATION:
             path = RunFolder(self.spec.recipe.output.dir).samples_of(step)
@@ -140,14 +136,15 @@ class Rollouts:
     def _sample(self, prompts: Dataset, conversations: Sequence[int], samples: int, step: int) -> list[list[int]]:
         """Have each rank sample a run of the replies, so that most prompts are computed on one rank alone."""
         settings, group = self.spec.recipe.rollout, self.model.group
-        share = Subgroup(group.size, group.rank).share(len(conversations) * samples)
+        share = group.share(len(conversations) * samples)
         wanted = [(conversations[index // samples], index % samples) for index in share]
         tokens = {conversation: prompts.tokens(conversation) for conversation in dict(wanted)}
         if prompts.images.any():
             group.on_all_ranks(lambda: _check_images(prompts, tokens))
         requests = [Request(tokens[each], number=each * samples + sample) for each, sample in wanted]
         sampling = Sampling(settings.max_new_tokens, settings.temperature, seed=self._seed(step))
-        return list(chain.from_iterable(group.gather_results(lambda: self.model.sample(requests, sampling))))
+        own = group.on_all_ranks(lambda: self.model.sample(requests, sampling))
+        return group.all_gather_shares(own, len(conversations) * samples)
 
     def _sample_on_server(
         self, prompts: Dataset, conversations: Sequence[int], samples: int, step: int

@@ -158,7 +158,7 @@ def _frozen_model(recipe: Recipe, model: ModelSpec, checkpoint: Checkpoint | Non
     if identity and is_same_objective and identity.first_adapter != (model.adapter and model.adapter.fingerprint()):
         raise UserError(
             "lora.init_from is not the adapter that this run began from, and the reference model is made of that one. "
-            f"It was {(checkpoint and checkpoint.manifest.recipe['lora']['init_from']) or 'unset'}. Put it back to resume."
+            "Put that adapter back, or leave the key out if the run began without one."
         )
     return FrozenSpec.reference(recipe, model)
 

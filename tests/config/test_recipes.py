@@ -41,10 +41,14 @@ def test_defaults():
         "experts": False,
         "init_from": None,
     }
+    assert recipe["rollout"].items() >= {"samples": 8, "max_new_tokens": 512, "temperature": 1, "updates": 1}.items()
+    assert (recipe["rewards"], recipe["teacher"]) == ([], {"path": None, "adapter": None, "quantize": None})
     assert recipe["train"] == {
         "objective": "sft",
         "beta": "auto",
         "gamma": 0.5,
+        "label_weights": [1, 1],
+        "clip": [0.2, 0.28],
         "epochs": 3,
         "steps": None,
         "batch_size": 16,
