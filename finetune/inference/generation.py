@@ -17,6 +17,7 @@ from finetune.data.batch import CacheUse, MicroBatch, collate, with_dummy_image
 from finetune.distributed.group import Group
 from finetune.errors import FinetuneError
 from finetune.inference.requests import Request
+from finetune.inference.rounding import RoundingProbe
 from finetune.inference.sampler import TokenSampler
 from finetune.models.causal_lm import Forward
 from finetune.models.spec import ModelSpec
@@ -51,15 +52,17 @@ class Generator:
         group: Group | None = None,
         *,
         independent: bool = True,
+        probe: RoundingProbe | None = None,
     ) -> None:
         """`group` is given under ZeRO-3, where ranks with different requests must still run the same modules.
 
         With `independent`, a prompt is prefilled alone, and a decoding step has a token for every slot, in use or not.
-        The shapes that a request meets, and with them its rounding, then do not depend on the other requests. Without
-        it, prompts are prefilled together, and the batch shrinks as replies end.
+        The shapes that a request meets, and with them its rounding, then do not depend on the other requests. Only a
+        `probe` can allow a smaller step. Without `independent`, prompts are prefilled together, and the step shrinks
+        as replies end.
         """
         self._forward, self._spec, self._group, self._independent = forward, spec, group, independent
-        self._slots = spec.generation_slots(batch_size)
+        self._slots, self._probe = spec.generation_slots(batch_size), probe
 
     def replies(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:
         """Yield each request that has a prompt with its reply, in the order of the requests."""
@@ -82,7 +85,7 @@ class Generator:
         Without a `group`, logits that are not finite raise a `FinetuneError`. With one they do not, because the other
         ranks would wait for this one.
         """
-        batch = _Batch(self._forward, self._spec, self._slots, self._group, self._independent, sampling)
+        batch = _Batch(self._forward, self._spec, self._slots, self._group, self._independent, self._probe, sampling)
         return batch.run(_Queue(requests))
 
 
@@ -120,11 +123,18 @@ class _Batch:
     """The slots of one generation, and the forward passes that fill and advance them."""
 
     def __init__(
-        self, forward: Forward, spec: ModelSpec, slots: int, group: Group | None, independent: bool, sampling: Sampling
+        self,
+        forward: Forward,
+        spec: ModelSpec,
+        slots: int,
+        group: Group | None,
+        independent: bool,
+        probe: RoundingProbe | None,
+        sampling: Sampling,
     ) -> None:
         self._forward, self._spec, self._processor, self._group = forward, spec, spec.processor, group
         self._independent, self._sampling, self._sampler = independent, sampling, TokenSampler(sampling, slots)
-        self._has_kv_cache = spec.family.supports_kv_cache(spec.base)
+        self._probe, self._has_kv_cache = probe, spec.family.supports_kv_cache(spec.base)
         self._live: list[SequenceState | None] = [None] * slots
         self._copies: dict[int, tuple[int, int]] = {}
         """The copies of prompts that the KV cache has to make before the next forward pass."""
@@ -212,10 +222,10 @@ class _Batch:
 
     def _decoding_slots(self) -> list[int]:
         """Return the slots of the next decoding step. A free one among them runs a dummy token."""
-        slots = sorted(range(len(self._live)), key=lambda slot: not (self._independent or self._live[slot]))
-        if self._independent:
-            return slots
+        slots = sorted(range(len(self._live)), key=lambda slot: self._live[slot] is None)
         rows = max(len(slots) - self._live.count(None), 1)
+        if self._independent:
+            return slots[: self._probe.rows_for(rows, len(slots))] if self._probe and any(self._live) else slots
         # Each number of rows needs a CUDA graph of its own, so a GPU takes only powers of two.
         return slots[: max(1 << (rows - 1).bit_length(), _FEWEST_GPU_ROWS) if self._is_on_gpu else rows]
 

@@ -22,6 +22,7 @@ from finetune.distributed.hardware import out_of_memory_advice, usable_cores
 from finetune.errors import FinetuneError, UserError, brief
 from finetune.inference.generation import Generator
 from finetune.inference.requests import Request
+from finetune.inference.rounding import RoundingProbe
 from finetune.inference.shard import Shard
 from finetune.inference.source import ModelSource
 from finetune.inference.tensor_parallel import Workers
@@ -39,6 +40,8 @@ class Model:
     def __init__(self, source: ModelSource, spec: ModelSpec, placement: Placement) -> None:
         """Start any other tensor-parallel ranks, and load the weights."""
         self.source, self.spec, self.processor, self.is_base = source, spec, spec.processor, False
+        self._can_probe = placement.device.type == "cpu" and placement.dtype == torch.float32
+        self._logit_digests: dict[tuple[int, bool], dict[int, list[int]]] = {}
         if "OMP_NUM_THREADS" not in os.environ:
             # torch starts a thread for each core of the machine, whatever a container may use of them.
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
@@ -115,7 +118,12 @@ class Model:
         """Give the block a generation loop for that many replies at a time, and free its KV cache afterwards."""
         if batch_size < 1:
             raise UserError(f"batch_size is {batch_size}. It should be 1 or more.")
-        yield Generator(self.forward, self.spec, batch_size)
+        probe = None
+        if self._can_probe:
+            # The rounding may depend on the threads, and an adapter that is off shows nothing of its own.
+            known = self._logit_digests.setdefault((torch.get_num_threads(), self.is_base), {})
+            probe = RoundingProbe(self.forward, self.spec, known)
+        yield Generator(self.forward, self.spec, batch_size, probe=probe)
         self._on_all_ranks("clear_kv_cache")
 
     def forward(self, micro_batch: MicroBatch, output: Output = "tokens") -> Any:

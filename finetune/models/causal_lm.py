@@ -87,9 +87,13 @@ class CausalLM(nn.Module):
         if output == "stock_tokens":
             return _from_logits(self._stock_logits(batch), batch, output)
         if use := batch.cache_use:
-            batch = replace(batch, kv_cache=self.kv_cache.begin(use, batch.lengths, batch.input_ids.device))
+            device = batch.input_ids.device
             if use.is_first:
-                self._captures = batch.input_ids.is_cuda and can_capture(self.model, self._family)
+                self.kv_cache.clear()
+                self._captures = can_capture(self.model, self._family, device)
+            batch = replace(
+                batch, kv_cache=self.kv_cache.begin(use, batch.lengths, device, fixed_shapes=self._captures)
+            )
         if self._has_varlen_attention and not (use and use.decodes):
             batch = batch.with_cu_seqlens()
         is_learning = torch.is_grad_enabled() and len(batch.targets) > 0

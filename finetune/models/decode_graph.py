@@ -14,13 +14,15 @@ from finetune.models.family import Family
 Decoder = Callable[[MicroBatch], torch.Tensor]
 
 
-def can_capture(model: nn.Module, family: Family) -> bool:
+def can_capture(model: nn.Module, family: Family, device: torch.device) -> bool:
     """Tell whether a model's decoding step is the same kernels each time, and never waits for the GPU.
 
     Routed experts do wait, to learn their numbers of tokens. A hook would not run in a replay, and both ZeRO-3's
     gathering and tensor parallelism work through hooks. Of an unknown architecture we cannot tell.
     """
-    if not (family.is_known and family.supports_cuda_graphs) or os.environ.get("FINETUNE_CUDA_GRAPHS") == "0":
+    if device.type != "cuda" or os.environ.get("FINETUNE_CUDA_GRAPHS") == "0":
+        return False
+    if not (family.is_known and family.supports_cuda_graphs):
         return False
     modules = (module for name, module in model.named_modules() if family.part_of(name) == "language")
     return not any(each._forward_pre_hooks or each._forward_hooks or hasattr(each, "experts") for each in modules)

@@ -68,10 +68,11 @@ class KVCache:
         self._pages: dict[int, list[int]] = {}
         self._lengths: dict[int, int] = {}
 
-    def begin(self, use: CacheUse, lengths: Sequence[int], device: torch.device) -> "CacheView":
-        """Make room for a micro-batch whose sequences have these lengths, and return what its layers work with."""
-        if use.is_first:
-            self.clear()
+    def begin(self, use: CacheUse, lengths: Sequence[int], device: torch.device, *, fixed_shapes: bool) -> "CacheView":
+        """Make room for a micro-batch whose sequences have these lengths, and return what its layers work with.
+
+        A CUDA graph needs `fixed_shapes`, with which a decoding step covers the free pages at the buffers' end too.
+        """
         page_size = _GPU_PAGE_SIZE if device.type == "cuda" else _CPU_PAGE_SIZE
         self._assign(use, page_size)
         for slot, added in zip(use.slots, lengths, strict=True):
@@ -80,8 +81,7 @@ class KVCache:
         self._allocate(device)
         pages, totals = [self._pages[slot] for slot in use.slots], [self._lengths[slot] for slot in use.slots]
         if use.decodes:
-            # A CUDA graph needs the same shapes in every step.
-            span = self.capacity if device.type == "cuda" else max(chain(*pages)) + 1
+            span = self.capacity if fixed_shapes else max(chain(*pages)) + 1
             parts = _decoding_indices(pages, totals, page_size, span)
         else:
             parts = [
