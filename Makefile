@@ -18,6 +18,7 @@ IN_PARALLEL := --numprocesses 2 --dist loadfile
 
 BENCHMARKS := bench bench-null bench-null-memory bench-null-experts bench-null-long bench-sequence bench-gpu bench-plan bench-loading bench-real-size bench-scaling bench-memory bench-data \
 	bench-quantize bench-qlora-memory bench-learning bench-expert-lora bench-fp8
+BENCHMARKS += bench-generation
 .PHONY: help install wheels sft test test-slow lint soak bench-growth $(BENCHMARKS)
 
 help:
@@ -98,6 +99,7 @@ bench-data: MODULE := data_preparation
 bench-quantize: MODULE := quantization
 bench-qlora-memory: MODULE := qlora_memory
 bench-fp8: MODULE := fp8
+bench-generation: MODULE := generation
 bench-learning: MODULE := learning
 $(BENCHMARKS): $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.$(MODULE) $(ARGS)

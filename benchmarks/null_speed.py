@@ -136,7 +136,8 @@ def _peer(case: Case, settings: dict[str, Any], folder: Path, home: Path) -> Rep
     return on_null_gpu([peer.RUN_EXP, file], "--steps", _STEPS, python=home / "bin/python")
 
 
-def _check_out(revision: str, folder: Path) -> Path:
+def check_out(revision: str, folder: Path) -> Path:
+    """Write the files of a git revision into `folder`, and return it."""
     archive = subprocess.run(["git", "archive", revision], cwd=ROOT, stdout=subprocess.PIPE)
     if archive.returncode:
         raise SystemExit(f"git has no revision {revision} here. Name another with --baseline, or none with --baseline=")
@@ -166,7 +167,7 @@ def main() -> None:
     with scratch_folder({}) as folder:
         trees = {"glm-finetune": ROOT}
         if options.baseline:
-            trees[options.baseline] = _check_out(options.baseline, folder / "baseline")
+            trees[options.baseline] = check_out(options.baseline, folder / "baseline")
         for case in (case for name, case in CASES.items() if name in chosen):
             print(f"Running {case.label}", file=sys.stderr)
             settings = write_case(folder, case)
