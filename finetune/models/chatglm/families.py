@@ -17,7 +17,7 @@ from finetune.models.chatglm.decoder import BLOCKS
 from finetune.models.chatglm.images import SquareImages
 from finetune.models.chatglm.model import ChatGLMForConditionalGeneration, hidden_states
 from finetune.models.chatglm.tokenizers import ChatGlmTokenizer, Glm4Tokenizer
-from finetune.models.family import Family, Stage, stop_ids
+from finetune.models.family import CacheShape, Family, Stage, stop_ids
 from finetune.storage.text import read_json
 
 # The base model, glm-4-9b, has no chat template. It gets the chat model's format, without tools.
@@ -112,6 +112,9 @@ _GLM4 = Family(
     hidden_states=hidden_states,
     blocks=BLOCKS,
     attention_shape=lambda cfg: (cfg.num_attention_heads, cfg.num_key_value_heads, cfg.kv_channels, cfg.kv_channels),
+    cache_shape=lambda cfg: CacheShape(
+        [2 * cfg.num_key_value_heads * cfg.kv_channels] * cfg.num_layers, cfg.kv_channels
+    ),
 )
 _GLM4V = replace(
     _GLM4,
