@@ -1,6 +1,7 @@
 # deepspeed finetune/train.py --recipe glm41v_grpo.yaml data.train=questions.jsonl
 #
 # GRPO with LoRA on GLM-4.1V-9B-Thinking, for questions about images that have a mathematical answer.
+# Planned, not measured, for 1 x 80 GB with the longest replies: 52.9 GiB on each GPU, and 8 GiB on the host.
 extends: glm41v_lora.yaml
 data:
   train: data/questions.jsonl

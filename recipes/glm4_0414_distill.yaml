@@ -1,6 +1,7 @@
 # deepspeed finetune/train.py --recipe glm4_0414_distill.yaml data.train=questions.jsonl
 #
 # On-policy distillation of GLM-4-32B-0414, in nf4, into a LoRA adapter on GLM-4-9B-0414.
+# Planned, not measured, for 1 x 80 GB with the longest replies: 73.0 GiB on each GPU, and 8 GiB on the host.
 extends: glm4_0414_lora.yaml
 lora:
   rank: 32

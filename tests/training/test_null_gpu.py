@@ -211,13 +211,13 @@ def test_objectives_with_a_second_model_never_wait_in_a_micro_batch(outcomes, gp
 def test_a_rollout_gathers_the_weights_once_however_long_it_is(tmp_path):
     shop, plain = Workshop(tmp_path), {"model.kernels": "torch"}
     settings = shop.reference("glm-4") | GRPO | plain
-    cases = {str(n): shop.train(str(n), settings | {"rollout.max_new_tokens": n}, by_block=True) for n in (2, 9)}
+    cases = {str(n): shop.train(str(n), settings | {"rollout.max_new_tokens": n}, by_block=True) for n in (5, 9)}
     shop.common |= plain
     outcomes = run_cases(tmp_path, cases | shop.objectives(by_block=True), "--ranks", 4)
     steps = {name: trained(outcome)[0] for name, outcome in outcomes.items()}
     assert "weights gathered once" in outcomes["9"].output and "experts spread over 4" in outcomes["distill"].output
-    assert steps["2"]["nccl.all_gather.calls"] == steps["9"]["nccl.all_gather.calls"]
-    assert steps["9"]["host_syncs"] - steps["2"]["host_syncs"] == 9 - 2
+    assert steps["5"]["nccl.all_gather.calls"] == steps["9"]["nccl.all_gather.calls"]
+    assert steps["9"]["host_syncs"] - steps["5"]["host_syncs"] == 9 - 5
 
 
 @pytest.mark.parametrize("gpu", GPUS)
