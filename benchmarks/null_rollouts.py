@@ -14,6 +14,8 @@ from benchmarks.recipe_memory import RECIPES
 from benchmarks.watch import GIB, scratch_folder, table
 
 _NEW_TOKENS = 8
+# With these, training takes so little that the rollout is the peak.
+_SAMPLING_LEADS = {"train.micro_batch_tokens": 4096, "train.activation_checkpointing": True}
 
 
 class Case(NamedTuple):
@@ -26,8 +28,12 @@ class Case(NamedTuple):
 
 CASES = {
     "grpo": Case("glm4_grpo"),
-    "grpo-images": Case("glm41v_grpo"),
-    "grpo-full": Case("glm4_grpo", {"gpus": 4, "gib": 80}, {"tune.language": "full", "train.beta": 0.04}),
+    "grpo-kv-cache": Case("glm4_grpo", {"gib": 40}, _SAMPLING_LEADS | {"rollout.samples": 32}),
+    "grpo-gathered-once": Case("glm4_grpo", {"gpus": 4, "gib": 24}, _SAMPLING_LEADS | {"model.quantize": "nf4"}),
+    "grpo-images": Case("glm41v_grpo", {"write_model": RECIPES["glm4v_lora"].write_model}),
+    "grpo-full": Case(
+        "glm4_grpo", {"gpus": 4, "gib": 80}, {"tune.language": "full", "deepspeed": "zero3.json", "train.beta": 0.04}
+    ),
     "grpo-experts": Case(
         "glm4_grpo", {"gpus": 4, "gib": 80, "write_model": RECIPES["glm45_air_lora"].write_model}, {"train.beta": 0.04}
     ),
