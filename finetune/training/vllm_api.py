@@ -17,8 +17,15 @@ from finetune.errors import UserError, brief
 _API_KEY = "VLLM_API_KEY"
 _NOT_VLLM = "Check that rollout.server is the URL of a current release of vLLM."
 _READ_ITS_LOG = "Read the server's log."
-# An event for every token would cost both sides more time than it is worth.
-_TOKENS_PER_EVENT = 32
+_STREAMING = {
+    "stream": True,
+    # An event for every token would cost both sides more time than it is worth.
+    "stream_interval": 32,
+    "logprobs": 0,
+    "return_token_ids": True,
+    # With this the server needs no tokenizer, and so none of the Python files of the older GLMs.
+    "return_tokens_as_token_ids": True,
+}
 _QUOTED_CHARACTERS = 400
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -108,8 +115,7 @@ class VllmApi:
         They are streamed, so that the timeout measures silence, and a long reply is not mistaken for a stalled server.
         """
         replies = {index: Sampled([], []) for index in range(request["n"])}
-        streaming = {"stream": True, "stream_interval": _TOKENS_PER_EVENT, "logprobs": 0, "return_token_ids": True}
-        with self._request("completions", {**request, **streaming}) as response:
+        with self._request("completions", {**request, **_STREAMING}) as response:
             for data in (line.removeprefix(b"data:").strip() for line in response if line.startswith(b"data:")):
                 if data == b"[DONE]":
                     return list(replies.values())
@@ -184,4 +190,4 @@ def _explain_refused_adapter(failure: RequestFailed, folder: Path) -> RequestFai
     if failure.status == HTTPStatus.NOT_FOUND:
         return RequestFailed("does not load adapters while it runs", "Set VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 for it.")
     fix = "It needs --enable-lora, a --max-lora-rank of at least lora.rank, and LoRA for each layer in lora.targets."
-    return RequestFailed(failure.cause, fix)
+    return RequestFailed(failure.cause, f"{failure.fix} {fix}")

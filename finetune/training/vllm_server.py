@@ -210,7 +210,9 @@ class VllmServer:
         command += ["--max-lora-rank", str(rank), "--max-model-len", str(self._longest_sequence())]
         command += ["--logprobs-mode", "processed_logprobs"]
         if getattr(self._model.config, "auto_map", None):
-            command.append("--trust-remote-code")
+            # vLLM has its own code for the older GLMs, but not for their tokenizers. Text alone needs none.
+            needs_code = self._spec.recipe.model.trust_remote_code or self._model.processor.images
+            command.append("--trust-remote-code" if needs_code else "--skip-tokenizer-init")
         return (
             f"rollout.server: {self._rollout.server} {failure.cause}{when}. {failure.fix} "
             f"This starts a suitable server:\n  VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 {shlex.join(command)}"

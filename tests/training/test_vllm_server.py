@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -22,7 +22,7 @@ from tests.support.families import write_family
 from tests.support.native import write_native
 from tests.support.results import NORM_TOLERANCE, fingerprint, metrics, tensors_in
 from tests.support.rollouts import REWARDS, write_adapter, write_prompts
-from tests.support.runs import train
+from tests.support.runs import REFERENCE, train
 from tests.support.vllm_stand_in import StandIn
 
 PROMPTS = [Tokens.masked([257, 258, 260, 40 + each, 261]) for each in range(3)]
@@ -136,6 +136,7 @@ def test_a_reply_stays_within_the_context(connect):
     assert [len(reply.ids) for reply in group] == [1] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["/", "/v1", "/v1/"])
 def test_the_key_is_sent_to_the_server_and_never_through_a_proxy(model, stand_in, connect, monkeypatch, ending):
     stand_in.api_key = "secret"
@@ -188,6 +189,15 @@ def test_a_server_that_does_not_answer_is_refused(stand_in, connect):
         connect()
 
 
+@pytest.mark.slow
+def test_the_command_for_an_older_glm_runs_none_of_its_python_files(model, connect, tmp_path):
+    spec = open_spec(model, tmp_path, {"model.path": REFERENCE / "glm-4/model", "lora.rank": 20})
+    with pytest.raises(UserError, match=r"--max-lora-rank 32 .* --skip-tokenizer-init$") as caught:
+        connect(spec)
+    assert "--trust-remote-code" not in str(caught.value)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["name", "root"])
 def test_the_model_is_known_by_its_served_name_or_by_its_folder(stand_in, connect, flag):
     setattr(stand_in, flag, "elsewhere")
@@ -216,6 +226,15 @@ def test_what_vllm_would_not_apply_is_refused(stand_in, connect, tmp_path, model
     assert not stand_in.requests
 
 
+@pytest.mark.slow
+def test_an_adapter_with_whole_modules_is_refused(model, connect, tmp_path):
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(tmp_path / "first")
+    with pytest.raises(UserError, match=r"rollout\.server is set and lora\.init_from tunes lm_head\.weight in full"):
+        connect(open_spec(model, tmp_path, {"lora.init_from": tmp_path / "first"}))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["reset", "overload", "garbage", "engine_dies", "break_off", "nan", "foreign_id"])
 def test_only_the_failed_request_is_repeated(stand_in, connect, fault):
     server = connect(max_new_tokens=1)
