@@ -20,6 +20,7 @@ from finetune.models.adapter import LORA_TENSOR
 from finetune.models.lora import lora_scales
 from finetune.storage.durable import explain_write_errors
 from finetune.storage.tensors import read_whole
+from finetune.storage.text import read_json
 from finetune.training.run_spec import RunSpec
 from finetune.training.vllm_api import ModelCard, RequestFailed, Sampled, VllmApi
 
@@ -209,7 +210,7 @@ class VllmServer:
         command = ["vllm", "serve", self._model.path, "--host", "127.0.0.1", "--enable-lora"]
         command += ["--max-lora-rank", str(rank), "--max-model-len", str(self._longest_sequence())]
         command += ["--logprobs-mode", "processed_logprobs"]
-        if getattr(self._model.config, "auto_map", None):
+        if "auto_map" in read_json(self._model.folder / "config.json"):
             # vLLM has its own code for the older GLMs, but not for their tokenizers. Text alone needs none.
             needs_code = self._spec.recipe.model.trust_remote_code or self._model.processor.images
             command.append("--trust-remote-code" if needs_code else "--skip-tokenizer-init")
