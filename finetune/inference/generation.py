@@ -61,8 +61,8 @@ class Generator:
         `probe` can allow a smaller step. Without `independent`, prompts are prefilled together, and the step shrinks
         as replies end.
         """
-        self._forward, self._spec, self._group, self._independent = forward, spec, group, independent
-        self._slots, self._probe = spec.generation_slots(batch_size), probe
+        self.forward, self.spec, self.group, self.slots = forward, spec, group, spec.generation_slots(batch_size)
+        self.independent, self.probe = independent, probe
 
     def replies(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:
         """Yield each request that has a prompt with its reply, in the order of the requests."""
@@ -75,7 +75,7 @@ class Generator:
 
     def reply(self, state: SequenceState) -> Reply:
         """Decode the tokens so far, and parse their reasoning and tool calls."""
-        reader = ReplyReader(self._spec.processor)
+        reader = ReplyReader(self.spec.processor)
         answer = reader.answer(state.prompt, state.ids, state.request.tools)
         return Reply(reader.text(state.ids).strip(), state.ids, state.finish_reason or "length", **vars(answer))
 
@@ -85,8 +85,7 @@ class Generator:
         Without a `group`, logits that are not finite raise a `FinetuneError`. With one they do not, because the other
         ranks would wait for this one.
         """
-        batch = _Batch(self._forward, self._spec, self._slots, self._group, self._independent, self._probe, sampling)
-        return batch.run(_Queue(requests))
+        return _Batch(self, sampling).run(_Queue(requests))
 
 
 class _Queue:
@@ -122,20 +121,12 @@ class _Prefilled:
 class _Batch:
     """The slots of one generation, and the forward passes that fill and advance them."""
 
-    def __init__(
-        self,
-        forward: Forward,
-        spec: ModelSpec,
-        slots: int,
-        group: Group | None,
-        independent: bool,
-        probe: RoundingProbe | None,
-        sampling: Sampling,
-    ) -> None:
-        self._forward, self._spec, self._processor, self._group = forward, spec, spec.processor, group
-        self._independent, self._sampling, self._sampler = independent, sampling, TokenSampler(sampling, slots)
-        self._probe, self._has_kv_cache = probe, spec.family.supports_kv_cache(spec.base)
-        self._live: list[SequenceState | None] = [None] * slots
+    def __init__(self, generator: Generator, sampling: Sampling) -> None:
+        self._forward, self._group, self._spec = generator.forward, generator.group, generator.spec
+        self._independent, self._probe, self._processor = generator.independent, generator.probe, self._spec.processor
+        self._sampling, self._sampler = sampling, TokenSampler(sampling, generator.slots)
+        self._has_kv_cache = self._spec.family.supports_kv_cache(self._spec.base)
+        self._live: list[SequenceState | None] = [None] * generator.slots
         self._copies: dict[int, tuple[int, int]] = {}
         """The copies of prompts that the KV cache has to make before the next forward pass."""
         self._is_first, self._is_on_gpu = True, False

@@ -44,7 +44,7 @@ def kv_cache_bytes(spec: "ModelSpec", slots: int, tokens: int, itemsize: int) ->
         # transformers copies a layer to append to it, and the samples of a prompt each start from a copy of its cache.
         return (2 * sum(shape.widths) + widest + shape.expanded) * tokens * itemsize + 2 * shape.state_bytes
     pages = math.ceil(_HEADROOM * spec.generation_slots(slots) * math.ceil(tokens / _GPU_PAGE_SIZE))
-    # Each page has a copy of its query and an output, which is then weighted in fp32.
+    # Each page has a copy of its query and an output, which is then weighted in fp32. The CPU has more pages.
     merging = config.num_attention_heads * shape.head_dim * (2 * itemsize + 4) * (_GPU_PAGE_SIZE // _CPU_PAGE_SIZE)
     return pages * ((sum(shape.widths) + widest) * _GPU_PAGE_SIZE * itemsize + merging)
 

@@ -23,6 +23,7 @@ from finetune.inference.rounding import RoundingProbe
 from finetune.inference.sampler import TokenSampler
 from finetune.kernels.paged_attention import attend_in_rows
 from finetune.models import causal_lm, decode_graph, kv_cache
+from finetune.models.family import find_blocks
 from finetune.models.kv_cache import kv_cache_bytes
 from tests.support.families import model_class, plain_inputs, write_data, write_family
 from tests.support.inference import before_last_reply
@@ -236,6 +237,17 @@ def test_a_replayed_step_takes_nothing_from_the_step_that_was_captured(
             assert_as_transformers(plain, MIXED[:8], logits_of(generator, MIXED[:8]))
 
 
+@pytest.mark.slow
+def test_tensor_parallelism_and_the_user_can_each_rule_out_a_cuda_graph(monkeypatch):
+    def captures(**options):
+        with load(REFERENCE / "glm-4/model", **options) as model:
+            return decode_graph.can_capture(model._shard.causal_lm.model, model.spec.family, torch.device("cuda"))
+
+    assert captures() and not captures(tensor_parallel=2)
+    monkeypatch.setenv("FINETUNE_CUDA_GRAPHS", "0")
+    assert not captures()
+
+
 def tensor_bytes(value, seen):
     if id(value) in seen:
         return 0
@@ -279,9 +291,11 @@ def _generate_before_a_step(folder, hooked):
 
     def generate_and_advance(self, *arguments):
         model, rank = self.model, self.group.rank
-        for name, module in model.causal_lm.named_modules() if hooked else ():
-            if name.endswith("kv_b_proj"):
-                module.register_forward_pre_hook(lambda *_: None)
+        for block in find_blocks(model.causal_lm.model).values():
+            if hooked:
+                block.self_attn.kv_b_proj.register_forward_pre_hook(lambda *_: None)
+            else:
+                block.forward = block.forward_in_tiles
         requests = MIXED[5:] if rank else MIXED[:5]
         with model.engine.evaluating():
             generator = Generator(model.forward, model.plan.model, 4, model.group, independent=False)
@@ -295,7 +309,7 @@ def _generate_before_a_step(folder, hooked):
 @pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "hooked"), [("glm4_moe_lite", True), ("glm_moe_dsa", False)])
 def test_ranks_that_gather_each_block_generate_from_latents(tmp_path, model_type, hooked):
-    """One rank decodes while the other prefills. A layer with a hook is called, as it must be from NVMe."""
+    """One rank decodes while the other prefills. A layer with a hook is called, as from NVMe. Others run in tiles."""
     plain = write_adapted(folder := tmp_path / "model", model_type)
     settings = {"model.path": folder, "model.dtype": "fp32", "lora.init_from": folder / "adapter", "train.steps": 1}
     settings |= {"data.train": write_data(tmp_path, False)[0]}

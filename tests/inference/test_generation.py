@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from finetune.api import FinetuneError, Sampling, UserError, load
 from tests.support.families import TEXT_TYPES, VISION_TYPES, model_class, plain_inputs, write_data, write_family
-from tests.support.inference import before_last_reply, ids_of, plain_greedy, reference_greedy, reference_rows
+from tests.support.inference import before_last_reply, generate, ids_of, plain_greedy, reference_greedy, reference_rows
 from tests.support.native import CONVERSATIONS, write_native
 from tests.support.oracle import load_legacy, open_model
 from tests.support.runs import CASES, REFERENCE
@@ -138,6 +138,17 @@ def test_sampling_follows_the_seed_and_the_flags():
         plain.generation_config.update(repetition_penalty=5.0, eos_token_id=list(model.processor.stop_ids))
         wanted = plain_greedy(plain, {"input_ids": torch.tensor([prompt])})
         assert sampled(temperature=0, repetition_penalty=5)[0] == wanted
+
+
+def test_a_sampled_file_that_the_earlier_release_began_is_continued(tmp_path):
+    """This row is as 27a3fa9 wrote it, with tokens that the seed no longer draws."""
+    old = {"row": 1, "place": "data.jsonl:1", "question": "你好", "response": "w\ufffdrip\ufffd}\ufffd"}
+    old |= {"token_ids": [119, 129, 296, 181, 125, 154], "finish_reason": "length", "content": old["response"]}
+    old |= {"reasoning": "", "tool_calls": [], "reference": "", "reference_tool_calls": [], "key": "e727a167827fb531"}
+    (tmp_path / "old.jsonl").write_text(json.dumps(old) + '\n{"row": 2, "pla')
+    flags = "--max-new-tokens", 6, "--temperature", 0.8, "--top-p", 0.9, "--seed", 3
+    job = REFERENCE / "glm-4/model", REFERENCE / "glm-4/data.jsonl", *flags
+    assert generate(tmp_path / "old.jsonl", *job) == [old, *generate(tmp_path / "new.jsonl", *job)[1:]]
 
 
 def test_the_ranks_leave_their_group_together_before_any_is_ended(monkeypatch):

@@ -1,0 +1,71 @@
+"""Generates on the null GPU, and writes what the last decoding steps did: `null_guest.py CASES.json RESULTS.json`."""
+
+import json
+import sys
+import traceback
+from collections import Counter
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from unittest.mock import patch
+
+from benchmarks.nullgpu import counters
+from benchmarks.nullgpu.steps import recorder
+from finetune.api import Sampling, load
+from finetune.chat.messages import Tokens
+from finetune.cli.rank import run_rank
+from finetune.inference.generation import Generator
+from finetune.inference.requests import Request
+from finetune.training import run as training_run
+from finetune.training.trainer import Trainer
+
+STEPS = 4
+SAMPLING = Sampling(4 + STEPS, temperature=0.8, top_k=50, top_p=0.9, repetition_penalty=1.1)
+
+
+def _last_steps(forward, spec, replies, **options):
+    """Every token reads as 0, which must not end a reply. The steps before the counted ones capture the graph."""
+    object.__setattr__(spec.processor, "stop_ids", [])
+    requests = [Request(Tokens.masked([5] * (9 + number // 2)), number=number) for number in range(replies)]
+    states = Generator(forward, spec, replies, **options).states(requests, SAMPLING)
+    slots = spec.generation_slots(replies)
+    list(islice(states, (SAMPLING.max_new_tokens - STEPS) * slots))
+    counters.take()
+    list(islice(states, STEPS * slots))
+    counts = counters.take()
+    list(states)
+    return Counter({name: amount / STEPS for name, amount in counts.items()})
+
+
+def _in_training(arguments):
+    advance, found = Trainer._advance, []
+
+    def generate_and_advance(self, *others):
+        with self.model.engine.evaluating():
+            found.append(_last_steps(self.model.forward, self.model.plan.model, 4, independent=False))
+        self.model.causal_lm.kv_cache.clear()
+        return advance(self, *others)
+
+    with patch.object(Trainer, "_advance", generate_and_advance):
+        assert run_rank(arguments) == 0
+    return found[-1]
+
+
+def main(cases, results):
+    recorder().follows_engine = False
+    training_run.join_group = cache(training_run.join_group)
+    found = {}
+    for name, case in json.loads(cases.read_text()).items():
+        try:
+            if "train" in case:
+                found[name] = _in_training(case["train"])
+                continue
+            with load(**case["load"]) as model:
+                found[name] = _last_steps(model.forward, model.spec, case.get("replies", 4))
+        except Exception:
+            found[name] = traceback.format_exc()
+    results.write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
