@@ -8,6 +8,9 @@ import json
 import sys
 import time
 from collections import Counter
+from typing import Any
+
+import torch
 
 from benchmarks.nullgpu import counters
 from benchmarks.nullgpu.steps import recorder
@@ -15,8 +18,20 @@ from benchmarks.nullgpu.steps import recorder
 _SHORT, _LONG, _TRACED, _ROUNDS = 4, 68, 8, 3
 
 
+def _let_all_hold() -> None:
+    """27a3fa9 asks whether all logits are finite, and the null GPU's answers read as False. It still waits for one."""
+    original: Any = torch.Tensor.all
+
+    def all_hold(values: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        result = original(values, *arguments, **options)
+        return result.cpu().fill_(True) if result.is_cuda and not result.ndim else result
+
+    torch.Tensor.all = all_hold  # type: ignore[method-assign, assignment]
+
+
 def main(folder: str, tree: str, replies: int, temperature: float) -> None:
     """Print the costs as a line of JSON."""
+    _let_all_hold()
     sys.path.insert(0, tree)
     from finetune.api import Sampling, load
 
