@@ -112,19 +112,6 @@ class CacheShape(NamedTuple):
     """The elements that a layer makes of each cached token in every step, if it expands them to attend."""
 
 
-def plain_cache_shape(config: PreTrainedConfig) -> CacheShape:
-    """Describe a cache with a key and a value for each KV head, in every layer."""
-    heads = getattr(config, "num_attention_heads", 0)
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    if getattr(config, "kv_lora_rank", None):
-        # transformers' own latent attention expands the latents before our attention gets them.
-        key_dim, value_dim = config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim
-    else:
-        named = (getattr(config, name, None) for name in ("head_dim", "kv_channels"))
-        key_dim = value_dim = next(filter(None, named), config.hidden_size // max(heads, 1))
-    return CacheShape([kv_heads * (key_dim + value_dim)] * config.num_hidden_layers, key_dim)
-
-
 @dataclass(frozen=True)
 class BlockRules:
     """How a family's transformer blocks are fused (`fusion.py`), split (`tensor_parallel.py`) and sized (the planner).
@@ -212,8 +199,8 @@ class Family:
     """Whether packed sequences use our paged KV cache. Otherwise one sequence at a time uses transformers' own."""
     supports_cuda_graphs: bool = True
     """Whether the kernels of attention in a decoding step, and their shapes, are the same at any length."""
-    cache_shape: Callable[[PreTrainedConfig], CacheShape] = plain_cache_shape
-    """Takes the text config, and describes what the KV cache holds."""
+    cache_shape: Callable[[PreTrainedConfig], CacheShape] | None = None
+    """Takes the text config, and describes the KV cache, if that does not hold the heads of `attention_shape`."""
     unshareable: str | None = None
     """If ranks cannot share a sequence although the family packs, the reason, as a clause about the model."""
     remote_logits: Callable[[PreTrainedModel, MicroBatch], torch.Tensor] | None = None

@@ -15,10 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedConfig
 
 from finetune.data.batch import CacheUse
 from finetune.distributed.transfers import to_device
 from finetune.kernels.paged_attention import PageTable
+from finetune.models.family import CacheShape, Family
 
 if TYPE_CHECKING:
     from finetune.models.spec import ModelSpec
@@ -38,7 +40,7 @@ def kv_cache_bytes(spec: "ModelSpec", slots: int, tokens: int, itemsize: int) ->
     if not spec.family.supports_kv_cache(spec.base):
         return 0
     config = spec.config.get_text_config()
-    shape = spec.family.cache_shape(config)
+    shape = _cache_shape(spec.family, config)
     widest = max(shape.widths, default=0)
     if not spec.has_paged_cache:
         # transformers copies a layer to append to it, and the samples of a prompt each start from a copy of its cache.
@@ -47,6 +49,16 @@ def kv_cache_bytes(spec: "ModelSpec", slots: int, tokens: int, itemsize: int) ->
     # Each page has a copy of its query and an output, which is then weighted in fp32. The CPU has more pages.
     merging = config.num_attention_heads * shape.head_dim * (2 * itemsize + 4) * (_GPU_PAGE_SIZE // _CPU_PAGE_SIZE)
     return pages * ((sum(shape.widths) + widest) * _GPU_PAGE_SIZE * itemsize + merging)
+
+
+def _cache_shape(family: Family, config: PreTrainedConfig) -> CacheShape:
+    if family.cache_shape:
+        return family.cache_shape(config)
+    # A recurrent model has no heads, and its state is small.
+    if not (hasattr(config, "num_attention_heads") and (shape := family.attention_shape(config))):
+        return CacheShape([], 0)
+    _, kv_heads, key_dim, value_dim = shape
+    return CacheShape([kv_heads * (key_dim + value_dim)] * config.num_hidden_layers, key_dim)
 
 
 class KVCache:
