@@ -6,34 +6,29 @@ neither of the others. Held-out notes have names that training never sees.
 
 import argparse
 import json
-import os
 import random
-import re
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.grpo_reward import is_right
 from benchmarks.watch import ROOT, our_command, our_metrics, scratch_folder, table
+from finetune.config.schema import Precision
+from finetune.distributed.hardware import is_slow_on_cpu
+from finetune.distributed.precision import DTYPES
+from finetune.models.quantization import bitsandbytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, SAMPLES, MAX_NEW_TOKENS, RANK, ALPHA, RATE = 4, 8, 64, 8, 32, 2e-4
+PROMPTS, SAMPLES, MAX_NEW_TOKENS, RANK, ALPHA, RATE = 4, 8, 64, 8, 32, 3e-4
 _TRAIN_NAMES = "Anna Ben Carla David Emma Frank Grace Henry Iris Jack Karen Leo Maria Nick Olga Paul"
 _HELD_OUT_NAMES = "Rosa Sam Tina Victor Wendy Adam Julia Mark"
 _DEEDS = ("baked a cake", "fixed the car", "wrote a letter", "sang a song", "painted the door", "fed the cat")
 _TRAIN_ROWS, _HELD_OUT_ROWS = 512, 128
-_ENVIRONMENT = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "2"}
-
-
-def is_right(completions: Sequence[Any], person: Sequence[str], others: Sequence[list[str]], **_: Any) -> list[float]:
-    """Give 1 to a reply that names the right person and no other. Both toolkits call this."""
-    words = (set(re.findall(r"\w+", completion[0]["content"])) for completion in completions)
-    return [
-        float(right in own and own.isdisjoint(wrong)) for own, right, wrong in zip(words, person, others, strict=True)
-    ]
+_ENVIRONMENT = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def _rows(names: str, count: int) -> Iterator[dict[str, Any]]:
@@ -48,13 +43,13 @@ def _rows(names: str, count: int) -> Iterator[dict[str, Any]]:
         yield {"prompt": messages, "person": people.pop(asked), "others": people}
 
 
-def _settings(folder: Path) -> dict[str, Any]:
+def _settings(folder: Path, dtype: Precision) -> dict[str, Any]:
     for name, rows in (("train", _rows(_TRAIN_NAMES, _TRAIN_ROWS)), ("test", _rows(_HELD_OUT_NAMES, _HELD_OUT_ROWS))):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    settings = {"model.path": MODEL, "model.dtype": "fp32", "data.train": folder / "train.jsonl"}
+    settings = {"model.path": MODEL, "model.dtype": dtype, "data.train": folder / "train.jsonl"}
     settings |= {"lora.rank": RANK, "lora.alpha": ALPHA, "train.learning_rate": RATE, "train.schedule": "constant"}
     settings |= {"train.batch_size": PROMPTS, "rollout.samples": SAMPLES, "rollout.max_new_tokens": MAX_NEW_TOKENS}
-    return settings | {"train.objective": "grpo", "rewards": f"{ROOT}/benchmarks/grpo.py:is_right"}
+    return settings | {"train.objective": "grpo", "rewards": f"{ROOT}/benchmarks/grpo_reward.py:is_right"}
 
 
 def _ours(run: Path, settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -62,8 +57,10 @@ def _ours(run: Path, settings: dict[str, Any]) -> list[dict[str, Any]]:
     return our_metrics(run)
 
 
-def _trl(folder: Path, steps: int, rate: float) -> list[dict[str, float]]:
+def _trl(folder: Path, dtype: Precision, steps: int) -> list[dict[str, float]]:
     """Train with TRL's `GRPOTrainer`, without activation checkpointing, which our plan does not use here either."""
+    # peft imports bitsandbytes, which would try to fetch a kernel.
+    bitsandbytes()
     from datasets import load_dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
@@ -87,12 +84,12 @@ def _trl(folder: Path, steps: int, rate: float) -> list[dict[str, float]]:
         per_device_train_batch_size=PROMPTS * SAMPLES,
         num_generations=SAMPLES,
         max_completion_length=MAX_NEW_TOKENS,
-        learning_rate=rate,
+        learning_rate=0.0,
         lr_scheduler_type="constant",
         epsilon_high=0.28,
         gradient_checkpointing=False,
-        model_init_kwargs={"dtype": "float32"},
-        bf16=False,
+        model_init_kwargs={"dtype": DTYPES[dtype]},
+        bf16=dtype == "bf16",
         use_cpu=True,
         logging_steps=1,
         save_strategy="no",
@@ -105,10 +102,10 @@ def _trl(folder: Path, steps: int, rate: float) -> list[dict[str, float]]:
     return lines
 
 
-def speed(folder: Path, steps: int) -> None:
+def speed(folder: Path, dtype: Precision, steps: int) -> None:
     """Time both toolkits in turn. The rate is 0, so that both sample from the same model and do as much work."""
-    ours = _ours(folder / "timed", _settings(folder) | {"train.steps": steps + 1, "train.learning_rate": 0})
-    found = {"glm-finetune": ours[1:], "TRL": _trl(folder, steps + 1, 0.0)[1:]}
+    ours = _ours(folder / "timed", _settings(folder, dtype) | {"train.steps": steps + 1, "train.learning_rate": 0})
+    found = {"glm-finetune": ours[1:], "TRL": _trl(folder, dtype, steps + 1)[1:]}
     means = {
         name: [statistics.mean(line[key] for line in lines) for key in ("seconds", "reply_length")]
         for name, lines in found.items()
@@ -120,9 +117,9 @@ def speed(folder: Path, steps: int) -> None:
     print(table(["", "Seconds a step", "Tokens a reply", "Share of TRL's time"], rows), flush=True)
 
 
-def learning(folder: Path, steps: int, distill_steps: int) -> None:
+def learning(folder: Path, dtype: Precision, steps: int, distill_steps: int) -> None:
     """Train with GRPO, and then distil the result into a fresh student. Evaluate each before and after."""
-    grpo = _settings(folder) | {"data.eval": folder / "test.jsonl"}
+    grpo = _settings(folder, dtype) | {"data.eval": folder / "test.jsonl"}
     distill = grpo | {"train.objective": "distill", "teacher.adapter": folder / "grpo", "train.seed": 1}
     distill |= {"train.batch_size": PROMPTS * SAMPLES // 2, "rollout.samples": 1}
     rows = []
@@ -138,15 +135,16 @@ def main() -> None:
     """Run the parts that the command line names, or else both."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["speed", "learning"])
-    parser.add_argument("--timed-steps", type=int, default=8)
+    parser.add_argument("--dtype", choices=["bf16", "fp32"], default="fp32" if is_slow_on_cpu("bf16") else "bf16")
+    parser.add_argument("--timed-steps", type=int, default=4)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--distill-steps", type=int, default=12)
     arguments = parser.parse_args()
-    with scratch_folder(_ENVIRONMENT | {"PYTHONPATH": os.environ.get("PYTHONPATH", str(ROOT))}) as folder:
+    with scratch_folder(_ENVIRONMENT) as folder:
         if arguments.only != "learning":
-            speed(folder, arguments.timed_steps)
+            speed(folder, arguments.dtype, arguments.timed_steps)
         if arguments.only != "speed":
-            learning(folder, arguments.steps, arguments.distill_steps)
+            learning(folder, arguments.dtype, arguments.steps, arguments.distill_steps)
 
 
 if __name__ == "__main__":
