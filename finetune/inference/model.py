@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +20,7 @@ from finetune.data.readers import Record
 from finetune.data.rows import RowReader
 from finetune.distributed.hardware import out_of_memory_advice, usable_cores
 from finetune.errors import FinetuneError, UserError, brief
+from finetune.inference.blocked_weights import blocked_weights
 from finetune.inference.generation import Generator
 from finetune.inference.requests import Request
 from finetune.inference.rounding import RoundingProbe
@@ -40,8 +41,8 @@ class Model:
     def __init__(self, source: ModelSource, spec: ModelSpec, placement: Placement) -> None:
         """Start any other tensor-parallel ranks, and load the weights."""
         self.source, self.spec, self.processor, self.is_base = source, spec, spec.processor, False
-        self._can_probe = placement.device.type == "cpu" and placement.dtype == torch.float32
-        self._logit_digests: dict[tuple[int, bool], dict[int, list[int]]] = {}
+        self._is_fp32_on_cpu = placement.device.type == "cpu" and placement.dtype == torch.float32
+        self._logit_digests: dict[tuple[int, bool, int], dict[int, list[int]]] = {}
         if "OMP_NUM_THREADS" not in os.environ:
             # torch starts a thread for each core of the machine, whatever a container may use of them.
             torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
@@ -118,12 +119,15 @@ class Model:
         """Give the block a generation loop for that many replies at a time, and free its KV cache afterwards."""
         if batch_size < 1:
             raise UserError(f"batch_size is {batch_size}. It should be 1 or more.")
-        probe = None
-        if self._can_probe:
-            # The rounding may depend on the threads, and an adapter that is off shows nothing of its own.
-            known = self._logit_digests.setdefault((torch.get_num_threads(), self.is_base), {})
-            probe = RoundingProbe(self.forward, self.spec, known)
-        yield Generator(self.forward, self.spec, batch_size, probe=probe)
+        with ExitStack() as stack:
+            probe = None
+            if self._is_fp32_on_cpu:
+                model, slots = self._open_shard().causal_lm.model, self.spec.generation_slots(batch_size)
+                is_blocked = not self._workers and stack.enter_context(blocked_weights(model, slots))
+                # The rounding may depend on the threads, and an adapter that is off shows nothing of its own.
+                setting = torch.get_num_threads(), self.is_base, slots if is_blocked else 0
+                probe = RoundingProbe(self.forward, self.spec, self._logit_digests.setdefault(setting, {}))
+            yield Generator(self.forward, self.spec, batch_size, probe=probe)
         self._on_all_ranks("clear_kv_cache")
 
     def forward(self, micro_batch: MicroBatch, output: Output = "tokens") -> Any:

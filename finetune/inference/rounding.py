@@ -17,7 +17,7 @@ from finetune.models.spec import ModelSpec
 from finetune.storage.tensors import raw_bytes
 
 # The CPU's kernels take rows in blocks, and other code runs a remainder.
-_ROWS = 8
+_ROWS = 4
 
 
 class RoundingProbe:

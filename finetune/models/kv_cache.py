@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 _GPU_PAGE_SIZE, _CPU_PAGE_SIZE = 256, 64
 # The buffers are this much larger than is needed when they are made, so that they are seldom copied.
 _HEADROOM = 1.25
+# Attention spends time on the free pages, so the buffers shrink once this share of their size would do. On a GPU that
+# time is little, and each change costs a new CUDA graph.
+_GPU_SHRINKS_TO, _CPU_SHRINKS_TO = 0.6, 0.9
 _NEW = -1
 
 
@@ -123,8 +126,9 @@ class KVCache:
     def _allocate(self, device: torch.device) -> None:
         """Give each slot a page of its own for every entry that is new, or that another slot has too."""
         needed = sum(map(len, self._pages.values()))
-        if not self.capacity // 2 <= needed <= self.capacity:
-            self._resize(math.ceil(_HEADROOM * needed), device)
+        fitting, share = math.ceil(_HEADROOM * needed), _GPU_SHRINKS_TO if device.type == "cuda" else _CPU_SHRINKS_TO
+        if needed > self.capacity or fitting < share * self.capacity:
+            self._resize(fitting, device)
             return
         used = frozenset(chain(*self._pages.values())) - {_NEW}
         unclaimed, copies, free = set(used), {}, (page for page in range(self.capacity) if page not in used)

@@ -157,12 +157,24 @@ def test_a_replys_logits_do_not_depend_on_its_neighbours_in_any_bit(logits_of, d
             assert torch.equal(alone, together[index][1])
 
 
+@pytest.mark.parametrize("model_type", ["glm4", slow("glm_moe_dsa")])
+def test_many_replies_on_the_cpu_have_the_logits_of_transformers(tmp_path, model_type, logits_of):
+    """Their steps use blocked copies of the weights, which last only as long as the generation."""
+    plain = write_adapted(tmp_path, model_type)
+    with load(tmp_path, tmp_path / "adapter") as model:
+        stop_often(model)
+        with model.generator(20) as generator:
+            assert_as_transformers(plain, MIXED, logits_of(generator, MIXED))
+        linears = [each for each in model._shard.causal_lm.modules() if type(each) is torch.nn.Linear]
+    assert not any("forward" in vars(each) for each in linears)
+
+
 def test_a_step_shrinks_only_to_a_size_that_rounds_as_the_full_one():
     def forward(batch, _output):
         return batch.input_ids[:, None] + 1e-4 * (len(batch.input_ids) == 16)
 
     probe = RoundingProbe(forward, open_model(REFERENCE / "glm-4/model"), {})
-    assert [probe.rows_for(replies, 30) for replies in (1, 8, 9, 24, 25)] == [8, 8, 24, 24, 30]
+    assert [probe.rows_for(replies, 30) for replies in (1, 8, 9, 13, 28, 29)] == [4, 8, 12, 20, 28, 30]
 
 
 def test_weights_that_overflow_are_an_error():
