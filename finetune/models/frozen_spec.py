@@ -27,6 +27,8 @@ class FrozenSpec:
     """These say how it is quantized."""
     borrows: bool
     """Whether it uses the frozen tensors of the trained model, in place of copies."""
+    tuned_on: str | None = None
+    """If its adapter is the result of a run, the fingerprint of that run's base model."""
 
     @classmethod
     def reference(cls, recipe: Recipe, model: ModelSpec) -> "FrozenSpec":
@@ -41,11 +43,15 @@ class FrozenSpec:
         spec = ModelSpec.open(recipe.model if path == recipe.model.path else settings, saved)
         spec.check_tuning()
         is_own_base = spec.folder.resolve() == student.folder.resolve() and spec.family is student.family
-        borrows = is_own_base and not (recipe.tune.language == "full" and settings.quantize)
+        borrows = is_own_base and settings.quantize in (None, recipe.model.quantize)
         return cls("teacher", spec, recipe.model if borrows else settings, borrows)
 
     def fingerprint(self) -> str:
-        """Return a digest of all that decides its outputs. A hub model's weights are downloaded for it."""
+        """Check its base, and return a digest of all that decides its outputs. A hub model is downloaded for that."""
+        if self.tuned_on not in (None, self.spec.weights.stored.fingerprint):
+            raise UserError(
+                f"teacher.adapter was trained on another base model than {self.spec.path}. Correct teacher.path."
+            )
         adapter = self.spec.adapter and self.spec.adapter.fingerprint()
         return json_digest([self.spec.weights.stored.fingerprint, adapter, self.settings.quantize])
 

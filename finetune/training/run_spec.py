@@ -4,24 +4,25 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from finetune.checkpoint.manifest import Adapter, Base, Best, Data, Identity
-from finetune.checkpoint.run_folder import RunFolder
 from finetune.checkpoint.shards import Checkpoint
 from finetune.config.deepspeed_file import DeepSpeedFile
 from finetune.config.recipe import portable
-from finetune.config.schema import Recipe, expand_home
+from finetune.config.schema import Recipe
 from finetune.data.dataset import Dataset
 from finetune.data.prepare import PreparedData, Progress, prepare
 from finetune.data.rollout import LongestRollouts
 from finetune.data.sampler import Sampler
 from finetune.errors import UserError
 from finetune.models.adapter import SavedAdapter
-from finetune.models.frozen_spec import FrozenSpec, check_teacher_reads, check_vocabulary
+from finetune.models.frozen_spec import FrozenSpec, check_teacher_reads
 from finetune.models.locate import processor_fingerprint
 from finetune.models.lora import adapted_parameters, lora_scales, transposed_layers
 from finetune.models.spec import ModelSpec
 from finetune.storage.text import read_text
+from finetune.training.open_frozen import open_frozen
 
 _THINKING_OFF = "No reply in the data has reasoning, so the model learns to answer directly: model.thinking is false."
+_TEACHES_ITSELF = "The student starts as its teacher, so it has nothing to learn. Check teacher.path."
 
 
 @dataclass
@@ -51,7 +52,7 @@ class RunSpec:
             )
         model = ModelSpec.open(recipe.model, _adapter_to_continue(recipe, checkpoint), recipe)
         model.check_tuning()
-        frozen = _frozen_model(recipe, model, checkpoint)
+        frozen = open_frozen(recipe, model, checkpoint)
         data = prepare(recipe, processor_fingerprint(recipe.model, model.folder), lambda: model.processor, progress)
         _check_data(recipe, model, data)
         chat, notes = model.processor.format, [*model.tuning.notes]
@@ -64,6 +65,8 @@ class RunSpec:
         spec = cls(recipe, zero, model, data, checkpoint, notes, frozen)
         spec._enable_packing()
         if frozen and frozen.role == "teacher":
+            if frozen.borrows and not (frozen.spec.adapter or model.adapter):
+                notes.append(_TEACHES_ITSELF)
             for prompts in filter(None, (data.train, data.eval)):
                 check_teacher_reads(
                     frozen.spec, model, LongestRollouts(prompts, recipe.rollout, model.processor.context)
@@ -146,53 +149,6 @@ def _adapter_to_continue(recipe: Recipe, checkpoint: Checkpoint | None) -> Saved
     if not folder.exists() and checkpoint and (adapter := checkpoint.manifest.identity.adapter):
         return SavedAdapter(checkpoint.folder, adapter.config, checkpoint)
     return SavedAdapter.open(folder)
-
-
-def _frozen_model(recipe: Recipe, model: ModelSpec, checkpoint: Checkpoint | None) -> FrozenSpec | None:
-    if recipe.train.objective_spec.teacher:
-        return _teacher(recipe, model)
-    if not (recipe.train.objective_spec.initial_weights and recipe.train.beta_value):
-        return None
-    identity = checkpoint.manifest.identity if checkpoint else None
-    is_same_objective = identity and identity.objective == recipe.train.objective
-    if identity and is_same_objective and identity.first_adapter != (model.adapter and model.adapter.fingerprint()):
-        raise UserError(
-            "lora.init_from is not the adapter that this run began from, and the reference model is made of that one. "
-            "Put that adapter back, or leave the key out if the run began without one."
-        )
-    return FrozenSpec.reference(recipe, model)
-
-
-def _teacher(recipe: Recipe, student: ModelSpec) -> FrozenSpec:
-    """Open the teacher. A run folder stands for its result."""
-    path, adapter = recipe.teacher.path or recipe.model.path, recipe.teacher.adapter
-    if (run := RunFolder(expand_home(path))).is_run:
-        if run.current_result() != run.result(is_adapter=False):
-            raise UserError(
-                f"teacher.path: the run in {path} has no whole model as its result. If it is a finished LoRA run, give "
-                "it as teacher.adapter, and its base as teacher.path. Otherwise use `finetune export` first."
-            )
-        path = str(run.result(is_adapter=False))
-    if adapter and RunFolder(adapter).is_run:
-        adapter = RunFolder(adapter).current_result()
-    if recipe.teacher.adapter and not (adapter and (adapter / "adapter_config.json").is_file()):
-        raise UserError(
-            f"teacher.adapter: {recipe.teacher.adapter} is neither a PEFT adapter nor a finished LoRA run. Give a "
-            "whole model as teacher.path, and use `finetune export` on a run that has not finished."
-        )
-    try:
-        teacher = FrozenSpec.teacher(recipe, student, path, adapter)
-    except UserError as error:
-        text = str(error).replace("model.path", "teacher.path").replace("lora.init_from", "teacher.adapter")
-        raise UserError(text if "teacher." in text else f"teacher.path: {text}") from error
-    check_vocabulary(teacher.spec, student)
-    is_itself = teacher.borrows and not (adapter or student.adapter)
-    if is_itself:
-        raise UserError(
-            "teacher.path is the model that the student starts as, so there is nothing to learn. Name another model, "
-            "or add teacher.adapter."
-        )
-    return teacher
 
 
 def _check_data(recipe: Recipe, model: ModelSpec, data: PreparedData) -> None:

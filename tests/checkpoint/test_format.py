@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.checkpoint.manifest import FORMAT_VERSION, Manifest
+from finetune.checkpoint.saved_rollout import load_rollout, save_rollout
 from finetune.checkpoint.shards import Checkpoint, check_coverage, shard_name, write_shard
 from finetune.cli import main
 from finetune.distributed.zero.slices import KINDS, TensorRange, local_range
@@ -93,3 +94,16 @@ def test_a_run_whose_data_an_earlier_release_misread_says_why_and_still_exports(
     assert "an earlier release began this run" in said and "loss_scale" in said
     base = ["--base", str(ROOT / "tests/reference/glm-4v/model")]
     assert main(["export", str(run), "--out", str(tmp_path / "out"), *base]) == 0 and tensors_in(tmp_path / "out")
+
+
+def test_a_rollout_that_format_1_has_stored():
+    stored = (ROOT / "tests/formats/v1-rollout.txt").read_text().strip()
+    rollout = load_rollout(stored)
+    assert (rollout.conversations, rollout.replies, rollout.is_cut_off.tolist()) == (
+        [3],
+        [[5, 6], [7]],
+        [[True, False]],
+    )
+    assert rollout.rewards.nan_to_num(-9).tolist() == [[1, -9]] and rollout.scores["length"][0, 0] == 2
+    assert rollout.log_probs["old"].tolist() == [-1, -2, -3]
+    assert save_rollout(rollout) == stored

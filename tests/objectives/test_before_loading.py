@@ -1,6 +1,7 @@
 """What GRPO and distillation refuse, and what they plan, before any weight loads."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -67,7 +68,6 @@ def models(tmp_path_factory):
         ("path={}/swapped", "the id 64 is 'b' in .*swapped, and 'a' in .*student"),
         ("path={}/short", "teacher.path has a context of 100 tokens"),
         ("path={}/text", "images.jsonl.*1 has an image, but teacher.path takes only text"),
-        ("path={}/student", "nothing to learn"),
         ("adapter={}/text", "teacher.adapter: .* is neither a PEFT adapter nor a finished LoRA run"),
         (f"adapter={REFERENCE}/glm-4/adapter", "teacher.adapter: .* does not fit this model"),
     ],
@@ -77,6 +77,20 @@ def test_teachers_that_cannot_teach(models, teacher, message):
     recipe = recipe_with(f"{DISTILL} {student} teacher.{teacher.format(models)}")
     with pytest.raises(UserError, match=message):
         RunSpec.open(recipe, load_deepspeed_file(recipe))
+
+
+def test_a_teacher_on_the_students_base_shares_it_and_must_belong_to_it():
+    def opened(overrides):
+        recipe = recipe_with(f"{DISTILL} {overrides}")
+        return RunSpec.open(recipe, load_deepspeed_file(recipe))
+
+    itself = f"teacher.path={REFERENCE / 'glm-4/model'}"
+    assert "nothing to learn" in opened(itself).notes[0]
+    assert opened(f"{itself} model.quantize=nf4").frozen.borrows
+    assert not opened(f"{itself} teacher.quantize=nf4").frozen.borrows
+    teacher = opened(f"teacher.adapter={REFERENCE / 'glm-4/adapter'}").frozen
+    with pytest.raises(UserError, match="trained on another base model"):
+        replace(teacher, tuned_on="another").fingerprint()
 
 
 @pytest.mark.slow
