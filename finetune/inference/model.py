@@ -122,7 +122,7 @@ class Model:
         with ExitStack() as stack:
             probe = None
             if self._is_fp32_on_cpu:
-                model, slots = self._open_shard().causal_lm.model, self.spec.generation_slots(batch_size)
+                model, slots = self._open_shard().causal_lm, self.spec.generation_slots(batch_size)
                 is_blocked = not self._workers and stack.enter_context(blocked_weights(model, slots))
                 # The rounding may depend on the threads, and an adapter that is off shows nothing of its own.
                 setting = torch.get_num_threads(), self.is_base, slots if is_blocked else 0
