@@ -26,6 +26,10 @@ class InputChanged(UserError):
     """An image or a weight file was replaced or removed while a run was using it."""
 
 
+class NotFinite(FinetuneError):
+    """A model's logits are NaN or infinite, so no token can be chosen."""
+
+
 @contextmanager
 def explain_read_errors(place: Path | str) -> Iterator[None]:
     """Turn an `OSError` in the block into a `UserError` that names the file, or else `place`, and says what to do."""

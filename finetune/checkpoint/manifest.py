@@ -41,6 +41,8 @@ class Data(BaseModel):
     seed: int
     updates: int = 1
     """The number of steps on each rollout."""
+    with_columns: str | None = None
+    """For prompts, a fingerprint that also covers their references and columns. Those may be corrected in a run."""
 
 
 class AdaptedParameter(BaseModel):

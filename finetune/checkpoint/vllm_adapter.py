@@ -8,14 +8,12 @@ import torch
 from torch.nn.functional import pad
 
 from finetune.models.adapter import PEFT_PREFIX
+from finetune.models.family import Family
 from finetune.storage.tensors import TensorSpec, write_safetensors
-
-# vLLM takes these models' fused `gate_up_proj` only as its two halves. It takes GLM-4.1V's whole.
-_SPLITS_GATE_UP = ("glm4",)
 
 
 def write_vllm_adapter(
-    folder: Path, tensors: Mapping[str, torch.Tensor], scales: Mapping[str, float], model_type: str
+    folder: Path, tensors: Mapping[str, torch.Tensor], scales: Mapping[str, float], family: Family
 ) -> None:
     """Write whole LoRA tensors, named as in a checkpoint, into an existing folder.
 
@@ -28,7 +26,7 @@ def write_vllm_adapter(
     for layer, scale in scales.items():
         a, b = (tensors[f"{layer}.lora_{side}.weight"].detach().to("cpu", torch.float32) for side in "AB")
         a, b = pad(a, (0, 0, 0, rank - len(a))), pad(b * scale, (0, rank - len(a)))
-        for name, rows in _vllm_layers(layer, b, model_type):
+        for name, rows in _vllm_layers(layer, b, family):
             converted |= {f"{PEFT_PREFIX}{name}.lora_A.weight": a, f"{PEFT_PREFIX}{name}.lora_B.weight": rows}
             targets.append(name)
     specs = {name: TensorSpec(tuple(tensor.shape), tensor.dtype) for name, tensor in converted.items()}
@@ -37,10 +35,10 @@ def write_vllm_adapter(
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
-def _vllm_layers(layer: str, b: torch.Tensor, model_type: str) -> Iterator[tuple[str, torch.Tensor]]:
+def _vllm_layers(layer: str, b: torch.Tensor, family: Family) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the layers that vLLM has in place of one of ours, each with its rows of B, [out_features, rank]."""
     parent, _, name = layer.rpartition(".")
-    if name == "gate_up_proj" and model_type in _SPLITS_GATE_UP:
+    if name == "gate_up_proj" and family.vllm_splits_gate_up:
         yield from zip((f"{parent}.gate_proj", f"{parent}.up_proj"), b.chunk(2), strict=True)
     else:
         yield layer, b

@@ -91,6 +91,11 @@ class Dataset:
         """A hash of all that training sees of the rows. It does not depend on the files' paths or format."""
         return hashlib.sha256(self.pool.digests[self.rows].astype("<u8")).hexdigest()
 
+    @cached_property
+    def token_fingerprint(self) -> str:
+        """A hash of the tokens and the images alone, without what only rewards see."""
+        return hashlib.sha256(self.pool.token_digests[self.rows].astype("<u8")).hexdigest()
+
     @property
     def max_length(self) -> int:
         """The most tokens in a sequence: `data.max_length`, or the model's context if that is shorter."""

@@ -117,7 +117,9 @@ def prepare(
 
 
 def _read_options(recipe: Recipe, source: Source) -> ReadOptions:
-    return read_options_for(recipe.train.objective_spec, recipe.data.read_options_of(source))
+    return read_options_for(
+        recipe.train.objective_spec, recipe.data.read_options_of(source), has_rewards=bool(recipe.rewards)
+    )
 
 
 def _datasets(

@@ -26,6 +26,8 @@ class Rollout:
     """Each reward function's own values, in the same form, by its name."""
     is_cut_off: torch.Tensor
     """Whether each reply ran out of tokens before it stopped, [prompts, samples]."""
+    temperature: float
+    """The temperature of the sampling, and so of all the log-probabilities."""
     log_probs: dict[str, torch.Tensor] = field(default_factory=dict)
     """Log-probabilities of all the replies' tokens, end to end, by whose they are, such as `server`. An objective adds
     those that it needs again in a later update."""

@@ -22,6 +22,13 @@ from finetune.distributed.group import Group
 _BEAT_SECONDS = 5.0
 _PATIENCE_SECONDS = 120.0
 
+_has_progressed = threading.Event()
+
+
+def note_progress() -> None:
+    """Say that this rank is at work, in a long stretch without collectives. It is then not blamed for a stall."""
+    _has_progressed.set()
+
 
 class _Watchdog:
     def __init__(self, group: Group, folder: Path, say: Callable[[str], None]) -> None:
@@ -30,6 +37,7 @@ class _Watchdog:
         self._beats: dict[int, tuple[list[Any], float]] = {}
         """Each rank's latest beat, and when it was first seen. Only this machine's clock is used."""
         self._collectives, self._since, self._patience = -1, 0.0, _PATIENCE_SECONDS
+        self._worked = float("-inf")
 
     def beat(self) -> None:
         """Publish this rank's progress, and speak if it has made none for long and another rank is to blame."""
@@ -37,7 +45,11 @@ class _Watchdog:
         groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
         if (collectives := sum(each._get_sequence_number_for_group() for each in groups)) != self._collectives:
             self._collectives, self._since, self._patience = collectives, now, _PATIENCE_SECONDS
-        self.files[self._rank].write_text(json.dumps([collectives, socket.gethostname(), os.getpid(), now]))
+        if _has_progressed.is_set():
+            _has_progressed.clear()
+            self._worked = now
+        is_working = now - self._worked < _PATIENCE_SECONDS / 2
+        self.files[self._rank].write_text(json.dumps([collectives, socket.gethostname(), os.getpid(), now, is_working]))
         # While this rank makes progress, it waits for nobody and need not read the others' files.
         if now > self._since:
             self._read_beats(now)
@@ -54,12 +66,12 @@ class _Watchdog:
                     self._beats[rank] = beat, now
 
     def _awaited(self, now: float) -> list[int]:
-        """List the ranks that have stopped beating, or else those that are behind the others."""
+        """List the ranks that have stopped beating, or else those that are behind the others and not at work."""
         if frozen := [rank for rank, (_, seen) in self._beats.items() if now - seen > _PATIENCE_SECONDS / 2]:
             return frozen
         counts = {rank: beat[0] for rank, (beat, _) in self._beats.items()}
         behind = [rank for rank, count in counts.items() if count == min(counts.values())]
-        return behind if len(behind) < len(counts) else []
+        return [rank for rank in behind if not self._beats[rank][0][4]] if len(behind) < len(counts) else []
 
     def _report(self, awaited: list[int], seconds: float) -> None:
         ranks = ", ".join(f"rank {r} (process {self._beats[r][0][2]} on {self._beats[r][0][1]})" for r in awaited)

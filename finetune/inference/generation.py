@@ -15,7 +15,7 @@ from finetune.chat.replies import FinishReason, Reply, ReplyReader
 from finetune.config.sampling import Sampling
 from finetune.data.batch import CacheUse, MicroBatch, collate, with_dummy_image
 from finetune.distributed.group import Group
-from finetune.errors import FinetuneError
+from finetune.errors import NotFinite
 from finetune.inference.requests import Request
 from finetune.inference.rounding import RoundingProbe
 from finetune.inference.sampler import TokenSampler
@@ -81,7 +81,7 @@ class Generator:
     def states(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[SequenceState]:
         """Yield a reply's state each time that it has gained a token.
 
-        Without a `group`, logits that are not finite raise a `FinetuneError`. With one they do not, because the other
+        Without a `group`, logits that are not finite raise `NotFinite`. With one they do not, because the other
         ranks would wait for this one.
         """
         return _Batch(self, sampling).run(_Queue(requests))
@@ -243,7 +243,7 @@ class _Batch:
         """Append a token to the reply in each of these slots, free those that end, and return the replies."""
         tokens, is_finite = self._sampler.choose(logits, slots)
         if not is_finite and not self._group:
-            raise FinetuneError("The model's output is not finite. fp16 overflows easily: try --dtype bf16 or fp32.")
+            raise NotFinite("The model's output is not finite. fp16 overflows easily: try --dtype bf16 or fp32.")
         advanced = [(state, token) for slot, token in zip(slots, tokens, strict=True) if (state := self._live[slot])]
         for state, token in advanced:
             state.ids.append(token)

@@ -205,6 +205,8 @@ class Family:
     """If ranks cannot share a sequence although the family packs, the reason, as a clause about the model."""
     remote_logits: Callable[[PreTrainedModel, MicroBatch], torch.Tensor] | None = None
     """Remote code may do anything after its decoder, so this replaces `hidden_states`: [tokens, vocab_size]."""
+    vllm_splits_gate_up: bool = False
+    """Whether vLLM takes an adapter on the fused `gate_up_proj` only as its two halves."""
     verified: bool = True
     """Whether we have tested the architecture. Any other is checked against transformers when it is loaded."""
 

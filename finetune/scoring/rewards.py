@@ -90,8 +90,8 @@ class Rewards:
                 scores[:, self.names.index(source.name)] = np.array(values, dtype=np.float64)
         return scores
 
-    def try_on(self, row: PromptRow, reply: Reply, others: Iterable[PromptRow] = ()) -> None:
-        """Load every function and call it on one row, so that a mistake shows before the weights load.
+    def try_on(self, row: PromptRow, reply: Reply, others: Iterable[PromptRow] = (), samples: int = 1) -> None:
+        """Load every function and call it on copies of one reply, so that a mistake shows before the weights load.
 
         A reward is refused if it needs a column or a reference that neither `row` nor any of `others` has. Those are
         read only as far as it takes to find one.
@@ -115,7 +115,7 @@ class Rewards:
             columns = f"Its other columns are {', '.join(row.columns)}." if row.columns else "It has no other columns."
             raise RewardError(f"The reward {self._labels[name]} {problem} {columns}")
         try:
-            self.score([(row, [reply])], step=0, total_steps=1)
+            self.score([(row, [reply] * samples)], step=0, total_steps=1)
         except RewardError as error:
             error.add_note(f"This was a trial with a made-up reply, {reply.response!r}. A model may write anything.")
             raise

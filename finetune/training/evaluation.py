@@ -103,5 +103,5 @@ def best_after(best: Best | None, spec: RunSpec, line: dict[str, float | None], 
         return sign * value, -math.inf if loss is None else -loss
 
     if value is not None and (best is None or merit(value, loss) > merit(best.value, best.loss)):
-        return Best(metric=metric, data=spec.data.eval.fingerprint, step=step, value=value, loss=loss)
+        return Best(metric=metric, data=spec.eval_fingerprint, step=step, value=value, loss=loss)
     return best and best.model_copy(update={"evaluations_since": best.evaluations_since + 1})

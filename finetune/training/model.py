@@ -17,11 +17,12 @@ from finetune.data.dataset import Dataset
 from finetune.data.loader import DataLoader, DummyImages
 from finetune.distributed.group import Group
 from finetune.distributed.hardware import out_of_memory_advice
+from finetune.distributed.watchdog import note_progress
 from finetune.distributed.zero.construction import linear_restored
 from finetune.distributed.zero.engine import Engine
 from finetune.distributed.zero.optimizer import make_adamw
 from finetune.distributed.zero.slices import WEIGHT, TensorRange
-from finetune.errors import InputChanged
+from finetune.errors import FinetuneError, InputChanged, NotFinite
 from finetune.inference.generation import Generator
 from finetune.inference.requests import Request
 from finetune.models.build import build_model
@@ -119,15 +120,22 @@ class TrainingModel:
         """Return the ids of a reply to each of this rank's requests, as fast as the plan has memory for."""
         strategy, plan = self.plan.rollout_strategy, self.plan
         assert strategy
+        is_whole = strategy.gathers_once or not plan.gathers_by_block
         # With whole weights and no experts on other ranks, a rank need not wait for the others at each token.
-        is_alone = (strategy.gathers_once or not plan.gathers_by_block) and plan.strategy.expert_ranks == 1
-        with self.engine.evaluating(), self.engine.gathered() if strategy.gathers_once else nullcontext():
-            generator = Generator(
-                self.forward, plan.model, strategy.slots, None if is_alone else self.group, independent=False
-            )
-            replies = [reply.token_ids for _, reply in generator.replies(requests, sampling)]
+        group = None if is_whole and plan.strategy.expert_ranks == 1 else self.group
+        generator, replies = Generator(self.forward, plan.model, strategy.slots, group, independent=False), {}
+        with self.engine.evaluating(), self.engine.gathered() if is_whole else nullcontext():
+            try:
+                for state in generator.states(requests, sampling):
+                    replies[state.request.number] = state.ids
+                    note_progress()
+            except NotFinite as error:
+                raise FinetuneError(
+                    "The model's output is not finite, so no reply can be sampled. Lower train.learning_rate, and in "
+                    "fp16 try model.dtype=bf16 or fp32. Repeating the command continues from the last checkpoint."
+                ) from error
         self.causal_lm.kv_cache.clear()
-        return replies
+        return [replies[request.number] for request in requests]
 
     def replies(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:
         """Generate a reply to each request that has a prompt. Ranks may have different numbers of requests."""

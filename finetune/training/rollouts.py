@@ -19,8 +19,9 @@ from finetune.data.loader import read_checked
 from finetune.data.prompts import PromptRow
 from finetune.data.rollout import Rollout
 from finetune.distributed.group import Group
+from finetune.errors import counted
 from finetune.inference.requests import Request
-from finetune.scoring.rewards import Rewards
+from finetune.scoring.rewards import RewardError, Rewards
 from finetune.training.model import TrainingModel
 from finetune.training.run_spec import RunSpec
 from finetune.training.samples import write_samples
@@ -28,6 +29,7 @@ from finetune.training.vllm_server import VllmServer
 
 # Every evaluation samples as a step of this number would, so that two of them differ only by the weights.
 _EVALUATION = 0
+_MAX_UNREWARDED = 5
 _TRIAL_REPLY = "This is a made-up reply, to try the rewards on. The answer is 42."
 
 
@@ -56,11 +58,13 @@ def rollout_services(spec: RunSpec, group: Group, warn: Callable[[str], None]) -
 
 
 def _try_rewards(rewards: Rewards, spec: RunSpec) -> None:
-    """Score a made-up reply to the first row, so that a broken reward is found before the weights load."""
-    processor, prompts = spec.model.processor, spec.data.train
-    ids, row = [*processor.tokenizer.encode(_TRIAL_REPLY), *processor.stop_ids[:1]], prompts.prompt_row(0)
-    others = map(prompts.prompt_row, range(len(prompts)))
-    rewards.try_on(row, ReplyReader(processor).reply(prompts.tokens(0), ids, row.tools), others)
+    """Score made-up replies to each dataset's first row, so that a broken reward shows before the weights load."""
+    processor = spec.model.processor
+    ids = [*processor.tokenizer.encode(_TRIAL_REPLY), *processor.stop_ids[:1]]
+    for prompts, samples in ((spec.data.train, spec.recipe.rollout.samples), (spec.data.eval, 1)):
+        if prompts:
+            row, others = prompts.prompt_row(0), map(prompts.prompt_row, range(len(prompts)))
+            rewards.try_on(row, ReplyReader(processor).reply(prompts.tokens(0), ids, row.tools), others, samples)
 
 
 @dataclass
@@ -76,6 +80,8 @@ class Rollouts:
         saved = self.spec.checkpoint.manifest.progress.rollout if self.spec.checkpoint else None
         self.latest = load_rollout(saved) if saved else None
         """The rollout that the last step trained on."""
+        self._steps_done = self.spec.checkpoint.manifest.progress.step if self.spec.checkpoint else 0
+        self._unrewarded_in_a_row = 0
 
     def train_batches(self, steps: range) -> Iterator[GlobalBatch]:
         """Yield the batch of each step. It is sampled only when it is asked for, and so with that step's weights."""
@@ -84,9 +90,23 @@ class Rollouts:
         for step in steps:
             if (step - 1) % sampler.updates == 0:
                 batch, self.latest = None, self._roll_out(prompts, sampler.conversations_of(step), samples, step)
+                self._refuse_learning_nothing(self.latest)
             assert self.latest
             batch = batch or self.batch_of(prompts, self.latest)
+            self._steps_done = step
             yield batch
+
+    def _refuse_learning_nothing(self, rollout: Rollout) -> None:
+        """Stop a run whose rewards apply to no reply, rollout after rollout."""
+        has_none = self.spec.recipe.train.objective_spec.rewards and rollout.rewards.isnan().all()
+        self._unrewarded_in_a_row = self._unrewarded_in_a_row + 1 if has_none else 0
+        if self._unrewarded_in_a_row >= min(_MAX_UNREWARDED, -(-self.spec.total_steps // self.spec.sampler.updates)):
+            rollouts, row = counted(self._unrewarded_in_a_row, "rollout"), rollout.conversations[0]
+            raise RewardError(
+                f"No reward applied to any reply in {rollouts} in a row, so nothing is learnt. For the row at "
+                f"{self.spec.data.train.prompt_row(row).place}, say, {', '.join(self.rewards.names)} returned None or "
+                "had a weight of 0. Choose rewards that suit the rows."
+            )
 
     def eval_rollouts(self, prompts: Dataset) -> Iterator[Rollout]:
         """Sample one reply to each prompt, in rollouts that are no larger than a step's."""
@@ -97,7 +117,7 @@ class Rollouts:
     def batch_of(self, prompts: Dataset, rollout: Rollout) -> GlobalBatch:
         """Pack the replies. Which rank trains on one has nothing to do with which rank sampled it."""
         batch = self.model.load(rollout.dataset(prompts), range(len(rollout.conversations)))
-        tempered = [replace(each, temperature=self.spec.recipe.rollout.temperature) for each in batch.micro_batches]
+        tempered = [replace(each, temperature=rollout.temperature) for each in batch.micro_batches]
         return replace(batch, micro_batches=tempered, rollout=rollout)
 
     def _roll_out(self, prompts: Dataset, conversations: Sequence[int], samples: int, step: int) -> Rollout:
@@ -115,16 +135,17 @@ class Rollouts:
 
         def score() -> list[np.ndarray]:
             thinks = [reader.opens_reasoning(prompts.tokens(conversations[index])) for index in own]
-            found = self.rewards.score(list(map(group_of, own)), max(step - 1, 0), self.spec.total_steps, thinks)
+            found = self.rewards.score(list(map(group_of, own)), self._steps_done, self.spec.total_steps, thinks)
             return list(found.reshape(len(own), samples, len(self.rewards.names)))
 
         # A reward may take longer than a collective is allowed to wait.
         scores = torch.from_numpy(np.stack(group.all_gather_shares(group.with_heartbeat(score), len(conversations))))
-        rewards = (scores * torch.tensor(self.rewards.weights, dtype=torch.float64)).nansum(2)
-        rewards[scores.isnan().all(2)] = torch.nan
+        rewards = _weighted_sum(scores, torch.tensor(self.rewards.weights, dtype=torch.float64))
         by_name = dict(zip(self.rewards.names, scores.unbind(2), strict=True))
         is_cut_off = torch.tensor([each[-1] not in processor.stop_ids for each in ids]).view_as(rewards)
-        rollout = Rollout(list(conversations), ids, rewards, by_name, is_cut_off, log_probs)
+        rollout = Rollout(
+            list(conversations), ids, rewards, by_name, is_cut_off, self.spec.recipe.rollout.temperature, log_probs
+        )
         if step != _EVALUATION:
             path = RunFolder(self.spec.recipe.output.dir).samples_of(step)
             group.on_first_rank(lambda: write_samples(path, rollout, group_of))
@@ -168,3 +189,8 @@ def _check_images(prompts: Dataset, tokens: Mapping[int, Tokens]) -> None:
     for conversation, prompt in tokens.items():
         for image in prompt.images:
             read_checked(prompts, conversation, image)
+
+
+def _weighted_sum(scores: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Sum over the last axis. The sum is NaN where no reward applies, or only such as are merely logged."""
+    return (scores * weights).nansum(2).masked_fill_((scores.isnan() | (weights == 0)).all(2), torch.nan)

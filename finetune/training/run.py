@@ -109,7 +109,7 @@ def _check_shared_folder(run: RunFolder, group: Group) -> None:
 
 
 def _check_same_inputs(spec: RunSpec, group: Group) -> None:
-    own = {"model.path": spec.identity.base.fingerprint, "data.train": spec.identity.data.fingerprint}
+    own = {"model.path": spec.identity.base.fingerprint, "data.train": spec.data.train.fingerprint}
     own["teacher"] = spec.identity.teacher or ""
     first, *others = group.all_gather_object(own | {"data.eval": spec.data.eval and spec.data.eval.fingerprint})
     for rank, theirs in enumerate(others, 1):
@@ -123,9 +123,7 @@ def _best_so_far(spec: RunSpec, store: CheckpointStore, console: Console) -> Bes
     if spec.checkpoint.manifest.progress.step >= spec.total_steps and not spec.evaluation_is_pending:
         # No evaluation is to come, so the result stays that of the step which was best under the earlier settings.
         return best
-    is_same = (
-        best.metric == spec.recipe.train.best_metric and spec.data.eval and best.data == spec.data.eval.fingerprint
-    )
+    is_same = best.metric == spec.recipe.train.best_metric and spec.data.eval and best.data == spec.eval_fingerprint
     if is_same and store.folder_of(best.step).is_dir():
         return best
     console.print(f"Step {best.step} no longer counts as the best: it is gone, or the metric or its data has changed.")
@@ -166,7 +164,10 @@ def _train_on(
         )
         if checkpoint:
             console.print(f"Resuming from {one_line(checkpoint.folder)}")
-            if changes := changed_settings(checkpoint.manifest, portable(recipe)):
+            changes = changed_settings(checkpoint.manifest, portable(recipe))
+            if checkpoint.manifest.identity.data.with_columns != spec.identity.data.with_columns:
+                changes.append("data.train has the same prompts, with other references or columns")
+            if changes:
                 console.print(printable(f"These changes apply from step {trainer.step + 1} on:\n{listing(changes)}"))
         if group.device.type == "cpu" and not setup.plan.stats.quantized.tensors:
             reuse_freed_memory(however_large=setup.plan.has_room)

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from finetune.checkpoint.manifest import Adapter, Base, Best, Data, Identity
 from finetune.checkpoint.shards import Checkpoint
 from finetune.config.deepspeed_file import DeepSpeedFile
 from finetune.config.recipe import portable
+from finetune.config.rewards import reward_file
 from finetune.config.schema import Recipe
 from finetune.data.dataset import Dataset
 from finetune.data.prepare import PreparedData, Progress, prepare
@@ -18,6 +20,7 @@ from finetune.models.frozen_spec import FrozenSpec, check_teacher_reads
 from finetune.models.locate import processor_fingerprint
 from finetune.models.lora import adapted_parameters, lora_scales, transposed_layers
 from finetune.models.spec import ModelSpec
+from finetune.storage.digests import file_digest, json_digest
 from finetune.storage.text import read_text
 from finetune.training.open_frozen import open_frozen
 
@@ -105,6 +108,23 @@ class RunSpec:
         """Whether the run resumes from a step whose evaluation was interrupted."""
         return bool(self.checkpoint and self.checkpoint.manifest.progress.evaluation_is_pending)
 
+    @cached_property
+    def eval_fingerprint(self) -> str:
+        """A hash of what an evaluation measures. Two evaluations can be compared only if it is the same."""
+        assert self.data.eval
+        recipe = self.recipe
+        if not recipe.train.objective_spec.prompts:
+            return self.data.eval.fingerprint
+        rewards = [
+            [each.model_dump(exclude={"function"}), function, file and file_digest(file)]
+            for each in recipe.rewards
+            for file, function in [reward_file(each)]
+        ]
+        sampling = recipe.rollout.temperature, recipe.rollout.max_new_tokens
+        return json_digest(
+            [self.data.eval.fingerprint, sampling, rewards if recipe.train.best_metric == "reward" else []]
+        )
+
     def is_finished(self, step: int, best: Best | None) -> bool:
         """Tell whether the run has reached its last step, or has run out of `train.patience`."""
         patience = self.recipe.train.patience
@@ -120,6 +140,12 @@ class RunSpec:
         else:
             has_reference = recipe.train.objective_spec.reference or recipe.train.objective_spec.initial_weights
             first_adapter = model.adapter.fingerprint() if model.adapter and has_reference else None
+        fingerprints: dict[str, Any] = {"fingerprint": self.data.train.fingerprint}
+        if recipe.train.objective_spec.prompts:
+            fingerprints = {
+                "fingerprint": self.data.train.token_fingerprint,
+                "with_columns": self.data.train.fingerprint,
+            }
         return Identity(
             base=Base(
                 path=portable(recipe)["model"]["path"],
@@ -127,7 +153,7 @@ class RunSpec:
                 stored_as={name: stored for name, stored in weights.stored_as.items() if stored != [name]},
                 chat_template=read_text(recipe.model.chat_template) if recipe.model.chat_template else None,
             ),
-            data=Data(fingerprint=self.data.train.fingerprint, **vars(self.sampler)),
+            data=Data(**fingerprints, **vars(self.sampler)),
             adapter=_describe_adapter(model),
             tensors=model.trained,
             objective=recipe.train.objective,

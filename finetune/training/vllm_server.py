@@ -96,7 +96,7 @@ class VllmServer:
         folder = self._folder / f"{label}-{secrets.token_hex(8)}"
         with explain_write_errors(folder):
             folder.mkdir(parents=True)
-            write_vllm_adapter(folder, tensors, self._scales, self._model.config.model_type)
+            write_vllm_adapter(folder, tensors, self._scales, self._model.family)
         return folder
 
     def _replace_adapter(self) -> None:

@@ -121,6 +121,12 @@ def test_every_shipped_recipe(tmp_path, recipe):
             tmp_path / "pairs.jsonl", [{"prompt": "Hi", "chosen": "Hello.", "rejected": "No"}]
         )
         settings["train.epochs"] = 3
+    if "kto" in recipe:
+        rows = [
+            {"prompt": "Hi", "completion": "Hello.", "label": True},
+            {"prompt": "2", "completion": "No", "label": False},
+        ]
+        settings |= {"data.train": write(tmp_path / "labelled.jsonl", rows), "train.epochs": 3}
     train(tmp_path / "run", settings, recipe=recipe)
     first, _, last = metrics(tmp_path / "run")
     assert last["loss"] < first["loss"]

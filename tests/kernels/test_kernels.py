@@ -159,7 +159,7 @@ def test_the_fused_cross_entropy_equals_torchs(uncompiled, tokens, rule):
     logits = head(hidden) * rule.scale
     logits = rule.cap * torch.tanh(logits / rule.cap) if rule.cap else logits
     wanted = -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-    found, hits = ChunkedHead(head, rule, 200, fast=True)(hidden, targets)
+    found, hits, *_ = ChunkedHead(head, rule, 200, fast=True)(hidden, targets)
     torch.testing.assert_close((found, hits), (wanted, logits.argmax(1) == targets))
     inputs, grad_output = [hidden, *head.parameters()], torch.randn(tokens)
     torch.testing.assert_close(*(torch.autograd.grad(each, inputs, grad_output) for each in (found, wanted)))

@@ -14,7 +14,7 @@ from tests.support.results import LOSS_TOLERANCE, metrics
 from tests.support.rollouts import REWARDS, train_in_turn
 from tests.support.runs import CASES, REFERENCE, arguments
 
-QUICK = ("glm-4v", "glm4_moe")
+QUICK = ("glm4v_moe",)
 # The families that `write_native` makes, each with the `model_type` that stands for it.
 NATIVE_TYPES = {"glm": "glm", "transformers": "llama"}
 
@@ -55,7 +55,11 @@ def test_each_objective_trains_and_evaluates(tmp_path, family):
         if objective.prompts:
             assert first["grad_norm"] > 0 < second["kl"], name
             continue
-        assert first["loss"] > second["loss"] > second["eval_loss"], name
+        if objective.labels:
+            # KTO's reference point moves too, and may outrun the rewards, so its loss need not fall.
+            assert first["reward_chosen"] < second["reward_chosen"] < second["eval_reward_chosen"]
+        else:
+            assert first["loss"] > second["loss"] > second["eval_loss"], name
         # Each step has all the rows, so what the evaluator finds after one step is what the next step starts from.
         assert first["eval_loss"] == pytest.approx(second["loss"], rel=LOSS_TOLERANCE), name
     assert metrics(tmp_path / "dpo")[0]["loss"] == pytest.approx(math.log(2), rel=1e-6)

@@ -189,6 +189,42 @@ def test_three_ranks_that_gather_for_each_token_give_the_same_runs(cases, on_one
         assert_same_run(tmp_path / name, on_one_rank / name)
 
 
+def test_a_rank_may_have_nothing_to_sample_while_the_weights_are_kept_gathered(cases, on_one_rank, tmp_path):
+    """A reward that is only logged changes nothing either."""
+    one = {"data.eval": write(tmp_path / "one.jsonl", prompt_rows()[:1]), "train.eval_every": 1, "train.steps": 2}
+    logged = [f"{REWARDS}:sometimes", {"function": "length", "weight": 0}]
+    runs = {
+        "full": cases["grpo_full"] | one,
+        "short": cases["distill_full"] | {"rollout.samples": 1, "train.batch_size": 3, "train.steps": 2},
+        "plain": cases["grpo_qlora"] | {"rewards": logged[0], "train.steps": 1},
+        "logged": cases["grpo_qlora"] | {"rewards": json.dumps(logged), "train.steps": 1},
+    }
+    assert "kept gathered" in train_in_turn([arguments(tmp_path / name, each) for name, each in runs.items()], 2)
+    losses = [[line["loss"] for line in metrics(run)[:2]] for run in (tmp_path / "full", on_one_rank / "grpo_full")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+    plain, logged = (metrics(tmp_path / name)[0] for name in ("plain", "logged"))
+    assert (plain["reward"], plain["grad_norm"]) == (logged["reward"], logged["grad_norm"])
+
+
+def test_a_resumed_run_takes_corrected_columns_new_rewards_and_another_temperature(cases, on_one_rank, tmp_path):
+    run, data = tmp_path / "run", write(tmp_path / "a.jsonl", prompt_rows())
+    settings = cases["grpo"] | {"data.train": data, "train.best_metric": "reward"}
+    train(run, settings | {"train.steps": 1}, 1)
+    write(data, [row | {"parity": 1} for row in prompt_rows()])
+    changes = {"rewards": f"{{function: {REWARDS}:low_ids, weight: 0.01}}", "rollout.temperature": 2, "train.steps": 2}
+    output = train(run, settings | changes, 1)
+    for part in ("other references or columns", "rewards was", "Step 1 no longer counts", "Step 2 was the best"):
+        assert part in output
+    # The second update is still on the first rollout, as that was sampled and scored.
+    assert metrics(run)[1]["grad_norm"] == pytest.approx(metrics(on_one_rank / "grpo")[1]["grad_norm"], rel=1e-4)
+
+
+def test_a_run_stops_if_no_reward_ever_applies(cases, tmp_path):
+    settings = cases["grpo_qlora"] | {"rewards": f"{{function: {REWARDS}:sometimes, weight: 0}}"}
+    output = train(tmp_path / "run", settings | {"train.steps": 9}, 1, status=2)
+    assert "No reward applied to any reply in 5 rollouts" in output and "saved at step 4" in output
+
+
 def _record_and_kill(step):
     record_replies()
     during_step(step, None, partial(signal_self, signal.SIGKILL))

@@ -15,6 +15,7 @@ from finetune.checkpoint.vllm_adapter import write_vllm_adapter
 from finetune.config.deepspeed_file import load_deepspeed_file
 from finetune.config.recipe import load_recipe
 from finetune.errors import UserError
+from finetune.models.registry import FAMILIES
 from finetune.training.run_spec import RunSpec
 from finetune.training.vllm_server import ADAPTER_FOLDER, ServerError, VllmServer
 from tests.support import rewards
@@ -303,7 +304,7 @@ def test_layers_of_other_ranks_and_scales_keep_their_updates(model, tmp_path):
     for layer, (rows, rank, columns) in shapes.items():
         tensors[f"{layer}.lora_A.weight"] = torch.randn(rank, columns).bfloat16()
         tensors[f"{layer}.lora_B.weight"] = torch.randn(rows, rank).bfloat16()
-    write_vllm_adapter(tmp_path, tensors, scales, "glm4v")
+    write_vllm_adapter(tmp_path, tensors, scales, FAMILIES["glm4v"])
     loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), tmp_path).get_base_model()
     assert len(load_file(tmp_path / "adapter_model.safetensors")) == 4
     for layer, scale in scales.items():

@@ -1,15 +1,13 @@
 """Each key of `zero_optimization` that is passed on to DeepSpeed trains on the reference curve."""
 
 import json
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from finetune.config.zero_keys import read_zero_section
-from tests.objectives.test_every_family import _train_in_turn
-from tests.support.ranks import Ranks
 from tests.support.results import assert_curve, metrics
+from tests.support.rollouts import train_in_turn
 from tests.support.runs import ROOT, arguments, expected, needs_libaio, reference_settings, train
 from tests.support.zero_schema import SPELLINGS, section_with
 
@@ -36,11 +34,10 @@ def _assert_curves(folder, sections, modes, ranks=2, case="glm-4", *, by_block=F
         arguments(run, reference_settings(case, mode) | common | file, by_block=by_block)
         for (run, mode), file in runs.items()
     ]
-    ended = Ranks([], ranks, partial(_train_in_turn, commands)).wait()
-    assert ended.statuses == [0] * ranks, ended.output
+    output = train_in_turn(commands, ranks)
     for run, mode in runs:
         assert_curve(run, expected(case)[mode][:STEPS])
-    return ended.output
+    return output
 
 
 def _passed_on(stage, device):

@@ -23,8 +23,8 @@ class LabelReadOptions(ReadOptions):
     """The read options for an objective whose replies are each labelled as desirable or undesirable."""
 
 
-def read_options_for(objective: ObjectiveSpec, read_options: ReadOptions) -> ReadOptions:
+def read_options_for(objective: ObjectiveSpec, read_options: ReadOptions, *, has_rewards: bool) -> ReadOptions:
     """Return the same settings, as the kind of read options that the objective needs."""
     if objective.prompts:
-        return (RewardReadOptions if objective.rewards else RolloutReadOptions)(**dict(read_options))
+        return (RewardReadOptions if has_rewards else RolloutReadOptions)(**dict(read_options))
     return LabelReadOptions(**dict(read_options)) if objective.labels else read_options

@@ -130,7 +130,9 @@ class Engine:
     def gathered(self) -> Iterator[None]:
         """Hold all weights whole inside the block, and run the model without ZeRO's hooks and collectives."""
         if not self._gathers_by_block:
-            yield
+            # Even here the engine would compare its trace with the other ranks' before each forward pass.
+            with temporary_attribute(self, "_is_bypassed", True):
+                yield
             return
         self.finish_prefetching()
         offload = self._zero.parameter_offload

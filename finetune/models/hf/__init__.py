@@ -9,7 +9,8 @@ from finetune.models.hf.text import TEXT
 from finetune.models.hf.vision import VISION
 
 HF_FAMILIES = (
-    *(replace(TEXT, name=name) for name in ("glm", "glm4")),
+    replace(TEXT, name="glm"),
+    replace(TEXT, name="glm4", vllm_splits_gate_up=True),
     replace(TEXT, name="glm4_moe", has_prediction_layers=True),
     LATENT_ATTENTION,
     SPARSE_ATTENTION,
