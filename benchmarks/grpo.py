@@ -38,7 +38,7 @@ def _rows(names: str, count: int) -> Iterator[dict[str, Any]]:
         note = " ".join(f"{person} {deed}." for person, deed in zip(people, deeds, strict=True))
         messages = [
             {"role": "system", "content": "You are helpful."},
-            {"role": "user", "content": f"{note} Tell me about who {deeds[asked]}."},
+            {"role": "user", "content": f"{note} Who {deeds[asked]}?"},
         ]
         yield {"prompt": messages, "person": people.pop(asked), "others": people}
 
