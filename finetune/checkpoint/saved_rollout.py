@@ -17,6 +17,7 @@ def save_rollout(rollout: Rollout) -> str:
         "reply_ids": torch.tensor(list(chain.from_iterable(rollout.replies)), dtype=torch.int32),
         "rewards": rollout.rewards,
         "is_cut_off": rollout.is_cut_off,
+        "entropy": torch.tensor(rollout.entropy, dtype=torch.float64),
         "temperature": torch.tensor(rollout.temperature, dtype=torch.float64),
         **{f"scores.{name}": values.clone() for name, values in rollout.scores.items()},
         **{f"log_probs.{name}": values for name, values in rollout.log_probs.items()},
@@ -37,6 +38,7 @@ def load_rollout(saved: str) -> Rollout:
         rewards=tensors["rewards"],
         scores=under("scores."),
         is_cut_off=tensors["is_cut_off"],
+        entropy=tensors["entropy"].item(),
         temperature=tensors["temperature"].item(),
         log_probs=under("log_probs."),
     )

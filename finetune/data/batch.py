@@ -79,7 +79,7 @@ class MicroBatch:
     token_columns: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """Values for each target, [targets], which an objective has added."""
     temperature: float | None = None
-    """If the targets were sampled, their temperature. The head then scores at it, and also finds the entropy."""
+    """If the targets were sampled, their temperature, at which the head then scores them."""
     teacher_hidden: torch.Tensor | None = None
     """In distillation, the input of the teacher's LM head at `logits_to_keep`, [len(logits_to_keep), width]."""
     teacher_head: Any = None
@@ -169,7 +169,8 @@ class GlobalBatch:
     changed_input: str | None = None
     """If an image of this rank has changed, a sentence that says so. The batch must then be used for no update."""
     rollout: Rollout | None = None
-    """If the model has sampled the targets itself, the rollout that `dataset` was made of."""
+    """If the model has sampled the targets itself, the rollout that `dataset` was made of. The counts of tokens are
+    then those of the whole rollout, even if `conversations` leaves out some of its prompts."""
 
     def with_columns(self, **columns: torch.Tensor) -> "GlobalBatch":
         """Add columns, [samples, ...], of which each micro-batch gets its own rows."""
@@ -188,6 +189,8 @@ class GlobalBatch:
         assert self.rollout
         lengths = torch.from_numpy(self.dataset.supervised)
         samples = micro_batch.columns["sample_index"][micro_batch.sample_ids].unique_consecutive()
+        size = self.dataset.samples_per_conversation
+        samples = torch.tensor(self.conversations)[samples // size] * size + samples % size
         # A sample is one sequence, so its targets are adjacent, both here and there.
         shifts = lengths.cumsum(0)[samples] - lengths[samples].cumsum(0)
         return shifts.repeat_interleave(lengths[samples]) + torch.arange(len(micro_batch.targets))

@@ -26,6 +26,8 @@ class Rollout:
     """Each reward function's own values, in the same form, by its name."""
     is_cut_off: torch.Tensor
     """Whether each reply ran out of tokens before it stopped, [prompts, samples]."""
+    entropy: float
+    """The sum, over all tokens, of the entropy of the distribution that each was drawn from."""
     temperature: float
     """The temperature of the sampling, and so of all the log-probabilities."""
     log_probs: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -58,7 +60,9 @@ def rollout_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
         return values | {"reply_length": torch.tensor(list(map(len, rollout.replies))), "cut_off": rollout.is_cut_off}
 
     found = list(map(values_of, rollouts))
-    return {name: torch.cat([each[name] for each in found]).double().nanmean().item() for name in found[0]}
+    means = {name: torch.cat([each[name] for each in found]).double().nanmean().item() for name in found[0]}
+    tokens = sum(len(ids) for rollout in rollouts for ids in rollout.replies)
+    return means | {"entropy": sum(rollout.entropy for rollout in rollouts) / tokens}
 
 
 class LongestRollouts(DerivedDataset):

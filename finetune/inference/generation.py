@@ -18,7 +18,7 @@ from finetune.distributed.group import Group
 from finetune.errors import NotFinite
 from finetune.inference.requests import Request
 from finetune.inference.rounding import RoundingProbe
-from finetune.inference.sampler import TokenSampler
+from finetune.inference.sampler import EntropyMeter, TokenSampler
 from finetune.models.causal_lm import Forward
 from finetune.models.kv_cache import PREFILL_TOKENS
 from finetune.models.spec import ModelSpec
@@ -78,13 +78,17 @@ class Generator:
         answer = reader.answer(state.prompt, state.ids, state.request.tools)
         return Reply(reader.text(state.ids).strip(), state.ids, state.finish_reason or "length", **vars(answer))
 
-    def states(self, requests: Iterable[Request], sampling: Sampling) -> Iterator[SequenceState]:
+    def states(
+        self, requests: Iterable[Request], sampling: Sampling, meter: EntropyMeter | None = None
+    ) -> Iterator[SequenceState]:
         """Yield a reply's state each time that it has gained a token.
 
         Without a `group`, logits that are not finite raise `NotFinite`. With one they do not, because the other
         ranks would wait for this one.
         """
-        return _Batch(self, sampling).run(_Queue(requests))
+        batch = _Batch(self, sampling)
+        batch.meter = meter
+        return batch.run(_Queue(requests))
 
 
 class _Queue:
@@ -119,6 +123,8 @@ class _Prefilled:
 
 class _Batch:
     """The slots of one generation, and the forward passes that fill and advance them."""
+
+    meter: EntropyMeter | None = None
 
     def __init__(self, generator: Generator, sampling: Sampling) -> None:
         self._forward, self._group, self._spec = generator.forward, generator.group, generator.spec
@@ -241,6 +247,8 @@ class _Batch:
 
     def _advance(self, logits: torch.Tensor, slots: list[int]) -> list[SequenceState]:
         """Append a token to the reply in each of these slots, free those that end, and return the replies."""
+        if self.meter:
+            self.meter.add(logits, [bool(self._live[slot]) for slot in slots])
         tokens, is_finite = self._sampler.choose(logits, slots)
         if not is_finite and not self._group:
             raise NotFinite("The model's output is not finite. fp16 overflows easily: try --dtype bf16 or fp32.")

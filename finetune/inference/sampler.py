@@ -92,6 +92,25 @@ class TokenSampler:
         return torch.from_numpy(uniform).log_().neg_().log_().neg_()
 
 
+class EntropyMeter:
+    """Sums the entropies of the distributions that tokens are drawn from. It waits for the device only in `total`."""
+
+    def __init__(self, temperature: float) -> None:
+        self._temperature = temperature
+        self._entropies: list[torch.Tensor] = []
+        self._counts: list[bool] = []
+
+    def add(self, logits: torch.Tensor, counts: Sequence[bool]) -> None:
+        """Measure each row of `logits`. `counts` says which rows belong to a reply."""
+        log_probs = (logits / self._temperature).log_softmax(1)
+        self._entropies.append(log_probs.exp().mul_(log_probs).sum(1))
+        self._counts += counts
+
+    def total(self) -> float:
+        """Return the sum so far, in nats."""
+        return -torch.cat(self._entropies).cpu().double()[self._counts].sum().item() if self._counts else 0.0
+
+
 def _beyond_top_p(scores: torch.Tensor, top_p: float) -> torch.Tensor:
     """Mark all but the fewest tokens whose probabilities reach `top_p`. Of equal ones, the first are kept."""
     probabilities, wanted = scores.softmax(1), math.ceil(top_p * _FIXED_POINT)

@@ -1,4 +1,4 @@
-"""Computes the entropy of each token's distribution, and its KL divergence from a teacher's, for one chunk of tokens.
+"""Computes the KL divergence of each token's distribution from a teacher's, for one chunk of tokens.
 
 As in `cross_entropy.py`, the inputs are the outputs of the LM heads' matrix products, [tokens, vocab_size], and only a
 piece of a chunk is ever held in fp32. Autograd records nothing.
@@ -18,15 +18,6 @@ class Divergence(NamedTuple):
     """The reverse KL divergence, which is that of the student from the teacher."""
     log_sum_exp: torch.Tensor
     teacher_log_sum_exp: torch.Tensor
-
-
-def entropy(raw_logits: torch.Tensor, rule: LogitRule) -> torch.Tensor:
-    """Return the entropy of each token's distribution, [tokens], in nats. `raw_logits` is left as it is."""
-    pieces = []
-    for piece in raw_logits.chunk(FP32_PIECES):
-        log_probs = rule.logits(piece.to(torch.float32, copy=True))[0].log_softmax(1)
-        pieces.append(-log_probs.exp().mul_(log_probs).sum(1))
-    return torch.cat(pieces)
 
 
 def reverse_kl(

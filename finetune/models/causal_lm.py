@@ -17,7 +17,6 @@ from finetune.distributed.subgroups import join_subgroup
 from finetune.errors import UserError
 from finetune.kernels import FastKernels
 from finetune.kernels.cross_entropy import LogitRule
-from finetune.kernels.divergence import entropy
 from finetune.models.activation_checkpointing import BlockRunner
 from finetune.models.decode_graph import DecodeGraph, can_capture
 from finetune.models.family import Family
@@ -146,8 +145,7 @@ def _from_logits(logits: torch.Tensor, batch: MicroBatch, output: Output) -> Tok
         return logits
     logits = logits / batch.temperature if batch.temperature else logits
     log_probs = logits.log_softmax(1).gather(1, batch.targets[:, None])[:, 0]
-    entropies = entropy(logits.detach(), LogitRule()) if batch.temperature else None
-    return TokenOutputs(log_probs, logits.argmax(1) == batch.targets, entropies)
+    return TokenOutputs(log_probs, logits.argmax(1) == batch.targets)
 
 
 def check_against_stock_forward(forward: Forward, spec: ModelSpec, ids: Sequence[int], dtype: torch.dtype) -> None:

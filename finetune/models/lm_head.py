@@ -9,7 +9,7 @@ from torch import nn
 
 from finetune.distributed.zero.slices import full_shape
 from finetune.kernels.cross_entropy import LogitRule, cross_entropy, grad_of_log_probs
-from finetune.kernels.divergence import Divergence, entropy, grad_of_reverse_kl, reverse_kl
+from finetune.kernels.divergence import Divergence, grad_of_reverse_kl, reverse_kl
 
 
 class TokenOutputs(NamedTuple):
@@ -19,10 +19,8 @@ class TokenOutputs(NamedTuple):
     """The log-probability of the target, in fp32. Gradients flow through it."""
     is_top1: torch.Tensor
     """Whether the target is the likeliest token."""
-    entropy: torch.Tensor | None = None
-    """If the micro-batch has a temperature, the entropy of the model's distribution. It has no gradient."""
     teacher_kl: torch.Tensor | None = None
-    """If it has a teacher, the reverse KL divergence from that. Gradients then flow through this alone."""
+    """If the micro-batch has a teacher, the reverse KL divergence from it. Only this then has a gradient."""
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "TokenOutputs":
         """Apply a function to each tensor."""
@@ -51,7 +49,6 @@ class _Scoring(NamedTuple):
     rule: LogitRule
     chunk: int
     fast: bool
-    with_entropy: bool
     teacher: HeadWeights | None
     teacher_hidden: Any
 
@@ -79,12 +76,10 @@ class _ScoreTargets(torch.autograd.Function):
     def forward(ctx: Any, targets: torch.Tensor, how: _Scoring, *terms: torch.Tensor) -> Any:
         inputs, weights, targets = terms[: len(terms) // 2], terms[len(terms) // 2 :], targets[:, None]
         input_grads = {index: torch.empty_like(each) for index, each in enumerate(inputs) if each.requires_grad}
-        chunks, entropies, divergences, needs_grad = [], [], [], bool(input_grads)
+        chunks, divergences, needs_grad = [], [], bool(input_grads)
         # Without tokens there is one empty chunk.
         for rows in _slices(max(len(targets), 1), how.chunk // len(weights[0])):
             product = _product([values[rows] for values in inputs], weights)
-            if how.with_entropy:
-                entropies.append(entropy(product, how.rule))
             if teacher := how.teacher:
                 chunks.append(cross_entropy(product.clone(), targets[rows], how.rule, with_grad=False)[0])
                 theirs, grad = teacher.product(how.teacher_hidden[rows]), product
@@ -100,14 +95,8 @@ class _ScoreTargets(torch.autograd.Function):
         known = Divergence(*map(torch.cat, zip(*divergences, strict=True))) if divergences else None
         ctx.how, ctx.input_grads, ctx.divergence = how, input_grads, known
         ctx.save_for_backward(targets, max_logits, sum_exp, *terms)
-        outputs = TokenOutputs(
-            log_probs[:, 0],
-            is_top1[:, 0],
-            torch.cat(entropies) if entropies else None,
-            known.kl[:, 0] if known else None,
-        )
-        constants = outputs[:3] if known else outputs[1:3]
-        ctx.mark_non_differentiable(*(values for values in constants if values is not None))
+        outputs = TokenOutputs(log_probs[:, 0], is_top1[:, 0], known.kl[:, 0] if known else None)
+        ctx.mark_non_differentiable(outputs.is_top1, *([outputs.log_probs] if known else []))
         return tuple(outputs)
 
     @staticmethod
@@ -191,5 +180,5 @@ class ChunkedHead(nn.Module):
             return torch.cat(inputs, dim=1), HeadWeights([weight.detach() for weight in weights], rule)
         if targets is None:
             return rule.logits(_product(inputs, weights))[0]
-        how = _Scoring(rule, self.chunk, self.fast, temperature is not None, teacher[1], teacher[0])
+        how = _Scoring(rule, self.chunk, self.fast, teacher[1], teacher[0])
         return TokenOutputs(*_ScoreTargets.apply(targets, how, *inputs, *weights))

@@ -22,6 +22,5 @@ class Distillation(Objective):
     def loss(self, outputs: TokenOutputs, micro_batch: MicroBatch) -> Metrics:
         """Return sums over the reply tokens."""
         assert outputs.teacher_kl is not None
-        assert outputs.entropy is not None
         kl = outputs.teacher_kl.double().sum()
-        return {"loss": kl, "kl": kl, "entropy": outputs.entropy.double().sum()}
+        return {"loss": kl, "kl": kl}

@@ -31,26 +31,32 @@ class GRPO(Objective):
             known["old"] = token_log_probs(batch, model, group)
         if self.context.reference and "reference" not in known:
             known["reference"] = token_log_probs(batch, self.context.reference, group)
-        return batch.with_columns(advantages=group_advantages(batch.rollout.rewards).flatten()).with_token_columns(
-            **known
-        )
+        return batch.with_columns(
+            advantages=group_advantages(batch.rollout.rewards[list(batch.conversations)]).flatten()
+        ).with_token_columns(**known)
 
     def loss(self, outputs: TokenOutputs, micro_batch: MicroBatch) -> Metrics:
         """Return sums over the reply tokens."""
-        assert outputs.entropy is not None
         log_probs, known = outputs.log_probs.double(), micro_batch.token_columns
         old = known.get("old", log_probs.detach())
         ratios, advantages = (log_probs - old).exp(), micro_batch.columns["advantages"][micro_batch.sample_ids]
         below, above = self.train.clip
         plain, clipped = ratios * advantages, ratios.clamp(1 - below, 1 + above) * advantages
         losses = -torch.minimum(plain, clipped)
-        metrics = {"entropy": outputs.entropy.double(), "clipped": (clipped < plain).double()}
+        metrics = {"clipped": (clipped < plain).double()}
         if "server" in known:
             losses = losses * (old - known["server"]).exp().clamp(max=_MAX_SERVER_CORRECTION)
             metrics["server_log_prob_gap"] = (old - known["server"]).abs()
+            metrics["compared"] = torch.ones_like(losses)
         if beta := self.train.beta_value:
             # This is Schulman's k3 estimator. The ratio makes its gradient unbiased too.
             log_ratios = known["reference"] - log_probs
             metrics["kl"] = (log_ratios.expm1() - log_ratios) * ratios
             losses = losses + beta * metrics["kl"]
         return {name: values.sum() for name, values in ({"loss": losses} | metrics).items()}
+
+    def report(self, means: dict[str, float]) -> dict[str, float]:
+        """Make the gap to the server a mean over the tokens that were run, and not those without a signal."""
+        if share := means.pop("compared", None):
+            means["server_log_prob_gap"] /= share
+        return means

@@ -131,8 +131,6 @@ class MemoryModel:
         self._place_weights(keeps_gathered)
         self._place_experts()
         self._place_optimizer()
-        self.samples = False
-        """Whether the targets are sampled, so that the head also computes their entropy."""
         self.rollouts: RolloutMemory | None = None
         """The sizes of a rollout, if the ranks sample it themselves."""
         self.frozen: FrozenPlan | None = None
@@ -338,10 +336,9 @@ class MemoryModel:
         logits = chunk * size + 2 * min(most // FP32_PIECES, chunk) * _FP32 * (size < _FP32)
         if "cross_entropy" in self._fast:
             logits = 2 * chunk * size
-        if self.samples:
-            # The entropy takes three pieces in fp32. A teacher's logits are one more chunk, and as many pieces.
-            is_taught = bool(self.frozen and self.frozen.frozen.role == "teacher")
-            logits = max(logits, chunk * size * (1 + is_taught) + 3 * chunk // FP32_PIECES * _FP32)
+        if self.frozen and self.frozen.frozen.role == "teacher":
+            # The teacher's logits are one more chunk, and the divergence takes three pieces in fp32.
+            logits = 2 * chunk * size + 3 * chunk // FP32_PIECES * _FP32
         if stats.spec.family.remote_logits:
             logits = vocab_size * (shape.tokens * size + 3 * shape.supervised * _FP32)
         yield Counter(activations=saved, buffers=held + self._gathered(elements))

@@ -258,8 +258,7 @@ class Plan:
         model = MemoryModel(
             stats, config, self.hardware, self.fast, keeps_gathered, expert_ranks, is_stored_dtype=is_stored_dtype
         )
-        model.samples = self.recipe.train.objective_spec.prompts
-        if model.samples and not self.recipe.rollout.server:
+        if self.recipe.train.objective_spec.prompts and not self.recipe.rollout.server:
             model.rollouts = RolloutMemory(stats, self.recipe, self.dataset, self.hardware.ranks)
         if self.frozen:
             is_stored_dtype = self.frozen.spec.stated_dtype == DTYPES[self.precision]

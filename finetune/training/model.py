@@ -25,6 +25,7 @@ from finetune.distributed.zero.slices import WEIGHT, TensorRange
 from finetune.errors import FinetuneError, InputChanged, NotFinite
 from finetune.inference.generation import Generator
 from finetune.inference.requests import Request
+from finetune.inference.sampler import EntropyMeter
 from finetune.models.build import build_model
 from finetune.models.causal_lm import CausalLM, Output, check_against_stock_forward
 from finetune.objectives.base import RunContext
@@ -116,7 +117,7 @@ class TrainingModel:
         dummy = dummy if spec.trains_vision else "never"
         return DataLoader(self.plan.step_layouts(dataset), spec.processor.images, self.group.rank, dummy, planned)
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[int]]:
+    def sample(self, requests: Sequence[Request], sampling: Sampling, meter: EntropyMeter) -> list[list[int]]:
         """Return the ids of a reply to each of this rank's requests, as fast as the plan has memory for."""
         strategy, plan = self.plan.rollout_strategy, self.plan
         assert strategy
@@ -126,7 +127,7 @@ class TrainingModel:
         generator, replies = Generator(self.forward, plan.model, strategy.slots, group, independent=False), {}
         with self.engine.evaluating(), self.engine.gathered() if is_whole else nullcontext():
             try:
-                for state in generator.states(requests, sampling):
+                for state in generator.states(requests, sampling, meter):
                     replies[state.request.number] = state.ids
                     note_progress()
             except NotFinite as error:

@@ -21,6 +21,7 @@ from finetune.data.rollout import Rollout
 from finetune.distributed.group import Group
 from finetune.errors import counted
 from finetune.inference.requests import Request
+from finetune.inference.sampler import EntropyMeter
 from finetune.scoring.rewards import RewardError, Rewards
 from finetune.training.model import TrainingModel
 from finetune.training.run_spec import RunSpec
@@ -116,17 +117,26 @@ class Rollouts:
 
     def batch_of(self, prompts: Dataset, rollout: Rollout) -> GlobalBatch:
         """Pack the replies. Which rank trains on one has nothing to do with which rank sampled it."""
-        batch = self.model.load(rollout.dataset(prompts), range(len(rollout.conversations)))
+        train, trained = self.spec.recipe.train, list(range(len(rollout.conversations)))
+        # A resumed rollout may have been begun without a KL term, and then knows nothing of the prompts left out.
+        lacks_some = "old" in rollout.log_probs and "reference" not in rollout.log_probs
+        if train.objective_spec.rewards and (lacks_some or not train.beta_value):
+            # Replies whose advantages are all 0 add nothing to the gradient. A step must run something, though.
+            trained = (rollout.spreads > 0).nonzero()[:, 0].tolist() or trained[:1]
+        batch = self.model.load(dataset := rollout.dataset(prompts), trained)
         tempered = [replace(each, temperature=rollout.temperature) for each in batch.micro_batches]
-        return replace(batch, micro_batches=tempered, rollout=rollout)
+        tokens, supervised = int(dataset.lengths.sum()), int(dataset.supervised.sum())
+        return replace(batch, micro_batches=tempered, rollout=rollout, tokens=tokens, supervised_tokens=supervised)
 
     def _roll_out(self, prompts: Dataset, conversations: Sequence[int], samples: int, step: int) -> Rollout:
         """Sample and score. Each rank scores a share of the prompts, with all their replies."""
         group, processor, log_probs = self.model.group, self.spec.model.processor, {}
         if self.spec.recipe.rollout.server:
             ids, log_probs["server"] = self._sample_on_server(prompts, conversations, samples, step)
+            # The server tells only of the tokens that it chose, whose surprise is an unbiased estimate.
+            entropy = -log_probs["server"].double().sum().item()
         else:
-            ids = self._sample(prompts, conversations, samples, step)
+            ids, entropy = self._sample(prompts, conversations, samples, step)
         reader, own = ReplyReader(processor), group.share(len(conversations))
 
         def group_of(index: int) -> tuple[PromptRow, list[Reply]]:
@@ -143,9 +153,8 @@ class Rollouts:
         rewards = _weighted_sum(scores, torch.tensor(self.rewards.weights, dtype=torch.float64))
         by_name = dict(zip(self.rewards.names, scores.unbind(2), strict=True))
         is_cut_off = torch.tensor([each[-1] not in processor.stop_ids for each in ids]).view_as(rewards)
-        rollout = Rollout(
-            list(conversations), ids, rewards, by_name, is_cut_off, self.spec.recipe.rollout.temperature, log_probs
-        )
+        temperature = self.spec.recipe.rollout.temperature
+        rollout = Rollout(list(conversations), ids, rewards, by_name, is_cut_off, entropy, temperature, log_probs)
         if step != _EVALUATION:
             path = RunFolder(self.spec.recipe.output.dir).samples_of(step)
             group.on_first_rank(lambda: write_samples(path, rollout, group_of))
@@ -154,8 +163,13 @@ class Rollouts:
     def _seed(self, step: int, *more: int) -> int:
         return int(np.random.SeedSequence([self.spec.recipe.train.seed, step], spawn_key=more).generate_state(1)[0])
 
-    def _sample(self, prompts: Dataset, conversations: Sequence[int], samples: int, step: int) -> list[list[int]]:
-        """Have each rank sample a run of the replies, so that most prompts are computed on one rank alone."""
+    def _sample(
+        self, prompts: Dataset, conversations: Sequence[int], samples: int, step: int
+    ) -> tuple[list[list[int]], float]:
+        """Return the replies' ids, and the sum of the entropies at their tokens.
+
+        Each rank samples a run of the replies, so that most prompts are computed on one rank alone.
+        """
         settings, group = self.spec.recipe.rollout, self.model.group
         share = group.share(len(conversations) * samples)
         wanted = [(conversations[index // samples], index % samples) for index in share]
@@ -164,8 +178,9 @@ class Rollouts:
             group.on_all_ranks(lambda: _check_images(prompts, tokens))
         requests = [Request(tokens[each], number=each * samples + sample) for each, sample in wanted]
         sampling = Sampling(settings.max_new_tokens, settings.temperature, seed=self._seed(step))
-        own = group.on_all_ranks(lambda: self.model.sample(requests, sampling))
-        return group.all_gather_shares(own, len(conversations) * samples)
+        meter = EntropyMeter(settings.temperature)
+        own = group.on_all_ranks(lambda: self.model.sample(requests, sampling, meter))
+        return group.all_gather_shares(own, len(conversations) * samples), sum(group.all_gather_object(meter.total()))
 
     def _sample_on_server(
         self, prompts: Dataset, conversations: Sequence[int], samples: int, step: int

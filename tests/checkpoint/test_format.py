@@ -105,5 +105,5 @@ def test_a_rollout_that_format_1_has_stored():
         [[True, False]],
     )
     assert rollout.rewards.nan_to_num(-9).tolist() == [[1, -9]] and rollout.scores["length"][0, 0] == 2
-    assert rollout.log_probs["old"].tolist() == [-1, -2, -3] and rollout.temperature == 0.8
+    assert rollout.log_probs["old"].tolist() == [-1, -2, -3] and (rollout.entropy, rollout.temperature) == (4.5, 0.8)
     assert save_rollout(rollout) == stored

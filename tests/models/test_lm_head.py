@@ -71,7 +71,7 @@ def _distribution(model, hidden, rule, temperature):
 @pytest.mark.parametrize("tokens", [0, 11])
 @pytest.mark.parametrize("chunk", [1, 10**6])
 @pytest.mark.parametrize(("bias", "lora", "rule"), [(False, True, LogitRule()), (True, False, LogitRule(0.5, 2.0))])
-def test_the_entropy_and_the_divergence_from_a_wider_teacher(tokens, chunk, bias, lora, rule):
+def test_the_divergence_from_a_wider_teacher(tokens, chunk, bias, lora, rule):
     torch.manual_seed(0)
     student, teacher, their_rule = _head(8, bias, lora), _head(12, not bias, not lora), LogitRule(2.0, 3.0)
     hidden, theirs = torch.randn(tokens, 8, requires_grad=True), torch.randn(tokens, 12)
@@ -83,7 +83,6 @@ def test_the_entropy_and_the_divergence_from_a_wider_teacher(tokens, chunk, bias
     kl = nn.functional.kl_div(their_log_probs, log_probs, reduction="none", log_target=True).sum(1)
     found = ChunkedHead(student[0], rule, chunk)(hidden, targets, 0.7, taught)
     torch.testing.assert_close(found.teacher_kl, kl)
-    torch.testing.assert_close(found.entropy, -(log_probs.exp() * log_probs).sum(1))
     torch.testing.assert_close(found.log_probs, log_probs.gather(1, targets[:, None])[:, 0])
     inputs = [hidden, *(p for p in student.parameters() if p.requires_grad)]
     torch.testing.assert_close(

@@ -53,9 +53,11 @@ def cases(tmp_path_factory):
     grpo = common | {"train.objective": "grpo", "rewards": json.dumps(weighted), "train.beta": 0.05}
     distill, full = common | {"train.objective": "distill"}, {"tune.language": "full", "train.learning_rate": 2e-3}
     evaluated, qlora = {"data.eval": prompts, "train.eval_every": 2}, {"model.quantize": "nf4"}
+    without_kl = {"train.beta": "auto", "rewards": f"{REWARDS}:sometimes"}
     on_moe = {"teacher.adapter": write_adapter(folder / "on_moe", moe, "glm4_moe", 2, ["o_proj"]), "model.path": moe}
     return {
         "grpo": grpo | evaluated | {"lora.init_from": first, "rollout.updates": 2, "train.learning_rate": 0.03},
+        "grpo_plain": grpo | without_kl | {"lora.init_from": first, "rollout.updates": 2, "train.learning_rate": 0.03},
         "grpo_full": grpo | full | {"rollout.updates": 2},
         "grpo_image": grpo | images | {"model.path": vision, "tune.projector": "full", "train.steps": 2},
         "grpo_qlora": grpo | qlora | {"model.path": wide, "train.beta": "auto", "train.batch_size": 3},
@@ -120,9 +122,13 @@ def assert_matches_trl(run, trainer, names):
     """Adam's first moment is a weighted sum of all the steps' gradients, so it shows a fault in any of them."""
     trainer.train()
     theirs = [line for line in trainer.state.log_history if "loss" in line]
-    for ours, key in ({"loss": "loss", "grad_norm": "grad_norm", "entropy": "entropy"} | names).items():
+    for ours, key in ({"loss": "loss", "grad_norm": "grad_norm"} | names).items():
         expected = pytest.approx([line[key] for line in theirs], rel=NORM_TOLERANCE, abs=1e-5)
         assert [line[ours] for line in metrics(run)] == expected, ours
+    # Ours is the entropy at sampling, and TRL's that of each update.
+    sampled = slice(None, None, getattr(trainer, "num_iterations", 1))
+    entropies = [[line["entropy"] for line in lines[sampled]] for lines in (metrics(run), theirs)]
+    assert entropies[0] == pytest.approx(entropies[1], rel=NORM_TOLERANCE)
     checkpoint, state = Checkpoint.open(run / "checkpoints" / f"step-{STEPS}"), trainer.optimizer.state
     moments = {
         plain_name(name.removeprefix("base_model.model.")): state[parameter]["exp_avg"].flatten()
@@ -148,6 +154,13 @@ def test_grpo_matches_trl_with_a_kl_term_and_clipped_second_updates(cases, on_on
     names = {"reward": "reward", "reply_length": "completions/mean_length", "no_signal": "frac_reward_zero_std"}
     for ours, key in (names | {"rewards/sometimes": "rewards/sometimes/mean"}).items():
         assert [line[ours] for line in lines[::2]] == pytest.approx([line[key] for line in theirs[:STEPS:2]]), ours
+
+
+def test_grpo_matches_trl_although_it_leaves_out_the_prompts_without_a_signal(cases, on_one_rank, tmp_path):
+    config, run = {"num_generations": SAMPLES, "num_iterations": 2, "epsilon_high": 0.28}, on_one_rank / "grpo_plain"
+    trainer = trl_trainer("GRPO", cases["grpo_plain"], run, tmp_path, config, reward_funcs=rewards.sometimes)
+    assert_matches_trl(run, trainer, {"clipped": "clip_ratio/region_mean"})
+    assert 0 < metrics(run)[0]["no_signal"] < 1
 
 
 @pytest.mark.parametrize("name", ["distill", "distill_full", "distill_own_base"])
@@ -248,7 +261,8 @@ def test_a_run_reports_its_rollouts(cases, on_one_rank):
     replies = [ids for own in groups.values() for ids in own]
     assert 0 < lines[0]["cut_off"] == sum(ids[-1] not in stops for ids in replies) / len(replies) < 1
     assert lines[1].keys() - lines[0].keys() == {
-        *("eval_reward", "eval_rewards/low_ids", "eval_rewards/sometimes", "eval_reply_length", "eval_cut_off")
+        *("eval_reward", "eval_rewards/low_ids", "eval_rewards/sometimes", "eval_reply_length", "eval_cut_off"),
+        "eval_entropy",
     }
     assert metrics(on_one_rank / "distill")[1]["eval_kl"] > 0
     assert "kl" not in metrics(on_one_rank / "grpo_qlora")[0]
