@@ -137,8 +137,8 @@ def main() -> None:
     parser.add_argument("--only", choices=["speed", "learning"])
     parser.add_argument("--dtype", choices=["bf16", "fp32"], default="fp32" if is_slow_on_cpu("bf16") else "bf16")
     parser.add_argument("--timed-steps", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--distill-steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--distill-steps", type=int, default=10)
     arguments = parser.parse_args()
     with scratch_folder(_ENVIRONMENT) as folder:
         if arguments.only != "learning":
