@@ -1,7 +1,7 @@
 """Compares `finetune plan` with the null GPU's allocator for GRPO and distillation: `make bench-null-rollouts`.
 
-The models have their real sizes. On the null GPU no reply stops early, so each rollout is the largest that the plan
-allows for. The replies are short and the prompts long, because every token costs this machine's processor some time.
+The models have their real sizes. Every token costs the host some time, and the null GPU's only token, 0, ends some
+models' replies at once. So the replies are short, and it is long prompts that fill the KV cache and the micro-batches.
 """
 
 import sys

@@ -204,7 +204,8 @@ def test_every_way_of_training(outcomes, gpu, way):
 def test_objectives_with_a_second_model_never_wait_in_a_micro_batch(outcomes, gpu, objective):
     step, inside = trained(outcomes(gpu)[objective])
     assert inside["host_syncs"] == 0
-    assert (step["graph_replays"] > 0) == (objective != "kto")
+    # Every token is 0 here. That stops a reply of the native model at once, so it has no decoding step.
+    assert (step["graph_replays"] > 0) == (objective in ("grpo", "distill-own-base"))
 
 
 @pytest.mark.slow
