@@ -57,7 +57,7 @@ def _ours(run: Path, settings: dict[str, Any]) -> list[dict[str, Any]]:
     return our_metrics(run)
 
 
-def _trl(folder: Path, dtype: Precision, steps: int) -> list[dict[str, float]]:
+def _trl(folder: Path, dtype: Precision, steps: int, tokens: int) -> list[dict[str, float]]:
     """Train with TRL's `GRPOTrainer`, without activation checkpointing, which our plan does not use here either."""
     # peft imports bitsandbytes, which would try to fetch a kernel.
     bitsandbytes()
@@ -83,7 +83,7 @@ def _trl(folder: Path, dtype: Precision, steps: int) -> list[dict[str, float]]:
         max_steps=steps,
         per_device_train_batch_size=PROMPTS * SAMPLES,
         num_generations=SAMPLES,
-        max_completion_length=MAX_NEW_TOKENS,
+        max_completion_length=tokens,
         learning_rate=0.0,
         lr_scheduler_type="constant",
         epsilon_high=0.28,
@@ -102,10 +102,11 @@ def _trl(folder: Path, dtype: Precision, steps: int) -> list[dict[str, float]]:
     return lines
 
 
-def speed(folder: Path, dtype: Precision, steps: int) -> None:
+def speed(folder: Path, dtype: Precision, steps: int, tokens: int) -> None:
     """Time both toolkits in turn. The rate is 0, so that both sample from the same model and do as much work."""
-    ours = _ours(folder / "timed", _settings(folder, dtype) | {"train.steps": steps + 1, "train.learning_rate": 0})
-    found = {"glm-finetune": ours[1:], "TRL": _trl(folder, dtype, steps + 1)[1:]}
+    changes = {"train.steps": steps + 1, "train.learning_rate": 0, "rollout.max_new_tokens": tokens}
+    ours = _ours(folder / "timed", _settings(folder, dtype) | changes)
+    found = {"glm-finetune": ours[1:], "TRL": _trl(folder, dtype, steps + 1, tokens)[1:]}
     means = {
         name: [statistics.mean(line[key] for line in lines) for key in ("seconds", "reply_length")]
         for name, lines in found.items()
@@ -137,12 +138,13 @@ def main() -> None:
     parser.add_argument("--only", choices=["speed", "learning"])
     parser.add_argument("--dtype", choices=["bf16", "fp32"], default="fp32" if is_slow_on_cpu("bf16") else "bf16")
     parser.add_argument("--timed-steps", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--timed-tokens", type=int, default=MAX_NEW_TOKENS, help="the longest timed reply")
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--distill-steps", type=int, default=10)
     arguments = parser.parse_args()
     with scratch_folder(_ENVIRONMENT) as folder:
         if arguments.only != "learning":
-            speed(folder, arguments.dtype, arguments.timed_steps)
+            speed(folder, arguments.dtype, arguments.timed_steps, arguments.timed_tokens)
         if arguments.only != "speed":
             learning(folder, arguments.dtype, arguments.steps, arguments.distill_steps)
 
