@@ -61,7 +61,7 @@ class ReplyReader:
         return "".join("".join(map(self._tags.__getitem__, run)) if is_tag else decode(run) for is_tag, run in runs)
 
     def reply(self, prompt: Tokens, ids: Sequence[int], tools: Tools = ()) -> "Reply":
-        """Decode and parse the whole of a finished reply."""
+        """Decode and parse a reply. One that does not end in a stop token counts as cut off."""
         finish_reason: FinishReason = "stop" if ids[-1] in self._processor.stop_ids else "length"
         return Reply(self.text(ids).strip(), list(ids), finish_reason, **vars(self.answer(prompt, ids, tools)))
 

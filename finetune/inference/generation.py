@@ -74,9 +74,7 @@ class Generator:
 
     def reply(self, state: SequenceState) -> Reply:
         """Decode the tokens so far, and parse their reasoning and tool calls."""
-        reader = ReplyReader(self.spec.processor)
-        answer = reader.answer(state.prompt, state.ids, state.request.tools)
-        return Reply(reader.text(state.ids).strip(), state.ids, state.finish_reason or "length", **vars(answer))
+        return ReplyReader(self.spec.processor).reply(state.prompt, state.ids, state.request.tools)
 
     def states(
         self, requests: Iterable[Request], sampling: Sampling, meter: EntropyMeter | None = None
